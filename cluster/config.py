@@ -1,0 +1,36 @@
+"""The server's settings. Each field is also a flag of `foredraft serve`, with its description as the help."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NO_DRAFTER = "none"
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    target: str = Field(DEFAULT_TARGET, description="the model that decides the text: a hub name or a folder")
+    drafter: str = Field(DEFAULT_DRAFTER, description="the model that guesses ahead: a hub name, a folder or 'none'")
+    host: str = Field("127.0.0.1", description="the address to listen on")
+    grpc_port: int = Field(9000, ge=1, le=65535, description="the gRPC port")
+    http_port: int = Field(8000, ge=1, le=65535, description="the HTTP port")
+
+    device: Literal["cpu", "cuda"] = Field("cpu", description="where both models run")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="the type of the target's weights; 'auto' keeps the checkpoint's and rounds nothing"
+    )
+    target_threads: int | None = Field(None, ge=1, description="CPU threads of the target (default: from the cores)")
+    drafter_threads: int | None = Field(None, ge=1, description="CPU threads of the drafter (default: from the cores)")
+    kv_cache_tokens: int | None = Field(
+        None, ge=32, description="how many tokens the target's KV cache holds (default: from free memory)"
+    )
+
+    max_running: int = Field(64, ge=1, description="how many requests decode at once")
+    max_queued: int = Field(1024, ge=0, description="how many more may wait; beyond that they are refused")
+    default_max_tokens: int = Field(1024, ge=1, description="max_tokens for a request that gives none")
+    allow_lossy: bool = Field(True, description="let requests ask for the top_k and margin rules")
+    stall_seconds: float = Field(60.0, gt=0, description="an actor whose loop is stuck for this long is restarted")
+    drain_seconds: float = Field(60.0, ge=0, description="how long open requests may run on after SIGTERM")

@@ -1,0 +1,90 @@
+"""The one request type that both fronts translate into, and the chunks that they translate back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from foredraft.decoding.output import Finish, Origin
+from foredraft.decoding.request import Guarantee, Speculation
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Messages and tools in the shape that chat templates take."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] = ()
+
+
+@dataclass(frozen=True)
+class JsonSchema:
+    text: str
+
+
+@dataclass(frozen=True)
+class Regex:
+    pattern: str
+
+
+@dataclass(frozen=True)
+class Query:
+    """A call as the user made it: nothing is checked yet, and None means unset."""
+
+    input: str | Sequence[int] | Chat
+    model: str | None = None
+    n: int | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    speculation: Speculation = field(default_factory=Speculation)
+    logprobs: int | None = None
+    constraint: JsonSchema | Regex | None = None
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token_id: int
+    piece: bytes  # The token's own bytes, which need not be whole UTF-8.
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How one choice ended."""
+
+    finish: Finish
+    guarantee: Guarantee
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    target_passes: int
+    drafted_tokens: int
+    accepted_tokens: int  # Proposals kept, the relaxed ones included.
+    relaxed_tokens: int  # Kept, though the target alone would have picked another.
+    unproposed_tokens: int  # Sampled alone under a rule that wants a proposal, because none came in time.
+    ready_windows: int
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The next piece of one choice."""
+
+    index: int
+    text: str
+    token_ids: tuple[int, ...]
+    origins: tuple[Origin, ...]  # One for each token.
+    logprobs: tuple[Logprob, ...]  # One for each token, if they were asked for.
+    summary: Summary | None = None  # On a choice's last chunk.

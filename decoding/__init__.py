@@ -1,0 +1,1 @@
+"""The decoding core: plain objects with inputs in, effects out and time passed in."""

@@ -1,0 +1,25 @@
+"""The failures that a user is told about. Each message is one line that names the cause."""
+
+
+class ForedraftError(Exception):
+    """Shown as its message alone, with no traceback."""
+
+
+class StartupError(ForedraftError):
+    """The server cannot start as configured."""
+
+
+class InvalidRequestError(ForedraftError):
+    """The request is wrong or past a limit, and would fail again."""
+
+
+class OverloadedError(ForedraftError):
+    """The queue is full; the request may succeed later."""
+
+
+class UnavailableError(ForedraftError):
+    """The server is stopping or has no target."""
+
+
+class GenerationError(ForedraftError):
+    """A request that was accepted could not be finished."""

@@ -1,0 +1,59 @@
+"""What the target reports about a request."""
+
+from dataclasses import astuple, dataclass
+from enum import Enum
+
+
+class Origin(Enum):
+    ALONE = "alone"  # The target picked it with no proposal to judge.
+    ACCEPTED = "accepted"  # A proposal that is the target's own pick.
+    CORRECTED = "corrected"  # The target's replacement for a proposal.
+    RELAXED = "relaxed"  # A proposal that the rule kept, though the target alone would have picked another.
+
+
+class Finish(Enum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """From the target's raw logits."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]  # (token id, logprob), likeliest first.
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    origin: Origin = Origin.ALONE
+    logprobs: Logprobs | None = None
+
+
+@dataclass
+class Stats:
+    """Counts that cannot be read off the tokens' origins."""
+
+    cached_tokens: int = 0  # Prompt tokens found in the prefix cache.
+    target_passes: int = 0  # Passes that gave this request a token, the one that ended its prefill included.
+    drafted_tokens: int = 0  # Proposals put before the target.
+    ready_windows: int = 0  # Passes whose proposals were at the target before the previous pass had ended.
+
+    def __add__(self, other: "Stats") -> "Stats":
+        return Stats(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class Delta:
+    """New tokens of one request. An end token is the last of them, and comes with `Finish.STOP`."""
+
+    request_id: str
+    tokens: tuple[Token, ...]
+    stats: Stats  # Totals so far.
+    finish: Finish | None = None
+    error: str | None = None  # Ends the request too. `Engine` raises it as a `GenerationError`.
+
+    @property
+    def last(self) -> bool:
+        return self.finish is not None or self.error is not None

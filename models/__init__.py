@@ -1,0 +1,1 @@
+"""Running a model and choosing its tokens, with no Ray."""
