@@ -1,0 +1,121 @@
+"""Structured output with llguidance: checking a constraint, and following it token by token."""
+
+import json
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from foredraft.decoding.errors import InvalidRequestError
+from foredraft.text.grammar_trial import MAX_COMPILE_SECONDS, PARSER_LIMITS, find_fault
+from foredraft.text.hub import first_line
+from foredraft.text.tokenizer import Tokenizer
+
+MAX_SCHEMA_CHARS = 256 * 1024
+MAX_REGEX_CHARS = 32 * 1024
+
+_TRIED_GRAMMARS = 128
+_COMPILED_GRAMMARS = 32
+# Room for `json.dumps` with or without an indent, but none for a model to pad until it runs out of tokens.
+_JSON_WHITESPACE = r" |\n[ \t]{0,32}"
+
+_remembered_fault = lru_cache(_TRIED_GRAMMARS)(find_fault)
+
+
+def json_schema_grammar(schema: str) -> str:
+    _check_length("json_schema", schema, MAX_SCHEMA_CHARS)
+    try:
+        if not isinstance(json.loads(schema), dict):
+            raise InvalidRequestError("json_schema must be a JSON object")
+        grammar = LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": _JSON_WHITESPACE})
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"json_schema is not valid JSON: {first_line(error)}") from error
+    return _checked("json_schema", grammar)
+
+
+def regex_grammar(pattern: str) -> str:
+    _check_length("regex", pattern, MAX_REGEX_CHARS)
+    return _checked("regex", LLMatcher.grammar_from_regex(pattern))
+
+
+def _check_length(name: str, source: str, limit: int) -> None:
+    if len(source) > limit:
+        raise InvalidRequestError(f"{name} has {len(source)} characters; the limit is {limit}")
+
+
+def _checked(name: str, grammar: str) -> str:
+    try:
+        fault = _remembered_fault(grammar)
+    except TimeoutError:
+        fault = f"takes more than {MAX_COMPILE_SECONDS} seconds to compile"
+    if fault is not None:
+        raise InvalidRequestError(f"{name} {fault}")
+    return grammar
+
+
+class Matcher:
+    """Where one request stands in its grammar. For one thread at a time."""
+
+    def __init__(self, start: LLMatcher, eos_ids: frozenset[int], vocab_size: int) -> None:
+        self._start = start  # Shared with other requests: only ever copied.
+        self._state = start.deep_copy()
+        self._committed: list[int] = []
+        self._eos_ids = eos_ids
+        self._vocab_size = vocab_size
+
+    def advance(self, token: int) -> None:
+        """Commits a token for good."""
+        if token not in self._eos_ids:
+            self._committed.append(token)
+            self._state.consume_token(token)
+
+    def allowed(self, path: Sequence[int]) -> NDArray[np.bool_]:
+        """[vocab_size]: what may follow the committed tokens and then `path`. Leaves the state as it was.
+
+        Nothing may follow a path that is not allowed, an EOS in `path`, or an error.
+        """
+        mask = np.zeros(self._vocab_size, dtype=np.bool_)
+        if self._state.is_error() or not self._eos_ids.isdisjoint(path):
+            return mask
+        # Rolling back keeps what the lexer has learnt on the way, which a copy would throw away.
+        consumed = self._state.try_consume_tokens(list(path))
+        if consumed == len(path):
+            bits = np.frombuffer(self._state.compute_bitmask(), dtype=np.uint8)
+            if not self._state.is_error():
+                mask = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+        if consumed:
+            self._state.rollback(consumed)
+        if path and self._state.is_error():  # Errors are permanent, and a mere draft must not cause one.
+            self._state = self._start.deep_copy()
+            self._state.consume_tokens(self._committed)
+        return mask
+
+
+class Grammars:
+    """Compiles grammars for one model. Any thread may use it."""
+
+    def __init__(self, model_name: str, vocab_size: int) -> None:
+        self._model_name = model_name
+        self._vocab_size = vocab_size
+        self._vocabulary: LLTokenizer | None = None
+        self._vocabulary_lock = threading.Lock()
+        self._compiled = lru_cache(_COMPILED_GRAMMARS)(self._compile)
+
+    def matcher(self, grammar: str) -> Matcher:
+        """Compiling releases the GIL. Indexing the vocabulary, which only the first call does, holds it."""
+        return Matcher(self._compiled(grammar), frozenset(self._indexed().eos_tokens), self._vocab_size)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._indexed(), grammar, log_level=0, limits=PARSER_LIMITS)
+
+    def _indexed(self) -> LLTokenizer:
+        with self._vocabulary_lock:
+            if self._vocabulary is None:
+                tokenizer = Tokenizer.load(self._model_name)
+                size = max(self._vocab_size, tokenizer.size)
+                eos_ids = sorted(token for token in tokenizer.eos_ids if 0 <= token < size)
+                self._vocabulary = LLTokenizer(tokenizer.to_json(), n_vocab=size, eos_token=eos_ids)
+            return self._vocabulary

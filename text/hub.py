@@ -1,0 +1,85 @@
+"""From a model's name to a folder that holds its files. Imports neither torch nor transformers."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+
+from foredraft.decoding.errors import StartupError
+
+_DESCRIPTION = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors", _WEIGHT_INDEX]
+
+
+def fetch(name: str, *, weights: bool) -> Path:
+    """The folder `name` itself, or a snapshot of the hub's model of that name. A complete cache needs no network."""
+    folder = Path(name).expanduser()
+    if not (name and folder.is_dir()):
+        folder = _snapshot(name, weights)
+    if missing := _missing(folder, weights):
+        raise StartupError(f"model {name!r} has no {missing}")
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a model's settings files, or nothing if it has none."""
+    try:
+        settings = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
+    if not isinstance(settings, dict):
+        raise StartupError(f"cannot read {path}: it is not a JSON object")
+    return settings
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _snapshot(name: str, weights: bool) -> Path:
+    patterns = _DESCRIPTION + _WEIGHTS if weights else _DESCRIPTION
+    try:
+        with suppress(LocalEntryNotFoundError):
+            cached = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+            # The hub's client vouches for a snapshot only if it kept the listing, which other tools do not write.
+            if not _missing(cached, weights) and any(cached.glob("tokenizer*")):
+                return cached
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except HFValidationError as error:
+        raise StartupError(f"model {name!r} is neither a folder nor a hub name") from error
+    except GatedRepoError as error:
+        raise StartupError(f"model {name!r} is gated: accept its terms on the hub and set HF_TOKEN") from error
+    except RepositoryNotFoundError as error:
+        raise StartupError(f"model {name!r} is neither a folder nor on the hub (if private, set HF_TOKEN)") from error
+    except Exception as error:  # The client's transport errors share no base class with its own.
+        cause = first_line(error.__cause__ or error)
+        raise StartupError(f"model {name!r} is not in the cache and cannot be downloaded: {cause}") from error
+
+
+def _missing(folder: Path, weights: bool) -> str | None:
+    if not (folder / "config.json").is_file():
+        return "config.json"
+    if not weights or (folder / "model.safetensors").is_file():
+        return None
+    shards = sorted(set(read_json(folder / _WEIGHT_INDEX).get("weight_map", {}).values()))
+    if not shards:
+        return "safetensors weights"
+    return next((shard for shard in shards if not (folder / shard).is_file()), None)

@@ -1,0 +1,127 @@
+"""A model's tokenizer, with the settings that its checkpoint gives for generation."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from foredraft.decoding.errors import InvalidRequestError, StartupError
+from foredraft.text.hub import fetch, first_line, read_json
+from foredraft.text.pieces import Pieces
+from foredraft.text.tool_calls import ToolSyntax, find_tool_syntax
+
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+
+_SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class Tokenizer:
+    """Never changes once built, so any thread may use it."""
+
+    def __init__(self, name: str, pretrained: Any, config: Mapping[str, Any], generation: Mapping[str, Any]) -> None:
+        self.name = name
+        self._pretrained = pretrained
+        self._backend = pretrained.backend_tokenizer
+        # Left on, transformers would switch these off during a call, under the feet of other threads.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        pretrained.model_max_length = sys.maxsize  # Lengths are the caller's to check.
+
+        pieces = Pieces(self._backend)
+        self._pieces = pieces.by_id
+        self._special_ids = {index for index, token in pretrained.added_tokens_decoder.items() if token.special}
+        self.size = max(self._pieces) + 1
+        self.longest_token_bytes = max(map(len, self._pieces.values()))
+        self.first_space_is_a_marker = pieces.first_space_is_a_marker
+
+        sources = (config, config.get("text_config") or {}, generation, {"eos_token_id": pretrained.eos_token_id})
+        self.eos_ids = frozenset(index for source in sources for index in _as_ids(source.get("eos_token_id")))
+        self.sampling_defaults = _sampling_defaults(generation)
+        self.tool_syntax: ToolSyntax | None = find_tool_syntax(self._transcript)
+
+    @classmethod
+    def load(cls, name: str) -> "Tokenizer":
+        folder = fetch(name, weights=False)
+        config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
+        # Given no files, transformers makes up an empty tokenizer.
+        if not any((folder / file).is_file() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise StartupError(f"model {name!r} has no tokenizer.json")
+        try:
+            return cls(name, AutoTokenizer.from_pretrained(folder, trust_remote_code=False), config, generation)
+        except Exception as error:  # `tokenizers` raises bare Exceptions.
+            raise StartupError(f"cannot load the tokenizer of {name!r}: {first_line(error)}") from error
+
+    def encode(self, prompt: str) -> list[int]:
+        """A raw prompt, whose author may spell out special tokens, the BOS included."""
+        bos = self._pretrained.bos_token
+        return self._pretrained.encode(prompt, add_special_tokens=not (bos and prompt.startswith(bos)))
+
+    def encode_chat(self, messages: Messages, tools: Tools = ()) -> list[int]:
+        """The prompt for the assistant's next turn. A special token spelled out in a message stays text."""
+        if not self._pretrained.chat_template:
+            raise InvalidRequestError(f"model {self.name!r} has no chat template: send a prompt instead of messages")
+        if tools or any(message.get("tool_calls") for message in messages):
+            self.require_tool_syntax()
+        return self._apply_template(messages, tools, open_reply=True)
+
+    def require_tool_syntax(self) -> ToolSyntax:
+        if self.tool_syntax is None:
+            raise InvalidRequestError(f"tools are not supported: the chat template of {self.name!r} has no JSON calls")
+        return self.tool_syntax
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token spells, special or not. The ids that only pad a model's vocabulary spell nothing."""
+        return self._pieces.get(token, b"")
+
+    def text_bytes(self, token: int) -> bytes:
+        """What the token adds to a reply's text."""
+        return b"" if token in self._special_ids else self.token_bytes(token)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The text that `tokens` add to whatever precedes them."""
+        return b"".join(map(self.text_bytes, tokens)).decode(errors="replace")
+
+    def to_json(self) -> str:
+        """In the format of tokenizer.json."""
+        return self._backend.to_str()
+
+    def _apply_template(self, messages: Messages, tools: Tools, open_reply: bool) -> list[int]:
+        try:
+            return self._pretrained.apply_chat_template(
+                [dict(message) for message in messages],
+                tools=[dict(tool) for tool in tools] or None,
+                add_generation_prompt=open_reply,
+                sanitize_control_tokens=True,
+                return_dict=False,
+            )
+        except Exception as error:  # A template is a program, and fails as one on messages that it does not expect.
+            raise InvalidRequestError(f"the chat template refused the messages: {first_line(error)}") from error
+
+    def _transcript(self, messages: Messages, tools: Tools, open_reply: bool) -> str:
+        return self.decode(self._apply_template(messages, tools, open_reply))
+
+
+def check_same_tokenizer(target: Tokenizer, drafter: Tokenizer) -> None:
+    """Only ids pass between the two models, so each id that both know must spell the same."""
+    for token in range(min(target.size, drafter.size)):
+        ours, theirs = target.token_bytes(token), drafter.token_bytes(token)
+        if ours != theirs:
+            raise StartupError(
+                f"the drafter {drafter.name!r} has another tokenizer than the target {target.name!r}: "
+                f"token {token} is {theirs!r} in one and {ours!r} in the other"
+            )
+
+
+def _as_ids(setting: int | list[int] | None) -> list[int]:
+    return [setting] if isinstance(setting, int) else setting or []
+
+
+def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """Keyed by the fields of `Sampling`."""
+    defaults = {name: generation[name] for name in _SAMPLING_SETTINGS if generation.get(name) is not None}
+    # Only an explicit false asks for greedy decoding. Most checkpoints omit the key and mean nothing by it.
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
