@@ -1,0 +1,42 @@
+"""The optional API key that both fronts check."""
+
+import hashlib
+import hmac
+import os
+
+from foredraft.decoding.errors import StartupError
+
+API_KEY_VARIABLE = "FOREDRAFT_API_KEY"
+
+
+class ApiKey:
+    """Keeps only a digest, so neither a log nor a pickle can give the key away, nor a comparison its length."""
+
+    def __init__(self, key: str | None) -> None:
+        self._digest = None if key is None else _digest(key)
+
+    @classmethod
+    def from_environment(cls) -> "ApiKey":
+        key = os.environ.get(API_KEY_VARIABLE)
+        if key is None:
+            return cls(None)
+        key = key.strip()  # A secret read from a file often ends in a newline, which no header can carry.
+        if not key:
+            raise StartupError(f"{API_KEY_VARIABLE} is empty: give it a key, or unset it to serve without one")
+        if not (key.isascii() and key.isprintable()):
+            raise StartupError(f"{API_KEY_VARIABLE} must be printable ASCII, or no client could send it")
+        return cls(key)
+
+    @property
+    def required(self) -> bool:
+        return self._digest is not None
+
+    def admits(self, authorization_header: str | None) -> bool:
+        if self._digest is None:
+            return True
+        scheme, _, key = (authorization_header or "").partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(_digest(key.strip()), self._digest)
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()

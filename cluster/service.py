@@ -1,0 +1,97 @@
+"""What both fronts call: a query goes in, and chunks of text come out."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Protocol
+
+from foredraft.cluster.choice import Choice, join
+from foredraft.cluster.config import Config
+from foredraft.cluster.intake import Intake
+from foredraft.cluster.query import Chat, Chunk, Query
+from foredraft.decoding.output import Delta
+from foredraft.decoding.request import Request
+from foredraft.text.tokenizer import Tokenizer
+
+
+class TargetInfo(Protocol):
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def context_length(self) -> int: ...
+    @property
+    def fingerprint(self) -> str: ...
+    @property
+    def invariant(self) -> bool: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def kernels(self) -> str: ...
+
+
+class TokenSource(Protocol):
+    """What the service needs of the engine."""
+
+    @property
+    def info(self) -> TargetInfo: ...
+
+    def check_room(self, count: int) -> None:
+        """Raises if that many more requests would be refused now."""
+
+    def generate(self, requests: Sequence[Request]) -> AsyncGenerator[Delta, None]:
+        """The deltas of all these requests, interleaved. Closing it cancels those that are left."""
+
+    def cancel(self, request_id: str) -> None:
+        """Ends one request, which then yields nothing more."""
+
+
+class Reply:
+    """A checked call. Nothing reaches the engine until its chunks are read, which can be done once."""
+
+    def __init__(self, query: Query, requests: Sequence[Request], tokenizer: Tokenizer, engine: TokenSource) -> None:
+        self.seed = requests[0].sampling.seed
+        self.fingerprint = engine.info.fingerprint
+        self.guarantee = query.speculation.guarantee(engine.info.invariant)
+        self.choices = len(requests)
+        self._requests = requests
+        self._engine = engine
+        self._choices = {request.id: Choice(query, request, tokenizer, self.guarantee) for request in requests}
+
+    async def chunks(self) -> AsyncGenerator[Chunk, None]:
+        """The choices' chunks, interleaved. Closing it cancels the call."""
+        async with aclosing(self._engine.generate(self._requests)) as deltas:
+            async for delta in deltas:
+                chunk = self._choices[delta.request_id].take(delta)
+                if chunk.summary is not None and not delta.last:
+                    self._engine.cancel(delta.request_id)
+                if chunk.token_ids or chunk.summary is not None:
+                    yield chunk
+
+    async def collect(self) -> list[Chunk]:
+        """One whole chunk for each choice, in order."""
+        by_choice: list[list[Chunk]] = [[] for _ in range(self.choices)]
+        async with aclosing(self.chunks()) as chunks:
+            async for chunk in chunks:
+                by_choice[chunk.index].append(chunk)
+        return [join(chunks) for chunks in by_choice]
+
+
+class Service:
+    def __init__(self, config: Config, tokenizer: Tokenizer, engine: TokenSource) -> None:
+        self.config = config
+        self.tokenizer = tokenizer
+        self.engine = engine
+        self._intake = Intake(config, tokenizer)
+
+    async def open(self, query: Query) -> Reply:
+        """Does all the checking, so that a refusal comes before anything is streamed."""
+        self.engine.check_room(1)  # A full server spends nothing on tokenising.
+        info = self.engine.info
+        requests = await self._intake.requests(query, info.vocab_size, info.context_length)
+        self.engine.check_room(len(requests))
+        return Reply(query, requests, self.tokenizer, self.engine)
+
+    async def tokenize(self, input: str | Chat) -> list[int]:
+        """The ids that this input would have as a prompt."""
+        return await self._intake.tokenize(input)

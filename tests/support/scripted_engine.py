@@ -1,0 +1,93 @@
+"""An engine that plays back given tokens, for testing what stands in front of the real one."""
+
+import asyncio
+from itertools import cycle
+from types import SimpleNamespace
+
+from foredraft.cluster.config import Config
+from foredraft.cluster.service import Service
+from foredraft.decoding.output import Delta, Finish, Logprobs, Origin, Stats, Token
+
+
+class ScriptedEngine:
+    """Like the real one, it ends a request at an end token or at `max_tokens`; it repeats a script that has neither.
+
+    `script` is a list of ids, or a function from a request to one. `sizes` are the deltas' lengths, in a cycle.
+    Each delta is one pass: accepted drafts, then the target's correction.
+    """
+
+    def __init__(self, script, sizes=(3,), vocab_size=320, context_length=512):
+        self.script = script
+        self.sizes = sizes
+        self.info = SimpleNamespace(
+            vocab_size=vocab_size,
+            context_length=context_length,
+            fingerprint="fp-scripted",
+            invariant=True,
+            device="cpu",
+            dtype="float32",
+            kernels="scripted",
+        )
+        self.refusal = None  # Raised by `check_room`.
+        self.failure = None  # Raised after the first delta.
+        self.hangs = False  # Yields nothing after the first delta, until cancelled.
+        self.requests = []
+        self.live = set()
+        self.cancelled = []
+
+    def check_room(self, count):
+        if self.refusal:
+            raise self.refusal
+
+    def cancel(self, request_id):
+        self.live.remove(request_id)
+        self.cancelled.append(request_id)
+
+    async def generate(self, requests):
+        self.requests += requests
+        streams = {request.id: self._deltas(request) for request in requests}
+        self.live |= streams.keys()
+        try:
+            while live := [request_id for request_id in streams if request_id in self.live]:
+                for request_id in live:
+                    delta = next(streams[request_id])
+                    if delta.last:
+                        self.live.remove(request_id)
+                    yield delta
+                    if self.failure:
+                        raise self.failure
+                    await (asyncio.Event().wait() if self.hangs else asyncio.sleep(0))
+        finally:
+            for request_id in self.live & streams.keys():
+                self.cancel(request_id)
+
+    def _deltas(self, request):
+        ids = cycle(self.script(request) if callable(self.script) else self.script)
+        length = drafted = 0
+        for passes, size in enumerate(cycle(self.sizes), start=1):
+            tokens, finish = [], None
+            while len(tokens) < size and finish is None:
+                token, length = next(ids), length + 1
+                origin = Origin.ACCEPTED if len(tokens) < size - 1 else Origin.CORRECTED
+                tokens.append(Token(token, origin, self._logprobs(request, token, length)))
+                if token in request.end_tokens:
+                    finish = Finish.STOP
+                elif length == request.max_tokens:
+                    finish = Finish.LENGTH
+            drafted += size
+            yield Delta(request.id, tuple(tokens), Stats(target_passes=passes, drafted_tokens=drafted), finish)
+
+    def _logprobs(self, request, token, length):
+        """The n-th token has logprob -n/8, and each id after it one less."""
+        if request.logprobs is None:
+            return None
+        top = (((token + rank) % self.info.vocab_size, -length / 8 - rank) for rank in range(request.logprobs))
+        return Logprobs(-length / 8, tuple(top))
+
+
+def scripted_service(tokenizer, script, sizes=(3,), context_length=512, **settings):
+    """A string as `script` is said and followed by an EOS."""
+    if isinstance(script, str):
+        script = [*tokenizer.encode(script), min(tokenizer.eos_ids)]
+    engine = ScriptedEngine(script, sizes, tokenizer.size, context_length)
+    return Service(Config(**{"target": "tiny"} | settings), tokenizer, engine)
