@@ -38,6 +38,8 @@ def json_schema_grammar(schema: str) -> str:
 
 def regex_grammar(pattern: str) -> str:
     _check_length("regex", pattern, MAX_REGEX_CHARS)
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it without a word.
+        raise InvalidRequestError("regex is invalid: it ends in a lone backslash")
     return _checked("regex", LLMatcher.grammar_from_regex(pattern))
 
 

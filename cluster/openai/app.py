@@ -1,0 +1,87 @@
+"""The OpenAI-compatible HTTP front. docs/http.md is its reference."""
+
+import time
+from collections.abc import Callable
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException as AnyHttpException
+from starlette.requests import ClientDisconnect
+
+from foredraft.cluster.auth import ApiKey
+from foredraft.cluster.checks import check_model
+from foredraft.cluster.openai.bodies import ChatBody, CompletionBody, GenerationBody
+from foredraft.cluster.openai.choices import ChatChoice, Json, TextChoice
+from foredraft.cluster.openai.completion import Completion
+from foredraft.cluster.openai.errors import respond_to_error
+from foredraft.cluster.openai.queries import chat_query, completion_query
+from foredraft.cluster.openai.tools import tool_use
+from foredraft.cluster.openai.transport import EventStream, read_body, while_connected
+from foredraft.cluster.query import Query
+from foredraft.cluster.service import Service
+from foredraft.decoding.errors import ForedraftError
+
+
+def build_app(get_service: Callable[[], Service], api_key: ApiKey) -> FastAPI:
+    """`get_service` is called for each request, and may raise UnavailableError."""
+    started = int(time.time())
+
+    async def authorize(request: Request) -> None:
+        if not api_key.admits(request.headers.get("authorization")):
+            raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
+
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
+
+    @v1.post("/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        body, service = ChatBody.parse(await read_body(request)), get_service()
+        tools = tool_use(body, service.tokenizer)
+        return await _answer(request, service, body, chat_query(body, tools), lambda: ChatChoice(tools))
+
+    @v1.post("/completions")
+    async def completions(request: Request) -> Response:
+        body, service = CompletionBody.parse(await read_body(request)), get_service()
+        return await _answer(request, service, body, completion_query(body), lambda: TextChoice(service.tokenizer))
+
+    @v1.get("/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [_model(get_service(), started)]})
+
+    @v1.get("/models/{name:path}")
+    async def model(name: str) -> Response:
+        service = get_service()
+        check_model(name, service.config)
+        return JSONResponse(_model(service, started))
+
+    app = FastAPI(openapi_url=None)  # Which also turns off the docs pages, whose scripts come from a CDN.
+    app.include_router(v1)
+    # Starlette raises again after the handler for `Exception`, so that only the unexpected reaches the log.
+    for kind in (ForedraftError, AnyHttpException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, respond_to_error)
+    return app
+
+
+async def _answer(
+    request: Request,
+    service: Service,
+    body: GenerationBody,
+    query: Query,
+    new_choice: Callable[[], ChatChoice | TextChoice],
+) -> Response:
+    async def respond() -> Response:
+        completion = Completion(await service.open(query), service.config.target, new_choice)
+        if body.stream:
+            return EventStream(completion.events(body.stream_options.include_usage))
+        return JSONResponse(await completion.whole())
+
+    return await while_connected(request.receive, respond())
+
+
+def _model(service: Service, started: int) -> Json:
+    return {
+        "id": service.config.target,
+        "object": "model",
+        "created": started,
+        "owned_by": "foredraft",
+        "max_model_len": service.engine.info.context_length,
+    }
