@@ -26,10 +26,9 @@ def find_fault(grammar: str) -> str | None:
         )
     except subprocess.TimeoutExpired:
         raise TimeoutError from None
-    if trial.returncode < 0:
-        return "is nested too deeply or too large to compile"
-    trial.check_returncode()
-    return json.loads(trial.stdout)
+    if trial.returncode > 0:
+        raise RuntimeError(f"the grammar trial could not run: {trial.stderr.decode(errors='replace')}")
+    return json.loads(trial.stdout) if trial.stdout else "is nested too deeply or too large to compile"
 
 
 def _try(grammar: str) -> str | None:

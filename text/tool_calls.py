@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.text.stops import StopScanner
@@ -19,7 +19,7 @@ class ToolSyntax:
 
 
 TAGGED = ToolSyntax("<tool_call>", "</tool_call>")  # Qwen, Hermes
-BARE = ToolSyntax()  # Llama 3, Mistral
+BARE = ToolSyntax()  # Llama 3
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class ToolCallParser:
     def _read_calls(self, text: str, start: int) -> tuple[list[ToolCall], int]:
         """The call or list of calls at `start`, if there is one, and where it ends."""
         try:
-            value, end = _JSON.raw_decode(text, start)
+            value, end = json.JSONDecoder().raw_decode(text, start)
             return [self._as_call(item) for item in (value if isinstance(value, list) else [value])], end
         except (ValueError, RecursionError):
             return [], start
@@ -92,13 +92,6 @@ class ToolCallParser:
                 if isinstance(arguments, dict):
                     return ToolCall(name, json.dumps(arguments, allow_nan=False))
         raise ValueError("not a call of a known tool")
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
-
-
-_JSON = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
 def call_schema(parameters_by_name: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -133,9 +126,9 @@ def find_tool_syntax(transcript: Callable[[Sequence[Any], Sequence[Any], bool], 
         return None
     if name not in prompt:
         return None
-    # A template may open a reply in a way that it does not repeat in the history, as with "<think>".
-    reply = next(answered[end:] for end in range(len(prompt), -1, -1) if answered.startswith(prompt[:end]))
-    for syntax in (TAGGED, BARE):
+    # A tagged call can be anywhere after the question, but a bare one must open the reply.
+    shared = next(end for end in range(len(prompt), -1, -1) if answered.startswith(prompt[:end]))
+    for syntax, reply in (TAGGED, answered.rpartition(question["content"])[2]), (BARE, answered[shared:]):
         parser = ToolCallParser(syntax, [name])
         parser.feed(reply)
         if parser.finish()[1] == [ToolCall(name, json.dumps(arguments))]:
