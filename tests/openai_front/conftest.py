@@ -1,0 +1,28 @@
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import openai
+import pytest
+from fastapi.testclient import TestClient
+
+from foredraft.cluster.auth import ApiKey
+from foredraft.cluster.openai.app import build_app
+from support import tiny, vocabularies
+from support.scripted_engine import scripted_service
+
+
+@pytest.fixture
+def front():
+    """Starts the app in this process over a scripted engine, with a plain client and the official one."""
+    with ExitStack() as stack:
+
+        def start(script="the small model", sizes=(3,), template=tiny.CHAT_TEMPLATE, key=None, **settings):
+            service = scripted_service(vocabularies.byte_level(template), script, sizes, 2048, **settings)
+            app = build_app(lambda: service, ApiKey(key))
+            http = stack.enter_context(TestClient(app))
+            client = openai.OpenAI(api_key="sesame", base_url="http://testserver/v1", http_client=http, max_retries=0)
+            return SimpleNamespace(
+                app=app, http=http, client=client, engine=service.engine, tokenizer=service.tokenizer
+            )
+
+        yield start
