@@ -1,1 +1,34 @@
-"""The Python client."""
+"""The Python client. It imports neither torch nor Ray.
+
+>>> with Client("127.0.0.1:9000") as client:
+...     for reply in client.stream([{"role": "user", "content": "Hello"}], temperature=0.7, seed=1):
+...         print(reply.text, end="")
+"""
+
+from foredraft.client.clients import AsyncClient, Client
+from foredraft.client.errors import (
+    AuthenticationError,
+    ClientError,
+    DeadlineError,
+    InvalidRequestError,
+    OverloadedError,
+    ServerError,
+    UnavailableError,
+)
+from foredraft.client.reply import Reply
+from foredraft.client.request import Input, Options
+
+__all__ = [
+    "AsyncClient",
+    "AuthenticationError",
+    "Client",
+    "ClientError",
+    "DeadlineError",
+    "Input",
+    "InvalidRequestError",
+    "Options",
+    "OverloadedError",
+    "Reply",
+    "ServerError",
+    "UnavailableError",
+]
