@@ -1,0 +1,142 @@
+"""The gRPC methods. Serve calls each by its bare name, with the request's bytes and a `grpc_context`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from dataclasses import asdict
+from typing import TYPE_CHECKING, TypeVar
+
+from grpc import StatusCode
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthListResponse
+from grpc_health.v1.health_pb2 import HealthCheckResponse as Health
+from ray.serve.grpc_util import RayServegRPCContext as Context
+
+from foredraft.cluster import limits
+from foredraft.cluster.auth import ApiKey
+from foredraft.cluster.grpc_messages import parse, read_query, read_tokenize_input, refuse_unknown_fields, write_chunk
+from foredraft.cluster.grpc_services import DECODER
+from foredraft.cluster.grpc_status import abort, reporting_errors
+from foredraft.decoding.request import MAX_DRAFT_TOKENS
+from foredraft.protos import decoder_pb2 as pb
+
+if TYPE_CHECKING:  # They import torch, and the process that builds the application imports this module.
+    from foredraft.cluster.engine import Engine
+    from foredraft.cluster.service import Reply, Service
+
+T = TypeVar("T")
+
+_HEALTH_NAMES = ("", DECODER.full_name)
+_WATCH_PERIOD_SECONDS = 0.2
+_BULKY_BYTES = 32 * 1024
+
+
+class GrpcFront:
+    def __init__(self, service: "Service", engine: "Engine", api_key: ApiKey) -> None:
+        self._service = service
+        self._engine = engine
+        self._api_key = api_key
+        self._drained = False
+
+    async def Generate(self, wire: bytes, grpc_context: Context) -> pb.GenerateResponse:
+        self._admit(wire, grpc_context)
+        with reporting_errors(grpc_context):
+            reply = await self._service.open(await _read(read_query, wire))
+            first, *others = (_stamped(write_chunk(choice), reply) for choice in await reply.collect())
+            first.other_choices.extend(others)
+            return first
+
+    async def GenerateStream(self, wire: bytes, grpc_context: Context) -> AsyncIterator[pb.GenerateResponse]:
+        self._admit(wire, grpc_context)
+        with reporting_errors(grpc_context):
+            reply = await self._service.open(await _read(read_query, wire))
+            begun: set[int] = set()
+            async with aclosing(reply.chunks()) as chunks:
+                async for chunk in chunks:
+                    yield write_chunk(chunk) if chunk.index in begun else _stamped(write_chunk(chunk), reply)
+                    begun.add(chunk.index)
+
+    async def Tokenize(self, wire: bytes, grpc_context: Context) -> pb.TokenizeResponse:
+        self._admit(wire, grpc_context)
+        with reporting_errors(grpc_context):
+            return pb.TokenizeResponse(token_ids=await self._service.tokenize(await _read(read_tokenize_input, wire)))
+
+    async def GetModelInfo(self, wire: bytes, grpc_context: Context) -> pb.GetModelInfoResponse:
+        self._admit(wire, grpc_context)
+        with reporting_errors(grpc_context):
+            refuse_unknown_fields(parse(pb.GetModelInfoRequest, wire))
+            config, info = self._service.config, self._engine.info
+            return pb.GetModelInfoResponse(
+                target=config.target,
+                drafter=config.drafter,
+                vocab_size=info.vocab_size,
+                context_length=info.context_length,
+                fingerprint=info.fingerprint,
+                invariant=info.invariant,
+                device=info.device,
+                dtype=info.dtype,
+                kernels=info.kernels,
+                limits=pb.Limits(
+                    max_message_bytes=limits.MAX_MESSAGE_BYTES,
+                    max_choices=min(limits.MAX_CHOICES, config.max_running + config.max_queued),
+                    max_logprobs=limits.MAX_LOGPROBS,
+                    max_stop_strings=limits.MAX_STOP_STRINGS,
+                    max_stop_length=limits.MAX_STOP_CHARS,
+                    max_draft_tokens=MAX_DRAFT_TOKENS,
+                    default_max_tokens=config.default_max_tokens,
+                    max_running=config.max_running,
+                    max_queued=config.max_queued,
+                    allow_lossy=config.allow_lossy,
+                ),
+                load=asdict(self._engine.load()),
+            )
+
+    # grpc.health.v1, which needs no key because probes carry none.
+
+    async def Check(self, wire: bytes, grpc_context: Context) -> Health:
+        with reporting_errors(grpc_context):
+            health = self._health(parse(HealthCheckRequest, wire).service)
+        if health.status == Health.SERVICE_UNKNOWN:
+            raise abort(grpc_context, StatusCode.NOT_FOUND, f"the only service here is {DECODER.full_name}")
+        return health
+
+    async def List(self, wire: bytes) -> HealthListResponse:
+        return HealthListResponse(statuses={name: self._health(name) for name in _HEALTH_NAMES})
+
+    async def Watch(self, wire: bytes, grpc_context: Context) -> AsyncIterator[Health]:
+        with reporting_errors(grpc_context):
+            name = parse(HealthCheckRequest, wire).service
+        reported = None
+        while True:
+            if (health := self._health(name)) != reported:
+                reported = health
+                yield health
+            elif self._drained:
+                return
+            await asyncio.sleep(_WATCH_PERIOD_SECONDS)
+
+    async def drain(self) -> None:
+        """Lets open requests finish, then ends the health watches, which would keep the server from stopping."""
+        await self._engine.drain(self._service.config.drain_seconds)
+        self._drained = True
+
+    def _health(self, name: str) -> Health:
+        if name not in _HEALTH_NAMES:
+            return Health(status=Health.SERVICE_UNKNOWN)
+        return Health(status=Health.SERVING if self._engine.serving else Health.NOT_SERVING)
+
+    def _admit(self, wire: bytes, context: Context) -> None:
+        if not self._api_key.admits(dict(context.invocation_metadata()).get("authorization")):
+            raise abort(context, StatusCode.UNAUTHENTICATED, "the API key is missing or wrong")
+        if len(wire) > limits.MAX_MESSAGE_BYTES:  # In gRPC's own words, since a proxy that has the limit uses them.
+            details = f"Received message larger than max ({len(wire)} vs. {limits.MAX_MESSAGE_BYTES})"
+            raise abort(context, StatusCode.RESOURCE_EXHAUSTED, details)
+
+
+async def _read(reader: Callable[[bytes], T], wire: bytes) -> T:
+    """A bulky request is translated off the loop, so that it holds up no stream."""
+    return await asyncio.to_thread(reader, wire) if len(wire) > _BULKY_BYTES else reader(wire)
+
+
+def _stamped(response: pb.GenerateResponse, reply: "Reply") -> pb.GenerateResponse:
+    response.seed, response.fingerprint = reply.seed, reply.fingerprint
+    return response

@@ -1,0 +1,172 @@
+"""Translation between the gRPC messages and the types that both fronts share. `Service` checks the values."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from foredraft.cluster.query import Chat, Chunk, JsonSchema, Logprob, Query, Regex, Summary
+from foredraft.decoding.errors import InvalidRequestError
+from foredraft.decoding.output import Finish, Origin
+from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
+from foredraft.protos import decoder_pb2 as pb
+
+M = TypeVar("M", bound=Message)
+
+_MODES = {
+    pb.MODE_UNSPECIFIED: Mode.AUTO,
+    pb.MODE_OFF: Mode.OFF,
+    pb.MODE_SERIAL: Mode.SERIAL,
+    pb.MODE_PIPELINED: Mode.PIPELINED,
+}
+_ORIGINS = {origin: pb.Origin.Value(f"ORIGIN_{origin.name}") for origin in Origin}
+_FINISH_REASONS = {Finish.STOP: pb.FINISH_REASON_STOP, Finish.LENGTH: pb.FINISH_REASON_LENGTH}
+
+
+def parse(kind: type[M], wire: bytes) -> M:
+    try:
+        return kind.FromString(wire)
+    except DecodeError:
+        raise InvalidRequestError(f"the request is not a well-formed {kind.DESCRIPTOR.name}") from None
+
+
+def read_query(wire: bytes) -> Query:
+    request = parse(pb.GenerateRequest, wire)
+    refuse_unknown_fields(request)
+    sampling, stopping = request.sampling, request.stopping
+    return Query(
+        input=tuple(request.tokens.ids) if request.HasField("tokens") else _text_or_chat(request),
+        model=request.model or None,
+        n=_optional(request, "n"),
+        seed=_optional(sampling, "seed"),
+        temperature=_optional(sampling, "temperature"),
+        top_k=_optional(sampling, "top_k"),
+        top_p=_optional(sampling, "top_p"),
+        min_p=_optional(sampling, "min_p"),
+        repetition_penalty=_optional(sampling, "repetition_penalty"),
+        presence_penalty=_optional(sampling, "presence_penalty"),
+        frequency_penalty=_optional(sampling, "frequency_penalty"),
+        logit_bias=dict(sampling.logit_bias),
+        max_tokens=_optional(stopping, "max_tokens"),
+        min_tokens=stopping.min_tokens,
+        stop=tuple(stopping.stop),
+        stop_token_ids=tuple(stopping.stop_token_ids),
+        ignore_eos=stopping.ignore_eos,
+        speculation=_speculation(request.speculation),
+        logprobs=_optional(request, "logprobs"),
+        constraint=_constraint(request.constraint),
+        cache_salt=request.cache_salt,
+    )
+
+
+def read_tokenize_input(wire: bytes) -> str | Chat:
+    request = parse(pb.TokenizeRequest, wire)
+    refuse_unknown_fields(request)
+    return _text_or_chat(request)
+
+
+def refuse_unknown_fields(message: Message) -> None:
+    """A newer client may ask for something that this server would otherwise ignore."""
+    if unknown := UnknownFieldSet(message):
+        raise InvalidRequestError(f"{message.DESCRIPTOR.name} has no field {unknown[0].field_number} on this server")
+    for field, value in message.ListFields():
+        if field.message_type and not field.message_type.GetOptions().map_entry:
+            for child in value if field.is_repeated else [value]:
+                refuse_unknown_fields(child)
+
+
+def _optional(message: Message, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
+
+
+def _text_or_chat(request: pb.GenerateRequest | pb.TokenizeRequest) -> str | Chat:
+    if request.HasField("prompt"):
+        return request.prompt
+    if request.HasField("chat"):
+        return Chat([_message(each) for each in request.chat.messages], [_tool(each) for each in request.chat.tools])
+    choices = ", ".join(field.name for field in request.DESCRIPTOR.oneofs_by_name["input"].fields)
+    raise InvalidRequestError(f"the request has no input: set one of {choices}")
+
+
+def _message(message: pb.ChatMessage) -> dict[str, Any]:
+    calls = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": _json_object(call.arguments, "a tool call's arguments")},
+        }
+        for call in message.tool_calls
+    ]
+    extras = {"name": message.name, "tool_calls": calls, "tool_call_id": message.tool_call_id}
+    return {"role": message.role, "content": message.content} | {key: value for key, value in extras.items() if value}
+
+
+def _tool(tool: pb.Tool) -> dict[str, Any]:
+    parameters = _json_object(tool.parameters, "a tool's parameters")
+    return {
+        "type": "function",
+        "function": {"name": tool.name, "description": tool.description, "parameters": parameters},
+    }
+
+
+def _json_object(text: str, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise InvalidRequestError(f"{what} must be a JSON object")
+    return value
+
+
+def _speculation(speculation: pb.Speculation) -> Speculation:
+    if speculation.mode not in _MODES:
+        raise InvalidRequestError(f"speculation.mode {speculation.mode} is not a mode that this server knows")
+    rule: Rule
+    match speculation.WhichOneof("rule"):
+        case "rejection":
+            rule = Rejection()
+        case "top_k":
+            rule = TopK(speculation.top_k.k)
+        case "margin":
+            rule = Margin(speculation.margin.delta)
+        case _:
+            rule = Exact()
+    return Speculation(_MODES[speculation.mode], _optional(speculation, "max_draft_tokens"), rule)
+
+
+def _constraint(constraint: pb.Constraint) -> JsonSchema | Regex | None:
+    if constraint.HasField("json_schema"):
+        return JsonSchema(constraint.json_schema)
+    return Regex(constraint.regex) if constraint.HasField("regex") else None
+
+
+def write_chunk(chunk: Chunk) -> pb.GenerateResponse:
+    return pb.GenerateResponse(
+        index=chunk.index,
+        text=chunk.text,
+        token_ids=chunk.token_ids,
+        origins=[_ORIGINS[origin] for origin in chunk.origins],  # type: ignore[misc]
+        logprobs=_logprobs(chunk.logprobs),
+        **(_ending(chunk.summary) if chunk.summary else {}),
+    )
+
+
+def _logprobs(logprobs: Sequence[Logprob]) -> list[pb.Logprob]:
+    return [
+        pb.Logprob(token_id=each.token_id, piece=each.piece, logprob=each.logprob, top=_logprobs(each.top))
+        for each in logprobs
+    ]
+
+
+def _ending(summary: Summary) -> dict[str, Any]:
+    counts = asdict(summary)
+    return {
+        "finish_reason": _FINISH_REASONS[summary.finish],
+        "guarantee": summary.guarantee.name,
+        "usage": {name: counts[name] for name in pb.Usage.DESCRIPTOR.fields_by_name},
+        "speculation": {name: counts[name] for name in pb.SpeculationStats.DESCRIPTOR.fields_by_name},
+    }

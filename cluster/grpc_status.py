@@ -1,0 +1,52 @@
+"""How a failure becomes a gRPC status under Serve, whose context has no `abort`."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from grpc import StatusCode
+from ray.serve.exceptions import gRPCStatusError
+from ray.serve.grpc_util import RayServegRPCContext
+
+from foredraft.decoding.errors import ForedraftError, InvalidRequestError, OverloadedError, UnavailableError
+
+logger = logging.getLogger(__name__)
+
+_CODES = {
+    InvalidRequestError: StatusCode.INVALID_ARGUMENT,
+    OverloadedError: StatusCode.RESOURCE_EXHAUSTED,
+    UnavailableError: StatusCode.UNAVAILABLE,
+}
+
+
+class Abort(Exception):
+    """Ends the call. Only the code and the details that were set on its context reach the client."""
+
+
+def abort(context: RayServegRPCContext, code: StatusCode, details: str) -> Abort:
+    context.set_code(code)
+    context.set_details(details)
+    return Abort(code.name)
+
+
+@contextlib.contextmanager
+def reporting_errors(context: RayServegRPCContext) -> Iterator[None]:
+    """Left to itself, Serve would send the client INTERNAL and a traceback."""
+    try:
+        yield
+    except ForedraftError as error:
+        code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), StatusCode.INTERNAL)
+        raise abort(context, code, str(error)) from None
+    except Exception:
+        logger.exception("a gRPC call failed")
+        raise abort(context, StatusCode.INTERNAL, "the server failed; its log says why") from None
+
+
+def keep_aborts_out_of_the_log() -> None:
+    """Serve's replica and proxy would each log a traceback for every bad request."""
+
+    def is_worth_logging(record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        return not isinstance(error, Abort | gRPCStatusError)
+
+    logging.getLogger("ray.serve").addFilter(is_worth_logging)

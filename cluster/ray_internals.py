@@ -1,0 +1,54 @@
+"""Every use of Ray's private names. They serve the embedded start alone; tests/server checks their effects."""
+
+import os
+import time
+
+import ray
+from ray._private import utils
+from ray._private.node import Node
+from ray.serve._private import constants, default_impl, replica
+from ray.serve.context import _get_global_client
+
+from foredraft.cluster.limits import MAX_MESSAGE_BYTES
+from foredraft.cluster.loopback import HOST_VARIABLE, address
+
+
+def _replace(owner: object, name: str, value: object) -> None:
+    getattr(owner, name)  # If Ray has renamed it, fail rather than run unpatched.
+    setattr(owner, name, value)
+
+
+def skip_cluster_services() -> None:
+    """Call before `ray.init`. One node with no dashboard has no use for these processes, and each of them polls."""
+    for starter in ("start_monitor", "start_api_server", "start_log_monitor"):
+        _replace(Node, starter, lambda *args, **kwargs: None)
+    # The node's agent must run. As in a minimal install, it then takes no jobs on its fixed port.
+    _replace(utils, "get_dashboard_dependency_error", ImportError)
+
+
+def confine_proxy() -> None:
+    """Serve calls this in its proxy, whose gRPC port would listen on every interface whatever the host."""
+    host = os.environ[HOST_VARIABLE]
+    _replace(
+        default_impl,
+        "add_grpc_address",
+        lambda server, wildcard: server.add_insecure_port(address(host, int(wildcard.rpartition(":")[2]))),
+    )
+    # RAY_SERVE_GRPC_MAX_MESSAGE_SIZE would bound replies as well.
+    constants.DEFAULT_GRPC_SERVER_OPTIONS[:] = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
+
+
+def confine_replica() -> None:
+    """Call in the replica's constructor, after which Serve opens a port of its own on every interface."""
+    _replace(replica, "add_port_to_grpc_server", lambda server, wildcard: server.add_insecure_port("127.0.0.1:0"))
+
+
+def flush_proxy(seconds: float) -> None:
+    """Wait, for `seconds` at most, until the proxy has passed on all that the replica gave it."""
+    deadline = time.monotonic() + seconds
+    client = _get_global_client()
+    assert client is not None
+    (proxy,) = ray.get(client._controller.get_proxies.remote()).values()
+    ray.get(proxy.update_draining.remote(True))
+    while not ray.get(proxy.is_drained.remote()) and time.monotonic() < deadline:
+        time.sleep(0.05)
