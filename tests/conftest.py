@@ -1,7 +1,9 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from foredraft.text.tokenizer import Tokenizer
 from support import tiny
+from support.server import Server
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -17,3 +19,15 @@ def tiny_target(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_drafter(tmp_path_factory):
     return tiny.save(tiny.blurred(tiny.model()), tmp_path_factory.mktemp("tiny-drafter"))
+
+
+@pytest.fixture(scope="session")
+def tiny_tokenizer(tiny_target):
+    return Tokenizer.load(tiny_target)
+
+
+@pytest.fixture(scope="session")
+def server(tiny_target, tiny_drafter):
+    """One real server for all tests. A test leaves it serving, with no request open."""
+    with Server("--target", tiny_target, "--drafter", tiny_drafter) as running:
+        yield running

@@ -1,0 +1,101 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from foredraft.cli import settings
+from foredraft.cli.main import build_parser
+from foredraft.cluster import loopback
+from foredraft.cluster.config import Config
+from foredraft.decoding.errors import StartupError
+
+
+def read(*flags):
+    return settings.read(build_parser().parse_args(["serve", *map(str, flags)]))
+
+
+def ports():
+    grpc_port, http_port = loopback.free_ports(2)
+    return "--grpc-port", grpc_port, "--http-port", http_port
+
+
+def assert_one_line(result, status, cause):
+    assert (result.status, result.out, result.err.count("\n")) == (status, "", 1), result.err
+    assert cause in result.err
+
+
+def test_help_imports_nothing_slow():
+    slow = {"torch", "ray", "transformers", "huggingface_hub", "numpy", "fastapi"}
+    code = f"import sys, foredraft.cli.main as cli; cli.build_parser(); print({slow} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_every_setting_is_a_flag(foredraft):
+    listed = foredraft("serve", "--help").out
+    assert [name for name in Config.model_fields if settings.flag(name) not in listed] == []
+    assert read() == Config()
+
+
+def test_flags_override_the_file(tmp_path):
+    file = tmp_path / "server.yaml"
+    file.write_text("drafter: none\nmax_queued: 7\nmax-running: 3\nallow_lossy: true\n")
+    assert read("--config", file, "--max-queued", 0, "--no-allow-lossy") == Config(
+        drafter="none", max_running=3, max_queued=0, allow_lossy=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("max_runing: 3", "server.yaml: 'max_runing' is not a setting"),
+        ("max_running: many", "server.yaml: max_running is 'many', but it should be a valid integer"),
+        ("max_running: yes", "server.yaml: max_running is True"),
+        ("device: tpu", "'cpu' or 'cuda'"),
+        ("- target", "lines of the form"),
+        ("a: 1\nb: [", "not valid YAML, at line 2"),
+    ],
+)
+def test_a_bad_file(foredraft, tmp_path, text, cause):
+    (tmp_path / "server.yaml").write_text(text)
+    assert_one_line(foredraft("serve", "--config", tmp_path / "server.yaml", "--target", "/no/model"), 1, cause)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "cause"),
+    [
+        (["--grpc-port", 0], 1, "--grpc-port is '0'"),
+        (["--drain-seconds", "nan"], 1, "--drain-seconds is 'nan'"),
+        (["--config", "/no/file"], 1, "cannot read /no/file"),
+        (["--timeline", "/no/folder/trace.json"], 1, "cannot write /no/folder/trace.json"),
+        (["--grpc-port", 9100, "--http-port", 9100], 1, "cannot both use port 9100"),
+        ([], 1, "model '/no/model' is neither a folder"),
+        (["--draft", "none"], 2, "unrecognized arguments: --draft"),
+    ],
+)
+def test_a_bad_flag(foredraft, flags, status, cause):
+    assert_one_line(foredraft("serve", "--target", "/no/model", *ports(), *flags), status, cause)
+
+
+@pytest.mark.parametrize("flag", ["--grpc-port", "--http-port"])
+def test_a_port_in_use(foredraft, flag):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        result = foredraft("serve", "--target", "/no/model", *ports(), flag, port)
+    assert_one_line(result, 1, f"cannot listen on 127.0.0.1:{port}: address already in use")
+
+
+def test_a_port_is_held_while_its_server_starts():
+    (port,) = loopback.free_ports(1)
+    with loopback.reserve_port("127.0.0.1", port), pytest.raises(StartupError, match="already in use"):
+        loopback.reserve_port("127.0.0.1", port)
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warned"), [("0.0.0.0", None, True), ("0.0.0.0", "k", False), ("::1", None, False)]
+)
+def test_a_warning_beyond_loopback_with_no_key(foredraft, monkeypatch, host, key, warned):
+    if key:
+        monkeypatch.setenv("FOREDRAFT_API_KEY", key)
+    result = foredraft("serve", "--host", host, "--grpc-port", 9100, "--http-port", 9100)  # Fails before it binds.
+    assert result.err.startswith("warning") == warned
