@@ -1,0 +1,24 @@
+"""The one operation that a model runner offers. Prefill chunks, plain steps and verify windows are all segments."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+PAGE_SIZE = 16
+
+
+def pages_for(length: int) -> int:
+    return -(-length // PAGE_SIZE)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Run `tokens` at the positions from `start` on, and return the logits of the last `outputs` of them.
+
+    Position p lives in `pages[p // PAGE_SIZE]`. Whatever the pages hold from `start` on is overwritten or ignored,
+    so a start below the cached length is the rollback.
+    """
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]
+    outputs: int
