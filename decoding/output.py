@@ -1,6 +1,7 @@
 """What the target reports about a request."""
 
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from enum import Enum
 
 
@@ -41,7 +42,7 @@ class Stats:
     ready_windows: int = 0  # Passes whose proposals were at the target before the previous pass had ended.
 
     def __add__(self, other: "Stats") -> "Stats":
-        return Stats(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+        return Stats(**{name: count + getattr(other, name) for name, count in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -57,3 +58,21 @@ class Delta:
     @property
     def last(self) -> bool:
         return self.finish is not None or self.error is not None
+
+
+class Outbox:
+    """Deltas that have not been collected yet. A request's are joined, so a slow reader gets fewer and larger ones."""
+
+    def __init__(self) -> None:
+        self._deltas: dict[str, list[Delta]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._deltas)
+
+    def add(self, deltas: Iterable[Delta]) -> None:
+        for delta in deltas:
+            self._deltas.setdefault(delta.request_id, []).append(delta)
+
+    def take(self) -> tuple[Delta, ...]:
+        groups, self._deltas = self._deltas.values(), {}
+        return tuple(replace(group[-1], tokens=tuple(t for delta in group for t in delta.tokens)) for group in groups)

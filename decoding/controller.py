@@ -1,0 +1,143 @@
+"""How much to speculate. Every decision weighs expected tokens against seconds, at the current tokens per second."""
+
+from collections.abc import Collection, Iterable, Mapping
+from itertools import accumulate
+from operator import mul
+from statistics import fmean
+
+from foredraft.decoding.costs import CostTable
+from foredraft.decoding.evidence import Average
+from foredraft.decoding.protocol import Guess, Order, Pace
+from foredraft.decoding.request import MAX_DRAFT_TOKENS, Mode
+from foredraft.decoding.sequence import Sequence
+
+DEFAULT_WINDOW = 4  # For a request that names its mode but not its window.
+ROUND_TRIP = 0.001  # Seconds to the drafter and back. An error here is made up for by the measured exposure.
+HOPEFUL_ACCEPTANCE = 0.9
+START_GAIN, STOP_GAIN = 1.08, 1.01  # Apart, because each start makes the drafter read the texts so far.
+
+
+def reaches(line: Iterable[Guess]) -> list[float]:
+    """The chance that the first 0, 1, 2, ... proposals are all accepted."""
+    return list(accumulate((guess.confidence for guess in line), mul, initial=1.0))
+
+
+class Controller:
+    def __init__(self, costs: CostTable, shares_device: bool) -> None:
+        self.costs = costs
+        self.pace = Pace(0.0, 0.0)
+        self.drafting = False  # For the requests that leave it to us.
+        self._shares_device = shares_device  # Then every draft step is time taken from the target.
+        self.passes = 0
+        self._acceptance = Average()
+        self._exposure = Average()  # The time that the target waits, as a share of the time that drafting takes.
+        self._rate = 1 / costs(1)  # Tokens per second, all requests together.
+        self._overhead = 0.0  # Seconds of waiting for each pass.
+        self._batch = 1
+
+    def review(self, sequences: Collection[Sequence]) -> None:
+        """Find the window that is best on average for this batch, and whether it beats not drafting."""
+        self._batch = batch = len(sequences)
+        drafted = [self._acceptance_of(sequence) for sequence in sequences if sequence.mode != Mode.OFF]
+        plain = best = batch / self.costs(batch)
+        overhead, tokens, acceptance = 0.0, float(batch), fmean(drafted or [0])
+        for window in range(1, MAX_DRAFT_TOKENS + 1):
+            tokens += len(drafted) * acceptance**window
+            waited = self._exposed(self._drafting_seconds(window, len(drafted)))
+            if (rate := tokens / (self.costs(batch + window * len(drafted)) + waited)) > best:
+                best, overhead = rate, waited
+        self.drafting = best > plain * (STOP_GAIN if self.drafting else START_GAIN)
+        self._rate, self._overhead = (best, overhead) if self.drafting else (plain, 0.0)
+
+    def order(self, sequence: Sequence, room: int) -> Order:
+        """`room` is how many more proposals can be of use."""
+        mode, most = sequence.mode, sequence.request.speculation.max_draft_tokens
+        if mode == Mode.OFF:
+            return Order()
+        if mode == Mode.AUTO:
+            floors = self._floors(sequence, min(room, most or MAX_DRAFT_TOKENS)) if self.drafting else []
+            floors[:1] = [0.0] if sequence.needs_proposals and room else floors[:1]
+        else:
+            floors = [0.0] * min(room, most or DEFAULT_WINDOW)
+        runs_ahead = mode == Mode.PIPELINED or (mode == Mode.AUTO and not self._shares_device)
+        return Order(tuple(floors), branches=self._branches() if runs_ahead else 0)
+
+    def worth_waiting(self, lines: Mapping[Sequence, list[Guess]], late: Collection[Sequence]) -> bool:
+        """Whether to hold the pass back for the windows of `late`, rather than run what is there now."""
+        if self._shares_device:
+            return True
+        rows = sum(1 + len(line) for line in lines.values())
+        gain, steps = 0.0, 0
+        for sequence in late:
+            line, acceptance = lines[sequence], self._acceptance_of(sequence)
+            reach, length = reaches(line)[-1], len(line)
+            while sequence.order and sequence.order.wants_more(length, reach):
+                reach, length, rows = reach * acceptance, length + 1, rows + 1
+                gain += max(reach - self._rate * (self.costs(rows) - self.costs(rows - 1)), 0)
+            steps = max(steps, length - len(line))
+        return gain > self._rate * self._drafting_seconds(steps, len(late))
+
+    def patience(self, sequence: Sequence) -> float:
+        """Seconds after which a window that has not come is no longer worth holding a pass for."""
+        window = len(sequence.order.floors) if sequence.order else 0
+        return 0.02 + 2 * self._drafting_seconds(window + 1, self._batch)
+
+    def trim(self, lines: Mapping[Sequence, list[Guess]], other_rows: int) -> dict[Sequence, int]:
+        """How many of each request's proposals to verify: the likeliest of all, for as long as they pay for a row."""
+        counts, offers, rows, tokens = {}, [], other_rows, float(other_rows)
+        for sequence, line in lines.items():
+            # A rule that wants a proposal everywhere gets no token from the row after its last one.
+            free = min(int(sequence.needs_proposals), len(line))
+            counts[sequence] = free if sequence.mode == Mode.AUTO else len(line)
+            worth = reaches(line)[1 - free : len(line) + 1 - free]  # What each proposal adds to the expected tokens.
+            offers += [(chance, sequence) for chance in worth[counts[sequence] :]]
+            rows += 1 + counts[sequence] - free
+            tokens += 1 + sum(worth[free : counts[sequence]])
+        offers.sort(key=lambda offer: -offer[0])
+        totals = list(accumulate((chance for chance, _ in offers), initial=tokens))
+        # A short pass now does not make the wait for the next window any shorter, so time is priced at the usual rate.
+        rate = max(self._rate, tokens / (self.costs(rows) + self._overhead))
+        best = max(range(len(totals)), key=lambda extra: totals[extra] - rate * self.costs(rows + extra))
+        for _, sequence in offers[:best]:
+            counts[sequence] += 1
+        return counts
+
+    def observe_pass(self, rows: int | None, seconds: float) -> None:
+        """`rows` is None for a pass with a prefill in it, whose rows are cheaper because they need no logits."""
+        self.passes += 1
+        if rows:
+            self.costs.observe(rows, seconds)
+
+    def observe_wait(self, seconds: float, lines: Collection[list[Guess]]) -> None:
+        expected = self._drafting_seconds(max(map(len, lines)), len(lines))
+        self._exposure.observe(min(seconds / expected, 5), self.passes)
+
+    def observe_proposal(self, sequence: Sequence, kept: bool) -> None:
+        self._acceptance.observe(kept, self.passes)
+        sequence.acceptance.observe(kept, self.passes)
+
+    def _acceptance_of(self, sequence: Sequence) -> float:
+        overall = self._acceptance.estimate(HOPEFUL_ACCEPTANCE, 2, self.passes)
+        return sequence.acceptance.estimate(overall, 16, self.passes)
+
+    def _drafting_seconds(self, steps: int, rows: int) -> float:
+        return ROUND_TRIP + steps * (self.pace.step + self.pace.row * rows)
+
+    def _exposed(self, seconds: float) -> float:
+        return seconds * self._exposure.estimate(1.0 if self._shares_device else 0.3, 2, self.passes)
+
+    def _floors(self, sequence: Sequence, most: int) -> list[float]:
+        # One more token costs a draft step for sure, and a row of the pass only if the drafter is confident of it.
+        batch, acceptance = self._batch, self._acceptance_of(sequence)
+        step = self._exposed(self.pace.step / batch + self.pace.row) / acceptance
+        floors = []
+        for length in range(most):
+            row = (self.costs(batch * (length + 2)) - self.costs(batch * (length + 1))) / batch
+            if (floor := self._rate * (row + step)) > 1:
+                break
+            floors.append(floor)
+        return floors
+
+    def _branches(self) -> int:
+        """As many rows as make a draft step twice as slow, shared among the requests."""
+        return min(max(int(self.pace.step / max(self.pace.row, 1e-9) / self._batch), 2), 16)

@@ -1,0 +1,44 @@
+"""How long a pass takes, by the number of rows in it."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+
+
+class CostTable:
+    """Starts from timings taken at load, and follows the passes that are really run.
+
+    What slows all passes alike, such as a longer context or a busy machine, goes quickly into one common factor, so
+    it also reaches the sizes that are not being run. The curve's own shape is corrected slowly.
+    """
+
+    def __init__(self, timings: Mapping[int, float]) -> None:
+        self._rows = sorted(timings)  # At least two.
+        self._seconds = [timings[rows] for rows in self._rows]
+        self._factor = 1.0
+        self._keep_rising(0)
+
+    def __call__(self, rows: int) -> float:
+        upper, share = self._locate(rows)
+        return self._factor * (self._seconds[upper - 1] * (1 - share) + self._seconds[upper] * share)
+
+    def observe(self, rows: int, seconds: float) -> None:
+        error = min(max(seconds / self(rows), 0.7), 1.4)  # One hiccup must not rewrite the table.
+        upper, share = self._locate(rows)
+        nearest = upper - (share < 0.5)
+        self._factor *= error**0.15
+        self._seconds[nearest] *= error**0.04
+        self._keep_rising(nearest)
+
+    def rows_within(self, seconds: float, least: int, most: int) -> int:
+        return max(least, least - 1 + bisect_left(range(least, most + 1), seconds, key=self))
+
+    def _locate(self, rows: int) -> tuple[int, float]:
+        """The line to read `rows` from: the index of its upper end, and how far along it, above 1 beyond the table."""
+        upper = min(max(bisect_left(self._rows, rows), 1), len(self._rows) - 1)
+        return upper, (rows - self._rows[upper - 1]) / (self._rows[upper] - self._rows[upper - 1])
+
+    def _keep_rising(self, trusted: int) -> None:
+        for i in range(trusted + 1, len(self._seconds)):
+            self._seconds[i] = max(self._seconds[i], self._seconds[i - 1])
+        for i in reversed(range(trusted)):
+            self._seconds[i] = min(self._seconds[i], self._seconds[i + 1])

@@ -1,0 +1,168 @@
+"""The drafter's decisions: which nodes of which trees to expand next, and when to tell the target.
+
+A step is `plan`, run the model, `record`, `report`.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from foredraft.decoding.batch import Segment
+from foredraft.decoding.costs import CostTable
+from foredraft.decoding.evidence import Average
+from foredraft.decoding.pages import PagePool
+from foredraft.decoding.protocol import NEVER, Draft, Drafts, Guess, Order, Pace, Stamp, Sync
+from foredraft.decoding.request import Request
+from foredraft.decoding.tree import DraftTree, Node, Path
+
+LEAST_CHANCE = 0.03  # No branch less likely than this is grown, which also bounds the trees.
+CHUNK_SECONDS = 0.05  # How long a step may spend reading prompts.
+CHUNK_ROWS = (32, 512)
+CATCH_UP_ROWS = 20  # A verdict's worth of unread text is not a prompt, and never queues behind one.
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """Guess what follows the tree's text and `path`, if the segment has an output."""
+
+    tree: DraftTree
+    path: Path
+    segment: Segment
+
+
+@dataclass
+class Step:
+    copies: list[tuple[int, int]] = field(default_factory=list)  # Pages to copy first, from and to.
+    expansions: list[Expansion] = field(default_factory=list)
+
+    @property
+    def awaited(self) -> bool:
+        """Whether the target is waiting for any of it, rather than running a pass of its own."""
+        return any(expansion.tree.order.verifying is None for expansion in self.expansions)
+
+
+class Planner:
+    def __init__(
+        self,
+        pool: PagePool,
+        costs: CostTable,
+        context_length: int,
+        make_sampler: Callable[[Request], Any],
+        incarnation: int = 0,
+    ) -> None:
+        """`make_sampler` may return None for not yet; the request then goes unacknowledged, and is sent again."""
+        self.pool = pool
+        self.trees: dict[int, DraftTree] = {}
+        self._costs = costs
+        self._context_length = context_length
+        self._make_sampler = make_sampler
+        self._sent = Stamp(incarnation, 0)
+        self._heard = NEVER
+        self._news = False
+        self._starved: set[DraftTree] = set()  # Their main line found no room in the last step.
+        self._calibration: defaultdict[tuple[bool, bool, int], Average] = defaultdict(Average)
+
+    def receive(self, sync: Sync) -> None:
+        if sync.stamp <= self._heard:
+            return
+        same_target = sync.stamp.incarnation == self._heard.incarnation
+        self._heard, self._news = sync.stamp, True
+        for key in [key for key in self.trees if not same_target or key not in sync.updates]:
+            self.trees.pop(key).release()
+        for key, update in sync.updates.items():
+            if key not in self.trees and update.request and (sampler := self._make_sampler(update.request)):
+                self.trees[key] = DraftTree(update.request, sampler, self.pool)
+            if (tree := self.trees.get(key)) is None:
+                continue
+            if update.start > len(tree.tokens):  # It builds on what an earlier life of this request acknowledged.
+                tree.order = Order()
+                continue
+            for token in update.tokens[len(tree.tokens) - update.start :]:
+                for rank, child in enumerate(tree.root.children or ()):
+                    self._track_record(tree, rank, child.belief).observe(child.token == token)
+                tree.commit(token)
+            tree.order = update.order
+
+    def plan(self) -> Step | None:
+        step, starved = Step(), set()
+        budget = self._costs.rows_within(CHUNK_SECONDS, *CHUNK_ROWS)
+        for tree in sorted(self.trees.values(), key=lambda tree: tree.table.pending):
+            if not tree.table.pending:
+                fits = self._grow(tree, step)
+            else:
+                tree.table.reuse()
+                pending = tree.table.pending
+                rows = pending if pending <= CATCH_UP_ROWS else min(pending, budget)
+                budget -= rows if pending > CATCH_UP_ROWS else 0
+                fits = self._read(tree, rows, step)
+            if not fits:
+                starved.add(tree)
+        self._news |= starved != self._starved
+        self._starved = starved
+        return step if step.expansions else None
+
+    def record(self, step: Step, results: list[list[Guess]], seconds: float) -> None:
+        """A result is the proposal and its runners-up, each with the model's own belief as its confidence."""
+        if all(expansion.segment.outputs for expansion in step.expansions):
+            self._costs.observe(sum(len(expansion.segment.tokens) for expansion in step.expansions), seconds)
+        for expansion, guesses in zip(step.expansions, results, strict=True):
+            tree, path, segment = expansion.tree, expansion.path, expansion.segment
+            if not path:
+                tree.table.advance(segment.start + len(segment.tokens))
+            if segment.outputs:
+                (path[-1] if path else tree.root).children = self._calibrated(tree, guesses)
+        self._news = True
+
+    def report(self, coming: Step | None, last: Step | None) -> Drafts | None:
+        """The message to send between the `last` step and the `coming` one.
+
+        While every window is still growing and the target waits for all of them, a message would only cost time.
+        """
+        growing = {e.tree for e in coming.expansions if e.tree.order.verifying is None} if coming else set()
+        quiet = growing and all(e.tree in growing and e.segment.outputs for e in (last.expansions if last else ()))
+        if quiet or not self._news:
+            return None
+        self._news, self._sent = False, self._sent._replace(number=self._sent.number + 1)
+        row = (self._costs(8) - self._costs(1)) / 7
+        pace = Pace(max(self._costs(1) - row, 0), row)
+        drafts = {key: self._draft(tree) for key, tree in self.trees.items()}
+        return Drafts(self._sent, self._heard, drafts, pace)
+
+    def _draft(self, tree: DraftTree) -> Draft:
+        backlog = tree.table.pending if tree.table.pending > CATCH_UP_ROWS else 0
+        stuck = tree in self._starved or tree.main_tip().children == []
+        return Draft(len(tree.tokens), tree.root.guesses(), backlog, stuck)
+
+    def _read(self, tree: DraftTree, rows: int, step: Step) -> bool:
+        table, end = tree.table, tree.table.computed + rows
+        if len(tree.tokens) > self._context_length or not table.reserve(end):
+            return False
+        if rows:
+            segment = Segment(
+                tree.tokens[table.computed : end], table.computed, table.pages, int(rows == table.pending)
+            )
+            step.expansions.append(Expansion(tree, (), segment))
+        return True
+
+    def _grow(self, tree: DraftTree, step: Step) -> bool:
+        """Returns whether the main line had room."""
+        for chance, path in tree.frontier()[: max(tree.order.branches, 1)]:
+            # Branches leave a page for each request's main line.
+            if chance < 1 and (chance < LEAST_CHANCE or self.pool.available <= len(self.trees)):
+                break
+            if len(tree.tokens) + len(path) > self._context_length or not (placed := tree.place(path)):
+                return chance < 1
+            segment, copy = placed
+            step.expansions.append(Expansion(tree, path, segment))
+            step.copies += [copy] if copy else []
+        return True
+
+    def _calibrated(self, tree: DraftTree, guesses: list[Guess]) -> list[Node]:
+        chances = [self._track_record(tree, i, g.confidence).estimate(g.confidence, 4) for i, g in enumerate(guesses)]
+        total = max(sum(chances), 1)
+        return [Node(g.token, chance / total, g.confidence, g.odds) for g, chance in zip(guesses, chances, strict=True)]
+
+    def _track_record(self, tree: DraftTree, rank: int, belief: float) -> Average:
+        """How often guesses like this one have come true."""
+        return self._calibration[tree.request.speculation.needs_proposals, rank == 0, int(belief * 10)]

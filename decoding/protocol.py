@@ -1,0 +1,110 @@
+"""What the target and the drafter say to each other.
+
+Neither ever waits for a reply, and any message may be late, lost or repeated. Three things make that harmless.
+
+The target is the only writer of a text, and the text only grows. So a `Draft`, a tree of tokens hanging from a
+length of that text, validates itself: walk the tokens committed since then down the tree, and whatever is left
+below them is still a guess at what comes next.
+
+Each message is a whole state, not an event. A `Sync` names every request to be drafted for and carries all that the
+drafter has not acknowledged; a request that it omits is over. `Drafts` holds the tree of every request that the
+drafter knows, and the trees' anchors are the acknowledgement; a request that it omits must be sent again. Loss,
+cancellation, preemption and a restarted drafter are all the same case.
+
+Each message has a `Stamp`, and the highest wins. A mailbox never needs to hold more than one.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from foredraft.decoding.request import Request
+
+
+class Stamp(NamedTuple):
+    incarnation: int  # Goes up when the sender is restarted.
+    number: int
+
+
+NEVER = Stamp(-1, 0)
+
+
+@dataclass(frozen=True)
+class Order:
+    """How to draft for one request."""
+
+    # A window of k tokens is extended while the chance that all k are accepted is at least floors[k].
+    floors: tuple[float, ...] = ()
+    # None: the target wants a window now. Otherwise it is busy with a pass over these drafts, and the drafter
+    # prepares a window for each likely verdict.
+    verifying: tuple[int, ...] | None = None
+    branches: int = 0  # How many of those windows may grow in one step; 0 forbids running ahead.
+
+    def wants_more(self, length: int, reach: float) -> bool:
+        return length < len(self.floors) and reach >= self.floors[length]
+
+
+@dataclass(frozen=True)
+class Update:
+    request: Request | None  # Until it has been acknowledged.
+    start: int  # Where in the text, prompt included, `tokens` begin.
+    tokens: tuple[int, ...]
+    order: Order
+
+
+@dataclass(frozen=True)
+class Sync:
+    stamp: Stamp
+    updates: Mapping[int, Update]  # By a key that the target never uses twice.
+
+
+class Odds(NamedTuple):
+    """The very distribution that a proposal was drawn from."""
+
+    tokens: tuple[int, ...]
+    probabilities: tuple[float, ...]
+
+
+class Guess(NamedTuple):
+    """A node of a draft tree. Among siblings the first is the proposal; the others are ready-made continuations."""
+
+    token: int
+    confidence: float  # The chance that it comes next, given that its parent did.
+    children: tuple["Guess", ...] = ()
+    odds: Odds | None = None  # On a proposal under the rejection rule.
+
+
+@dataclass(frozen=True)
+class Draft:
+    anchor: int  # How much of the text the drafter has.
+    guesses: tuple[Guess, ...] = ()
+    backlog: int = 0  # How much of that it has yet to read.
+    stuck: bool = False  # The main line cannot grow.
+
+    def main_line(self, text: Sequence[int]) -> list[Guess]:
+        """The successive proposals that follow `text`."""
+        guesses = self.guesses
+        for position in range(self.anchor, len(text)):
+            if not guesses:
+                break
+            guesses = next((guess.children for guess in guesses if guess.token == text[position]), ())
+        line = []
+        while guesses:
+            line.append(guesses[0])
+            guesses = guesses[0].children
+        return line
+
+
+class Pace(NamedTuple):
+    """A drafter step takes `step + row * rows` seconds."""
+
+    step: float
+    row: float
+
+
+@dataclass(frozen=True)
+class Drafts:
+    stamp: Stamp
+    answers: Stamp  # The newest `Sync` that the drafter had.
+    drafts: Mapping[int, Draft]
+    pace: Pace

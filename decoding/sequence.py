@@ -1,0 +1,58 @@
+"""A request as the target holds it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from foredraft.decoding.evidence import Average
+from foredraft.decoding.output import Finish, Stats
+from foredraft.decoding.pages import PagePool, PageTable
+from foredraft.decoding.protocol import Draft, Guess, Order
+from foredraft.decoding.request import Mode, Request
+
+
+class Sequence:
+    def __init__(self, key: int, request: Request, output: Iterable[int], sampler: Any, pool: PagePool) -> None:
+        self.key = key
+        self.request = request
+        self.sampler = sampler  # The model's state for this request. The core only keeps it alive.
+        self.tokens = [*request.prompt, *output]  # Only grows. Its last token is never computed yet.
+        self.table = PageTable(pool, self.tokens, request.cache_salt)
+        self.stats = Stats()
+        self.needs_proposals = request.speculation.needs_proposals
+        self.acceptance = Average()
+
+        self.draft: Draft | None = None  # The newest; None while the drafter does not know this request.
+        # These three describe the coming pass, and start afresh after each one.
+        self.order: Order | None = None
+        self.waiting_since = 0.0
+        self.found_ready = False
+
+    @property
+    def mode(self) -> Mode:
+        return self.request.speculation.mode
+
+    @property
+    def prefilling(self) -> bool:
+        """The pass that gives the first token is part of the prefill, and so never waits for drafts, if it can be."""
+        return self.table.pending > 1 or not (self.stats.target_passes or self.needs_proposals)
+
+    @property
+    def remaining(self) -> int:
+        return self.request.max_length - len(self.tokens)
+
+    @property
+    def finish(self) -> Finish | None:
+        if len(self.tokens) > len(self.request.prompt) and self.tokens[-1] in self.request.end_tokens:
+            return Finish.STOP
+        return None if self.remaining else Finish.LENGTH
+
+    def count_cached(self, tokens: int) -> None:
+        """Only the first prefill counts: one after a preemption or a replay finds the request's own pages."""
+        if len(self.tokens) == len(self.request.prompt):
+            self.stats.cached_tokens = min(self.stats.cached_tokens + tokens, self.table.computed)
+
+    def proposals(self) -> list[Guess]:
+        """What the drafter has offered for the next positions, as far as the text can go."""
+        line = self.draft.main_line(self.tokens)[: self.remaining] if self.draft else []
+        ends = [i for i, guess in enumerate(line) if guess.token in self.request.end_tokens]
+        return line[: ends[0] + 1] if ends else line

@@ -1,0 +1,133 @@
+"""The drafter's copy of one request: the committed text, and a tree of guesses that hangs from its end.
+
+*Expanding* a node runs its token through the draft model, which gives it keys and values, and children. Those keys
+and values go into the parent's page if no sibling is there yet, and else into a copy of it. So a branch costs one
+page, and when the target commits a node's token, the text simply takes over the node's page.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from foredraft.decoding.batch import PAGE_SIZE, Segment
+from foredraft.decoding.pages import PagePool, PageTable
+from foredraft.decoding.protocol import Guess, Odds, Order
+from foredraft.decoding.request import Request
+
+
+@dataclass(eq=False)
+class Node:
+    token: int
+    confidence: float = 1.0
+    belief: float = 1.0  # The model's own estimate, from which `confidence` is calibrated.
+    odds: Odds | None = None
+    children: list["Node"] | None = None  # None until it is expanded. The first is the proposal.
+    page: int | None = None  # A reference that it holds, once expanded. The root's has gone to the text.
+
+    def child(self, token: int) -> "Node | None":
+        return next((child for child in self.children or () if child.token == token), None)
+
+    def guesses(self) -> tuple[Guess, ...]:
+        """The children, without the runners-up that have nothing below them."""
+        useful = [child for rank, child in enumerate(self.children or ()) if not rank or child.children]
+        return tuple(Guess(child.token, child.confidence, child.guesses(), child.odds) for child in useful)
+
+
+Path = tuple[Node, ...]  # From a child of the root down.
+
+
+class DraftTree:
+    def __init__(self, request: Request, sampler: Any, pool: PagePool) -> None:
+        self.request = request
+        self.sampler = sampler  # The model's state for this request. The core only keeps it alive.
+        self.tokens = list(request.prompt)
+        self.table = PageTable(pool, self.tokens, request.cache_salt)
+        self.root = Node(self.tokens[-1])  # The last committed token. Expanded exactly when nothing is pending.
+        self.order = Order()
+        self._pool = pool
+
+    def commit(self, token: int) -> None:
+        heir = self.root.child(token) or Node(token)
+        for child in self.root.children or ():
+            if child is not heir:
+                self._drop(child)
+        self.tokens.append(token)
+        self.root = heir
+        if heir.page is not None:
+            self.table.place((len(self.tokens) - 1) // PAGE_SIZE, heir.page)
+            self.table.advance(len(self.tokens))
+            heir.page = None
+
+    def release(self) -> None:
+        self._drop(self.root)
+        self.table.shrink(0)
+
+    def frontier(self) -> list[tuple[float, Path]]:
+        """The nodes that the order wants expanded, each with the chance that the text will pass through it.
+
+        The main line comes first and counts as certain; the branches follow, likeliest first.
+        """
+        if self.order.verifying is None:
+            return [(1.0, path) for _, path in self._window_tip((), 1.0)]
+        if not self.order.branches:
+            return []
+        tips: list[tuple[float, Path]] = []
+        path: Path = ()
+        node, chance = self.root, 1.0
+        for token in (*self.order.verifying, None):
+            if node.children is None:
+                return [(1.0, path), *sorted(tips, key=lambda tip: -tip[0])]
+            # Any child but the one under verification could be the last token of the verdict.
+            for child in node.children:
+                if child.token != token:
+                    main = token is None and child is node.children[0]
+                    found = self._window_tip((*path, child), chance * child.confidence)
+                    tips += [(1.0 if main else reach, tip) for reach, tip in found]
+            if token is None or (following := node.child(token)) is None:
+                break
+            node, path, chance = following, (*path, following), chance * following.confidence
+        return sorted(tips, key=lambda tip: -tip[0])
+
+    def main_tip(self) -> Node:
+        node = self.root
+        while node.children:
+            node = node.children[0]
+        return node
+
+    def place(self, path: Path) -> tuple[Segment, tuple[int, int] | None] | None:
+        """Find a page for the last node of `path`. Returns its segment and the page copy to make first, if any."""
+        *ancestors, node = path
+        position = len(self.tokens) + len(ancestors)
+        pages = self.table.pages.copy()
+        for at, ancestor in enumerate(ancestors, len(self.tokens)):
+            assert ancestor.page is not None
+            pages[at // PAGE_SIZE :] = [ancestor.page]
+        siblings = (ancestors[-1] if ancestors else self.root).children or ()
+        if position % PAGE_SIZE and all(sibling.page is None for sibling in siblings):
+            node.page, copy = self._pool.hold(pages[-1]), None
+        elif self._pool.available:
+            node.page = self._pool.take()
+            copy = (pages[-1], node.page) if position % PAGE_SIZE else None
+        else:
+            return None
+        pages[position // PAGE_SIZE :] = [node.page]
+        return Segment([node.token], position, pages, 1), copy
+
+    def _window_tip(self, path: Path, chance: float) -> Iterator[tuple[float, Path]]:
+        """Follow the proposals below the end of `path` to where that window must grow, if it must."""
+        node, length, reach = path[-1] if path else self.root, 0, 1.0
+        while self.order.wants_more(length, reach) and len(self.tokens) + len(path) < self.request.max_length:
+            if path and node.token in self.request.end_tokens:
+                return
+            if not node.children:
+                if node.children is None:
+                    yield chance * reach, path
+                return
+            node = node.children[0]
+            path, length, reach = (*path, node), length + 1, reach * node.confidence
+
+    def _drop(self, node: Node) -> None:
+        if node.page is not None:
+            self._pool.release(node.page)
+        for child in node.children or ():
+            self._drop(child)

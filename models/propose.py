@@ -1,0 +1,53 @@
+"""A step of the draft model: run the expansions, and guess each one's children."""
+
+from dataclasses import replace
+from math import exp, inf
+
+import numpy as np
+
+from foredraft.decoding.planner import Expansion, Step
+from foredraft.decoding.protocol import Guess, Odds
+from foredraft.decoding.request import Rejection
+from foredraft.models.runner import Runner, split_outputs
+from foredraft.models.sampling import DeadEndError, keep_highest
+
+CHILDREN = 4  # The target's token is among the drafter's first four about nine times in ten.
+RIVALS = 8  # How many leaders a belief is measured against.
+ODDS_TOKENS = 64
+
+
+def propose(runner: Runner, step: Step, vocab_size: int) -> list[list[Guess]]:
+    """`vocab_size` is the target's. The two may pad one tokenizer to different widths."""
+    for source, destination in step.copies:
+        runner.copy_page(source, destination)
+    known = runner.shape.vocab_size
+    segments = [expansion.segment for expansion in step.expansions]
+    if known < vocab_size:
+        segments = [replace(s, tokens=[token if token < known else 0 for token in s.tokens]) for s in segments]
+    results = []
+    for expansion, rows in zip(step.expansions, split_outputs(runner, segments), strict=True):
+        if known < vocab_size:
+            rows = np.pad(rows, ((0, 0), (0, vocab_size - known)), constant_values=-inf)
+        results.append(_guess(expansion, rows[0, :vocab_size]) if len(rows) else [])
+    return results
+
+
+def _guess(expansion: Expansion, raw: np.ndarray) -> list[Guess]:
+    tree, odds = expansion.tree, None
+    try:
+        field = tree.sampler.field(raw, tree.tokens, [node.token for node in expansion.path])
+    except DeadEndError:
+        return []
+    if tree.request.speculation.rule == Rejection() and not field.greedy:
+        # Cut before the draw, so that what is sent is the very distribution that was drawn from.
+        keep_highest(field.logits, min(ODDS_TOKENS, len(raw)))
+        support = np.flatnonzero(field.logits > -inf)
+        weights = np.exp(field.logits[support])
+        odds = Odds(tuple(support.tolist()), tuple((weights / weights.sum()).tolist()))
+    tokens, scores = field.leaders(RIVALS)
+    # The target's scores are taken to differ from these by about one more Gumbel variable each. A temperature below
+    # one magnifies that difference along with the logits.
+    sharpness = min(tree.request.sampling.temperature or 1, 1)
+    beliefs = [exp((score - scores[0]) * sharpness) for score in scores]
+    total = sum(beliefs)
+    return [Guess(token, beliefs[i] / total, odds=None if i else odds) for i, token in enumerate(tokens[:CHILDREN])]
