@@ -68,6 +68,10 @@ class Matcher:
         self._eos_ids = eos_ids
         self._vocab_size = vocab_size
 
+    def fresh(self) -> "Matcher":
+        """Another matcher for the same grammar, at its start."""
+        return Matcher(self._start, self._eos_ids, self._vocab_size)
+
     def advance(self, token: int) -> None:
         """Commits a token for good."""
         if token not in self._eos_ids:

@@ -1,0 +1,93 @@
+"""The drafter's loop: plan, tell the target, expand, record."""
+
+import gc
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from math import inf
+from typing import Any
+
+from foredraft.actors.loop import Link, Loop, Mailbox, Span
+from foredraft.actors.reports import Report
+from foredraft.decoding.costs import CostTable
+from foredraft.decoding.pages import PagePool
+from foredraft.decoding.planner import Planner, Step
+from foredraft.decoding.request import Request
+from foredraft.models.loading import load_drafter, time_passes
+from foredraft.models.memory import drafter_pages
+from foredraft.models.propose import propose
+from foredraft.models.sampling import Sampler, warm_up
+from foredraft.text.grammar import Grammars, Matcher
+
+
+class Drafter:
+    """Its public methods run in Ray's threads, in any order, and only pass messages to and from the loop."""
+
+    def __init__(self, incarnation: int) -> None:
+        self._incarnation = incarnation
+        self._loop = Loop(self._step)
+        self._mailbox = Mailbox(self._loop)
+        self._target = Link()
+        self._target_incarnation = -1
+        self._last: Step | None = None
+        self._compilers = ThreadPoolExecutor(4, "grammar")
+        self._compiling = lru_cache(256)(self._compile)
+
+    def load(self, name: str, device: str, threads: int) -> None:
+        self._device = device
+        self._runner = load_drafter(name, device, threads)
+        warm_up()
+
+    def start(self, target_name: str, vocab_size: int, pages_of_target: int) -> int:
+        """Returns its context length."""
+        runner, self._vocab_size = self._runner, vocab_size
+        self._grammars = Grammars(target_name, vocab_size)
+        costs = CostTable(time_passes(runner))
+        pages = drafter_pages(runner, self._device, pages_of_target)
+        runner.reserve(pages)
+        self._planner = Planner(PagePool(pages), costs, runner.shape.context_length, self._sampler, self._incarnation)
+        gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a step.
+        self._loop.start()
+        return runner.shape.context_length
+
+    def connect(self, target: Any, incarnation: int) -> None:
+        def switch() -> None:
+            if incarnation > self._target_incarnation:
+                self._target, self._target_incarnation = Link(target), incarnation
+
+        self._loop.post(switch)
+
+    def receive(self, sync: bytes) -> None:
+        self._mailbox.put(sync)
+
+    def poll(self, timeout: float) -> Report:
+        time.sleep(timeout)
+        return Report(self._loop.stuck_seconds, self._planner.pool.used, len(self._planner.trees))
+
+    def spans(self) -> list[Span]:
+        return list(self._loop.spans)
+
+    def _step(self) -> float:
+        planner, now = self._planner, time.monotonic()
+        if sync := self._mailbox.take():
+            planner.receive(sync)
+        step = planner.plan()
+        if drafts := planner.report(step, self._last):
+            self._target.send(drafts)
+        self._last = step
+        if step is None:
+            return inf
+        rows = sum(len(expansion.segment.tokens) for expansion in step.expansions)
+        with self._loop.span("draft" if step.awaited else "run ahead", rows):
+            results = propose(self._runner, step, self._vocab_size)
+        planner.record(step, results, time.monotonic() - now)
+        return now
+
+    def _sampler(self, request: Request) -> Sampler | None:
+        if not request.grammar:
+            return Sampler(request)
+        compiling = self._compiling(request.grammar)
+        return Sampler(request, compiling.result().fresh()) if compiling.done() else None
+
+    def _compile(self, grammar: str) -> Future[Matcher]:
+        return self._compilers.submit(self._grammars.matcher, grammar)

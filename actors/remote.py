@@ -1,0 +1,35 @@
+"""The two loops as Ray actors. Whoever holds a handle does not have to import the models behind it."""
+
+from typing import Any
+
+import ray
+
+# Room for a waiting poll, the peer's messages and the replica's calls, side by side.
+_CONCURRENCY = 4
+
+
+class _Host:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._worker, method)(*arguments)
+
+    def receive(self, message: bytes) -> None:
+        self._worker.receive(message)
+
+
+@ray.remote(max_concurrency=_CONCURRENCY, enable_task_events=False)
+class TargetActor(_Host):
+    def __init__(self, incarnation: int) -> None:
+        from foredraft.actors.target import Target
+
+        super().__init__(Target(incarnation))
+
+
+@ray.remote(max_concurrency=_CONCURRENCY, enable_task_events=False)
+class DrafterActor(_Host):
+    def __init__(self, incarnation: int) -> None:
+        from foredraft.actors.drafter import Drafter
+
+        super().__init__(Drafter(incarnation))

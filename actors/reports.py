@@ -1,0 +1,27 @@
+"""What the replica and its actors exchange. The replica imports this, and so stays clear of the models."""
+
+from dataclasses import dataclass
+
+from foredraft.decoding.output import Delta
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    vocab_size: int
+    context_length: int  # The most tokens that one request can have, prompt included.
+    pages: int
+    fingerprint: str
+    invariant: bool
+    device: str
+    dtype: str
+    kernels: str
+    warning: str | None
+
+
+@dataclass(frozen=True)
+class Report:
+    stuck_seconds: float = 0.0
+    pages_used: int = 0
+    running: int = 0
+    queued: int = 0
+    deltas: tuple[Delta, ...] = ()

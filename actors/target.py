@@ -1,0 +1,126 @@
+"""The target's loop: plan, tell the drafter, verify, record."""
+
+import gc
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from foredraft.actors.loop import Link, Loop, Mailbox, Span
+from foredraft.actors.reports import Report, TargetInfo
+from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.decoding.controller import Controller
+from foredraft.decoding.costs import CostTable
+from foredraft.decoding.ledger import Submission
+from foredraft.decoding.output import Delta, Outbox, Stats
+from foredraft.decoding.pages import PagePool
+from foredraft.decoding.scheduler import Scheduler
+from foredraft.models.loading import load_target, time_passes
+from foredraft.models.memory import target_pages
+from foredraft.models.sampling import Sampler, warm_up
+from foredraft.models.verify import verify
+from foredraft.text.grammar import Grammars
+from foredraft.text.hub import first_line
+
+
+class Target:
+    """Its public methods run in Ray's threads, in any order, and only pass messages to and from the loop."""
+
+    def __init__(self, incarnation: int) -> None:
+        self._incarnation = incarnation
+        self._loop = Loop(self._step)
+        self._mailbox = Mailbox(self._loop)
+        self._drafter = Link()
+        self._outbox = Outbox()
+        self._news = threading.Condition()
+        self._compilers = ThreadPoolExecutor(4, "grammar")
+
+    def load(self, name: str, device: str, dtype: str, threads: int) -> None:
+        self._device = device
+        self._model = load_target(name, device, dtype, threads)
+        self._grammars = Grammars(name, self._model.runner.shape.vocab_size)
+        warm_up()
+
+    def start(self, max_running: int, kv_cache_tokens: int | None, shares_device: bool) -> TargetInfo:
+        """Separate from `load`, so that passes are timed and memory is measured once the drafter has loaded too."""
+        model, runner = self._model, self._model.runner
+        controller = Controller(CostTable(time_passes(runner)), shares_device)
+        pages = target_pages(runner, self._device, max_running, kv_cache_tokens)
+        runner.reserve(pages)
+        self._scheduler = Scheduler(PagePool(pages), controller, max_running, self._incarnation)
+        gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a pass.
+        self._loop.start()
+        return TargetInfo(
+            vocab_size=runner.shape.vocab_size,
+            context_length=min(runner.shape.context_length, pages * PAGE_SIZE),
+            pages=pages,
+            fingerprint=model.fingerprint,
+            invariant=model.invariant,
+            device=self._device,
+            dtype=model.dtype,
+            kernels=runner.kernels,
+            warning=model.warning,
+        )
+
+    def connect(self, drafter: Any, incarnation: int, context_length: int) -> None:
+        """`drafter` is a handle to that incarnation, or None, with a context of 0, while it is being started."""
+
+        def switch() -> None:
+            if self._scheduler.liaison.expect(incarnation, context_length):
+                self._drafter = Link(drafter)
+
+        self._loop.post(switch)
+
+    def submit(self, submissions: list[Submission]) -> None:
+        for submission in submissions:
+            if submission.request.grammar:
+                self._compilers.submit(self._prepare, submission)
+            else:
+                self._prepare(submission)
+
+    def cancel(self, request_id: str) -> None:
+        self._loop.post(lambda: self._scheduler.cancel(request_id))
+
+    def receive(self, drafts: bytes) -> None:
+        self._mailbox.put(drafts)
+
+    def poll(self, timeout: float) -> Report:
+        """Returns as soon as there are tokens."""
+        with self._news:
+            self._news.wait_for(lambda: self._outbox, timeout)
+            deltas = self._outbox.take()
+        admission = self._scheduler.admission
+        load = (self._scheduler.pool.used, len(admission.running), len(admission.waiting))
+        return Report(self._loop.stuck_seconds, *load, deltas)
+
+    def spans(self) -> list[Span]:
+        return list(self._loop.spans)
+
+    def _prepare(self, submission: Submission) -> None:
+        request = submission.request
+        try:
+            sampler = Sampler(request, self._grammars.matcher(request.grammar) if request.grammar else None)
+        except Exception as error:  # In the pool it would vanish, and the request would hang.
+            self._publish([Delta(request.id, (), Stats(), error=first_line(error))])
+        else:
+            self._loop.post(lambda: self._scheduler.submit(request, submission.output, sampler))
+
+    def _step(self) -> float:
+        scheduler, now = self._scheduler, time.monotonic()
+        if drafts := self._mailbox.take():
+            scheduler.receive(drafts, now)
+        jobs = scheduler.plan(now)
+        if sync := scheduler.sync(jobs, now):
+            self._drafter.send(sync)
+        if not jobs:
+            return scheduler.wake_at
+        name = "prefill" if any(job.sequence.prefilling for job in jobs) else "verify"
+        with self._loop.span(name, sum(len(job.segment.tokens) for job in jobs)):
+            verdicts = verify(self._model.runner, jobs)
+        self._publish(scheduler.record(jobs, verdicts, time.monotonic() - now))
+        return now
+
+    def _publish(self, deltas: list[Delta]) -> None:
+        with self._news:
+            self._outbox.add(deltas)
+            self._news.notify()

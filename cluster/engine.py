@@ -1,0 +1,166 @@
+"""Requests in, tokens out, whatever happens to the actors in between. It lives on the replica's event loop."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from foredraft.actors.reports import TargetInfo
+from foredraft.cluster.config import Config
+from foredraft.cluster.supervisor import Supervisor
+from foredraft.decoding.errors import GenerationError, OverloadedError, UnavailableError
+from foredraft.decoding.ledger import Ledger
+from foredraft.decoding.output import Delta, Outbox
+from foredraft.decoding.request import Request
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int
+    queued: int
+    open_requests: int
+    target_pages_used: int
+    target_pages: int
+    drafter_pages_used: int
+    target_restarts: int
+    drafter_restarts: int
+    drafter_ready: bool
+
+
+@dataclass
+class _Call:
+    unfinished: set[str]  # Requests whose last delta has not been yielded.
+    outbox: Outbox = field(default_factory=Outbox)
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Engine:
+    def __init__(self, config: Config) -> None:
+        self._capacity = config.max_running + config.max_queued
+        self._supervisor = Supervisor(config, self)
+        self._target = self._supervisor.target
+        self._ledger = Ledger()
+        self._calls: dict[str, _Call] = {}  # By request id.
+        self._draining = False
+        self._given_up: str | None = None
+
+    async def start(self) -> None:
+        await self._supervisor.start()
+
+    async def drain(self, seconds: float) -> None:
+        self._draining = True
+        deadline = asyncio.get_running_loop().time() + seconds
+        while self._calls and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(0.05)
+
+    async def close(self) -> None:
+        self.on_giving_up("the server has stopped")
+        await self._supervisor.close()
+
+    @property
+    def info(self) -> TargetInfo:
+        return self._supervisor.info
+
+    @property
+    def serving(self) -> bool:
+        return self._target.up and not self._draining
+
+    def check(self) -> None:
+        if self._given_up:
+            raise UnavailableError(self._given_up)
+
+    def check_room(self, count: int) -> None:
+        self.check()
+        if self._draining:
+            raise UnavailableError("the server is stopping")
+        if len(self._ledger) + count > self._capacity:
+            raise OverloadedError(f"the queue is full: max_running and max_queued allow {self._capacity} requests")
+
+    def load(self) -> Load:
+        target, drafter = self._target, self._supervisor.drafter
+        return Load(
+            running=target.report.running,
+            queued=target.report.queued,
+            open_requests=len(self._calls),
+            target_pages_used=target.report.pages_used,
+            target_pages=self.info.pages,
+            drafter_pages_used=drafter.report.pages_used,
+            target_restarts=target.incarnation,
+            drafter_restarts=drafter.incarnation,
+            drafter_ready=drafter.up,
+        )
+
+    async def timeline(self) -> dict[str, Any]:
+        """The recent steps of both actors, in the trace format that Perfetto opens."""
+        events: list[dict[str, Any]] = []
+        for track, child in enumerate([self._target, self._supervisor.drafter], 1):
+            where = {"pid": track, "tid": track}
+            events.append({"ph": "M", "name": "process_name", "args": {"name": child.role}, **where})
+            for name, start, seconds, rows in await child.tell("spans") if child.up else ():
+                when = {"ts": start * 1e6, "dur": seconds * 1e6}
+                events.append({"ph": "X", "name": name, "args": {"rows": rows}, **when, **where})
+        return {"traceEvents": events}
+
+    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[Delta, None]:
+        """The deltas of all `requests`, interleaved. Closing it cancels what is left."""
+        self.check_room(len(requests))
+        call = _Call({request.id for request in requests})
+        try:
+            for request in requests:
+                self._calls[request.id] = call
+                self._ledger.open(request)
+            self._submit()
+            while call.unfinished:
+                await call.news.wait()
+                call.news.clear()
+                for delta in call.outbox.take():
+                    if delta.request_id not in call.unfinished:
+                        continue
+                    if delta.tokens or delta.finish:
+                        yield delta
+                    if delta.error is not None:
+                        raise GenerationError(delta.error)
+                    if delta.finish:
+                        self.cancel(delta.request_id)
+                if call.unfinished and not call.outbox:
+                    self.check()
+        finally:
+            for request in requests:
+                self.cancel(request.id)
+
+    def cancel(self, request_id: str) -> None:
+        if call := self._calls.pop(request_id, None):
+            call.unfinished.discard(request_id)
+            call.news.set()
+        if self._ledger.close(request_id) and self._target.up:
+            self._target.tell("cancel", request_id)
+            self._submit()  # It may have been on trial, with others waiting.
+
+    def on_deltas(self, deltas: Iterable[Delta]) -> None:
+        for delta in deltas:
+            if seen := self._ledger.absorb(delta):
+                self._deliver(seen)
+            elif not delta.last:  # Its cancellation overtook its submission.
+                self._target.tell("cancel", delta.request_id)
+        self._submit()
+
+    def on_target_lost(self) -> None:
+        for delta in self._ledger.lose_target():
+            self._deliver(delta)
+
+    def on_target_back(self) -> None:
+        self._submit()
+
+    def on_giving_up(self, reason: str) -> None:
+        self._given_up = self._given_up or reason
+        for call in self._calls.values():
+            call.news.set()
+
+    def _deliver(self, delta: Delta) -> None:
+        call = self._calls[delta.request_id]
+        call.outbox.add([delta])
+        call.news.set()
+
+    def _submit(self) -> None:
+        if self._target.up and (submissions := self._ledger.submissions()):
+            self._target.tell("submit", submissions)

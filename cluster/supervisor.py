@@ -1,0 +1,147 @@
+"""Starts the target and the drafter, introduces them to each other, and replaces either when it is lost."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from typing import Protocol
+
+import ray
+
+from foredraft.actors.remote import DrafterActor, TargetActor
+from foredraft.actors.reports import TargetInfo
+from foredraft.cluster.child import Child, LostError
+from foredraft.cluster.config import NO_DRAFTER, Config
+from foredraft.cluster.placement import place, usable_cores
+from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.decoding.errors import StartupError
+from foredraft.decoding.output import Delta
+
+logger = logging.getLogger("ray.serve")
+
+TARGET_ATTEMPTS = 3
+LONGEST_BACKOFF_SECONDS = 60
+
+
+class Listener(Protocol):
+    def on_deltas(self, deltas: Iterable[Delta]) -> None: ...
+
+    def on_target_lost(self) -> None: ...
+
+    def on_target_back(self) -> None: ...
+
+    def on_giving_up(self, reason: str) -> None: ...
+
+
+class Supervisor:
+    info: TargetInfo
+
+    def __init__(self, config: Config, listener: Listener) -> None:
+        self._config = config
+        self._listener = listener
+        self._placement = place(config, usable_cores(), ray.cluster_resources().get("GPU", 0))
+        self.target = Child("target", TargetActor, self._placement.gpus_each, config.stall_seconds)
+        self.drafter = Child("drafter", DrafterActor, self._placement.gpus_each, config.stall_seconds)
+        self._watchers: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        drafts = self._config.drafter != NO_DRAFTER
+        loads = [asyncio.create_task(load()) for load in [self._load_target, *[self._load_drafter] * drafts]]
+        try:
+            await asyncio.gather(*loads)
+            self.info = await self._start_target(self._config.kv_cache_tokens)
+            self.target.up = True
+            if drafts:
+                await self._start_drafter()
+        except BaseException:
+            self._watchers = loads
+            await self.close()
+            raise
+        if self.info.warning:
+            logger.warning(self.info.warning)
+        self._watchers = [
+            asyncio.create_task(watch()) for watch in [self._watch_target, *[self._watch_drafter] * drafts]
+        ]
+
+    async def close(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+        await asyncio.gather(*self._watchers, return_exceptions=True)
+        self.target.kill()
+        self.drafter.kill()
+
+    async def _load_target(self) -> None:
+        config = self._config
+        await self.target.spawn(config.target, config.device, config.dtype, self._placement.target_threads)
+
+    async def _load_drafter(self) -> None:
+        await self.drafter.spawn(self._config.drafter, self._config.device, self._placement.drafter_threads)
+
+    async def _start_target(self, kv_cache_tokens: int | None) -> TargetInfo:
+        arguments = (self._config.max_running, kv_cache_tokens, self._placement.shares_device)
+        return await self.target.set_up("start", *arguments)  # type: ignore[no-any-return]
+
+    async def _start_drafter(self) -> None:
+        arguments = (self._config.target, self.info.vocab_size, self.info.pages)
+        self._drafter_context = await self.drafter.set_up("start", *arguments)
+        self.drafter.up = True
+        self._introduce()
+
+    def _introduce(self) -> None:
+        target, drafter = self.target, self.drafter
+        if target.up and drafter.up:
+            drafter.tell("connect", target.handle, target.incarnation)
+            target.tell("connect", drafter.handle, drafter.incarnation, self._drafter_context)
+        elif target.up:
+            target.tell("connect", None, drafter.incarnation, 0)
+
+    async def _watch_target(self) -> None:
+        while True:
+            try:
+                self._listener.on_deltas((await self.target.poll()).deltas)
+            except LostError as error:
+                logger.warning("the target %s; restarting it, and open streams will resume", error)
+                self.target.kill()
+                self._listener.on_target_lost()
+                if problem := await self._restart_target():
+                    logger.error(problem)
+                    self._listener.on_giving_up(problem)
+                    return
+                self.target.up = True
+                self._introduce()
+                self._listener.on_target_back()
+
+    async def _restart_target(self) -> str | None:
+        """Returns why it cannot be done, if it cannot."""
+        problem = ""
+        for attempt in range(TARGET_ATTEMPTS):
+            await asyncio.sleep(2**attempt - 1)
+            try:
+                await self._load_target()
+                # The same cache, because requests were accepted on the promise of its size.
+                info = await self._start_target(self.info.pages * PAGE_SIZE)
+                if info.fingerprint == self.info.fingerprint:
+                    return None
+                problem = "its files have changed"
+            except StartupError as error:
+                problem = str(error)
+            self.target.kill()
+        return f"the target cannot be restarted: {problem}"
+
+    async def _watch_drafter(self) -> None:
+        backoff, clock = 0.0, asyncio.get_running_loop().time
+        while True:
+            born = clock()
+            try:
+                if not self.drafter.up:
+                    await self._load_drafter()
+                    await self._start_drafter()
+                    born = clock()
+                while True:
+                    await self.drafter.poll()
+            except (LostError, StartupError) as error:
+                logger.warning("lost the drafter (%s); streams go on without it until it is back", error)
+            self.drafter.kill()
+            self._introduce()
+            # Loading takes CPU from the target, so a drafter that keeps dying is restarted ever more slowly.
+            backoff = 0 if clock() - born > LONGEST_BACKOFF_SECONDS else min(2 * backoff + 1, LONGEST_BACKOFF_SECONDS)
+            await asyncio.sleep(backoff)
