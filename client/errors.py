@@ -27,7 +27,7 @@ class OverloadedError(ClientError):
 
 
 class UnavailableError(ClientError):
-    """The server cannot be reached, is stopping, or has no target model at the moment."""
+    """The server cannot be reached, is stopping, or could not restart its target."""
 
 
 class DeadlineError(ClientError):

@@ -31,6 +31,8 @@ _THRIFT = {
     "RAY_event_stats": "0",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_ROTATION_MAX_BYTES": str(4 << 20),  # The node's agent logs every second that it finds no dashboard.
+    "RAY_ROTATION_BACKUP_COUNT": "1",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
