@@ -1,6 +1,7 @@
 """The drafter's loop: plan, tell the target, expand, record."""
 
 import gc
+import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
@@ -33,22 +34,25 @@ class Drafter:
         self._compilers = ThreadPoolExecutor(4, "grammar")
         self._compiling = lru_cache(256)(self._compile)
 
-    def load(self, name: str, device: str, threads: int) -> None:
+    def load(self, name: str | None, device: str, threads: int) -> None:
+        """With no name there is no model, and only hints are drafted."""
         self._device = device
-        self._runner = load_drafter(name, device, threads)
+        self._runner = load_drafter(name, device, threads) if name else None
         warm_up()
 
     def start(self, target_name: str, vocab_size: int, pages_of_target: int) -> int:
         """Returns its context length."""
         runner, self._vocab_size = self._runner, vocab_size
         self._grammars = Grammars(target_name, vocab_size)
-        costs = CostTable(time_passes(runner))
-        pages = drafter_pages(runner, self._device, pages_of_target)
-        runner.reserve(pages)
-        self._planner = Planner(PagePool(pages), costs, runner.shape.context_length, self._sampler, self._incarnation)
+        costs, pages, context_length = None, 0, sys.maxsize
+        if runner:
+            costs, context_length = CostTable(time_passes(runner)), runner.shape.context_length
+            pages = drafter_pages(runner, self._device, pages_of_target)
+            runner.reserve(pages)
+        self._planner = Planner(PagePool(pages), costs, context_length, self._sampler, self._incarnation)
         gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a step.
         self._loop.start()
-        return runner.shape.context_length
+        return context_length
 
     def connect(self, target: Any, incarnation: int) -> None:
         def switch() -> None:
@@ -75,7 +79,7 @@ class Drafter:
         if drafts := planner.report(step, self._last):
             self._target.send(drafts)
         self._last = step
-        if step is None:
+        if step is None or self._runner is None:
             return inf
         rows = sum(len(expansion.segment.tokens) for expansion in step.expansions)
         with self._loop.span("draft" if step.awaited else "run ahead", rows):

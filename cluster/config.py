@@ -7,13 +7,14 @@ from pydantic import BaseModel, ConfigDict, Field
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NO_DRAFTER = "none"
+LOOKUP_DRAFTER = "ngram"
 
 
 class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     target: str = Field(DEFAULT_TARGET, description="the model that decides the text: a hub name or a folder")
-    drafter: str = Field(DEFAULT_DRAFTER, description="the model that guesses ahead: a hub name, a folder or 'none'")
+    drafter: str = Field(DEFAULT_DRAFTER, description="what guesses ahead: a hub name, a folder, 'ngram' or 'none'")
     host: str = Field("127.0.0.1", description="the address to listen on")
     grpc_port: int = Field(9000, ge=1, le=65535, description="the gRPC port")
     http_port: int = Field(8000, ge=1, le=65535, description="the HTTP port")
@@ -34,3 +35,7 @@ class Config(BaseModel):
     allow_lossy: bool = Field(True, description="let requests ask for the top_k and margin rules")
     stall_seconds: float = Field(60.0, gt=0, description="an actor whose loop is stuck for this long is restarted")
     drain_seconds: float = Field(60.0, ge=0, description="how long open requests may run on after SIGTERM")
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.drafter in (NO_DRAFTER, LOOKUP_DRAFTER) else self.drafter

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from foredraft.cluster.config import NO_DRAFTER, Config
+from foredraft.cluster.config import Config
 from foredraft.decoding.errors import StartupError
 
 # With fewer cores than this, each model is better off using all of them in turn than a few of them all the time.
@@ -18,20 +18,23 @@ CORES_TO_DIVIDE = 8
 class Placement:
     target_threads: int
     drafter_threads: int
-    gpus_each: float
+    target_gpus: float
+    drafter_gpus: float
     shares_device: bool
 
 
 def place(config: Config, cores: int, gpus: float) -> Placement:
     drafter = config.drafter_threads or (cores if cores < CORES_TO_DIVIDE else min(cores // 4, 8))
-    divided = config.drafter != NO_DRAFTER and cores >= CORES_TO_DIVIDE and drafter < cores
+    divided = config.draft_model and cores >= CORES_TO_DIVIDE and drafter < cores
     target = config.target_threads or (cores - drafter if divided else cores)
     if config.device == "cpu":
-        return Placement(target, drafter, 0, shares_device=target + drafter > cores)
+        return Placement(target, drafter, 0, 0, shares_device=target + drafter > cores)
     if gpus < 1:
         raise StartupError("the device is cuda, but Ray sees no GPU")
-    shared = gpus < 2 and config.drafter != NO_DRAFTER
-    return Placement(target, drafter, 0.5 if shared else 1, shares_device=shared)
+    if not config.draft_model:
+        return Placement(target, drafter, 1, 0, shares_device=False)
+    share = 0.5 if gpus < 2 else 1
+    return Placement(target, drafter, share, share, shares_device=gpus < 2)
 
 
 def usable_cores() -> int:

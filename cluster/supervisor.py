@@ -39,8 +39,8 @@ class Supervisor:
         self._config = config
         self._listener = listener
         self._placement = place(config, usable_cores(), ray.cluster_resources().get("GPU", 0))
-        self.target = Child("target", TargetActor, self._placement.gpus_each, config.stall_seconds)
-        self.drafter = Child("drafter", DrafterActor, self._placement.gpus_each, config.stall_seconds)
+        self.target = Child("target", TargetActor, self._placement.target_gpus, config.stall_seconds)
+        self.drafter = Child("drafter", DrafterActor, self._placement.drafter_gpus, config.stall_seconds)
         self._watchers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -74,7 +74,7 @@ class Supervisor:
         await self.target.spawn(config.target, config.device, config.dtype, self._placement.target_threads)
 
     async def _load_drafter(self) -> None:
-        await self.drafter.spawn(self._config.drafter, self._config.device, self._placement.drafter_threads)
+        await self.drafter.spawn(self._config.draft_model, self._config.device, self._placement.drafter_threads)
 
     async def _start_target(self, kv_cache_tokens: int | None) -> TargetInfo:
         arguments = (self._config.max_running, kv_cache_tokens, self._placement.shares_device)

@@ -14,6 +14,7 @@ from foredraft.decoding.sequence import Sequence
 DEFAULT_WINDOW = 4  # For a request that names its mode but not its window.
 ROUND_TRIP = 0.001  # Seconds to the drafter and back. An error here is made up for by the measured exposure.
 HOPEFUL_ACCEPTANCE = 0.9
+PREDICTED_ACCEPTANCE = 0.95
 START_GAIN, STOP_GAIN = 1.08, 1.01  # Apart, because each start makes the drafter read the texts so far.
 
 
@@ -118,7 +119,9 @@ class Controller:
 
     def _acceptance_of(self, sequence: Sequence) -> float:
         overall = self._acceptance.estimate(HOPEFUL_ACCEPTANCE, 2, self.passes)
-        return sequence.acceptance.estimate(overall, 16, self.passes)
+        return sequence.acceptance.estimate(
+            PREDICTED_ACCEPTANCE if sequence.request.prediction else overall, 16, self.passes
+        )
 
     def _drafting_seconds(self, steps: int, rows: int) -> float:
         return ROUND_TRIP + steps * (self.pace.step + self.pace.row * rows)

@@ -3,20 +3,20 @@
 A step is `plan`, run the model, `record`, `report`.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.decoding.batch import Segment
+from foredraft.decoding.calibration import Calibration
 from foredraft.decoding.costs import CostTable
-from foredraft.decoding.evidence import Average
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import NEVER, Draft, Drafts, Guess, Order, Pace, Stamp, Sync
 from foredraft.decoding.request import Request
-from foredraft.decoding.tree import DraftTree, Node, Path
+from foredraft.decoding.tree import DraftTree, Path
 
 LEAST_CHANCE = 0.03  # No branch less likely than this is grown, which also bounds the trees.
+SURE_HINT = 0.93  # A hint this good is not worth a step of the model.
 CHUNK_SECONDS = 0.05  # How long a step may spend reading prompts.
 CHUNK_ROWS = (32, 512)
 CATCH_UP_ROWS = 20  # A verdict's worth of unread text is not a prompt, and never queues behind one.
@@ -46,12 +46,15 @@ class Planner:
     def __init__(
         self,
         pool: PagePool,
-        costs: CostTable,
+        costs: CostTable | None,
         context_length: int,
         make_sampler: Callable[[Request], Any],
         incarnation: int = 0,
     ) -> None:
-        """`make_sampler` may return None for not yet; the request then goes unacknowledged, and is sent again."""
+        """`costs` is None if there is no draft model, but only hints.
+
+        `make_sampler` may return None for not yet; the request then goes unacknowledged, and is sent again.
+        """
         self.pool = pool
         self.trees: dict[int, DraftTree] = {}
         self._costs = costs
@@ -61,7 +64,7 @@ class Planner:
         self._heard = NEVER
         self._news = False
         self._starved: set[DraftTree] = set()  # Their main line found no room in the last step.
-        self._calibration: defaultdict[tuple[bool, bool, int], Average] = defaultdict(Average)
+        self._calibration = Calibration()
 
     def receive(self, sync: Sync) -> None:
         if sync.stamp <= self._heard:
@@ -79,17 +82,19 @@ class Planner:
                 tree.order = Order()
                 continue
             for token in update.tokens[len(tree.tokens) - update.start :]:
-                for rank, child in enumerate(tree.root.children or ()):
-                    self._track_record(tree, rank, child.belief).observe(child.token == token)
+                self._calibration.learn(tree, token)
                 tree.commit(token)
             tree.order = update.order
 
     def plan(self) -> Step | None:
+        frontiers = {tree: self._follow_hints(tree) for tree in self.trees.values()}
+        if self._costs is None:
+            return None
         step, starved = Step(), set()
         budget = self._costs.rows_within(CHUNK_SECONDS, *CHUNK_ROWS)
         for tree in sorted(self.trees.values(), key=lambda tree: tree.table.pending):
-            if not tree.table.pending:
-                fits = self._grow(tree, step)
+            if tree.root.children is not None:
+                fits = self._grow(tree, frontiers[tree], step)
             else:
                 tree.table.reuse()
                 pending = tree.table.pending
@@ -104,14 +109,14 @@ class Planner:
 
     def record(self, step: Step, results: list[list[Guess]], seconds: float) -> None:
         """A result is the proposal and its runners-up, each with the model's own belief as its confidence."""
-        if all(expansion.segment.outputs for expansion in step.expansions):
+        if self._costs and all(expansion.segment.outputs for expansion in step.expansions):
             self._costs.observe(sum(len(expansion.segment.tokens) for expansion in step.expansions), seconds)
         for expansion, guesses in zip(step.expansions, results, strict=True):
             tree, path, segment = expansion.tree, expansion.path, expansion.segment
             if not path:
                 tree.table.advance(segment.start + len(segment.tokens))
             if segment.outputs:
-                (path[-1] if path else tree.root).children = self._calibrated(tree, guesses)
+                (path[-1] if path else tree.root).children = self._calibration.merge(tree, path, guesses)
         self._news = True
 
     def report(self, coming: Step | None, last: Step | None) -> Drafts | None:
@@ -124,13 +129,29 @@ class Planner:
         if quiet or not self._news:
             return None
         self._news, self._sent = False, self._sent._replace(number=self._sent.number + 1)
-        row = (self._costs(8) - self._costs(1)) / 7
-        pace = Pace(max(self._costs(1) - row, 0), row)
         drafts = {key: self._draft(tree) for key, tree in self.trees.items()}
-        return Drafts(self._sent, self._heard, drafts, pace)
+        return Drafts(self._sent, self._heard, drafts, self._pace())
+
+    def _pace(self) -> Pace:
+        if self._costs is None:
+            return Pace(0.0, 0.0)
+        row = (self._costs(8) - self._costs(1)) / 7
+        return Pace(max(self._costs(1) - row, 0), row)
+
+    def _follow_hints(self, tree: DraftTree) -> list[tuple[float, Path]]:
+        """Grow the tree wherever that takes no model. Returns what is left of its frontier."""
+        grown = True
+        while grown:
+            grown, frontier = False, [(chance, path) for chance, path in tree.frontier() if chance >= LEAST_CHANCE]
+            for _, path in frontier:
+                hint = self._calibration.best_hint(tree, path)
+                if self._costs is None or not tree.reachable(path) or (hint and hint.confidence >= SURE_HINT):
+                    (path[-1] if path else tree.root).children = [hint] if hint else []
+                    grown = self._news = True
+        return frontier
 
     def _draft(self, tree: DraftTree) -> Draft:
-        backlog = tree.table.pending if tree.table.pending > CATCH_UP_ROWS else 0
+        backlog = tree.table.pending if tree.table.pending > CATCH_UP_ROWS and tree.root.children is None else 0
         stuck = tree in self._starved or tree.main_tip().children == []
         return Draft(len(tree.tokens), tree.root.guesses(), backlog, stuck)
 
@@ -145,11 +166,11 @@ class Planner:
             step.expansions.append(Expansion(tree, (), segment))
         return True
 
-    def _grow(self, tree: DraftTree, step: Step) -> bool:
+    def _grow(self, tree: DraftTree, frontier: list[tuple[float, Path]], step: Step) -> bool:
         """Returns whether the main line had room."""
-        for chance, path in tree.frontier()[: max(tree.order.branches, 1)]:
+        for chance, path in frontier[: max(tree.order.branches, 1)]:
             # Branches leave a page for each request's main line.
-            if chance < 1 and (chance < LEAST_CHANCE or self.pool.available <= len(self.trees)):
+            if chance < 1 and self.pool.available <= len(self.trees):
                 break
             if len(tree.tokens) + len(path) > self._context_length or not (placed := tree.place(path)):
                 return chance < 1
@@ -157,12 +178,3 @@ class Planner:
             step.expansions.append(Expansion(tree, path, segment))
             step.copies += [copy] if copy else []
         return True
-
-    def _calibrated(self, tree: DraftTree, guesses: list[Guess]) -> list[Node]:
-        chances = [self._track_record(tree, i, g.confidence).estimate(g.confidence, 4) for i, g in enumerate(guesses)]
-        total = max(sum(chances), 1)
-        return [Node(g.token, chance / total, g.confidence, g.odds) for g, chance in zip(guesses, chances, strict=True)]
-
-    def _track_record(self, tree: DraftTree, rank: int, belief: float) -> Average:
-        """How often guesses like this one have come true."""
-        return self._calibration[tree.request.speculation.needs_proposals, rank == 0, int(belief * 10)]

@@ -94,6 +94,7 @@ class Request:
     min_tokens: int = 0  # No end token is picked until the output is this long.
     logprobs: int | None = None  # How many alternatives to report; None reports nothing.
     grammar: str | None = None  # An llguidance grammar, known to compile.
+    prediction: tuple[int, ...] = ()  # What the caller expects the output to be. It affects only the speed.
     cache_salt: str = ""
 
     @property

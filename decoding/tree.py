@@ -3,6 +3,8 @@
 *Expanding* a node runs its token through the draft model, which gives it keys and values, and children. Those keys
 and values go into the parent's page if no sibling is there yet, and else into a copy of it. So a branch costs one
 page, and when the target commits a node's token, the text simply takes over the node's page.
+
+A node can also get its child from a hint, without the model. It then has no page, and so neither can any below it.
 """
 
 from collections.abc import Iterator
@@ -10,6 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment
+from foredraft.decoding.evidence import Average
+from foredraft.decoding.lookup import sources_for
 from foredraft.decoding.pages import PagePool, PageTable
 from foredraft.decoding.protocol import Guess, Odds, Order
 from foredraft.decoding.request import Request
@@ -19,10 +23,10 @@ from foredraft.decoding.request import Request
 class Node:
     token: int
     confidence: float = 1.0
-    belief: float = 1.0  # The model's own estimate, from which `confidence` is calibrated.
+    record: Average | None = None  # The track record that `confidence` was read from.
     odds: Odds | None = None
     children: list["Node"] | None = None  # None until it is expanded. The first is the proposal.
-    page: int | None = None  # A reference that it holds, once expanded. The root's has gone to the text.
+    page: int | None = None  # A reference that it holds, if the model expanded it. The root's has gone to the text.
 
     def child(self, token: int) -> "Node | None":
         return next((child for child in self.children or () if child.token == token), None)
@@ -42,7 +46,8 @@ class DraftTree:
         self.sampler = sampler  # The model's state for this request. The core only keeps it alive.
         self.tokens = list(request.prompt)
         self.table = PageTable(pool, self.tokens, request.cache_salt)
-        self.root = Node(self.tokens[-1])  # The last committed token. Expanded exactly when nothing is pending.
+        self.root = Node(self.tokens[-1])  # The last committed token.
+        self.sources = sources_for(request)
         self.order = Order()
         self._pool = pool
 
@@ -57,6 +62,12 @@ class DraftTree:
             self.table.place((len(self.tokens) - 1) // PAGE_SIZE, heir.page)
             self.table.advance(len(self.tokens))
             heir.page = None
+        else:
+            heir.children = None  # Hints are free to ask for again, and here the model can have its say too.
+
+    def reachable(self, path: Path) -> bool:
+        """Whether the model can expand the end of `path`: it has read everything before it, or it is the root."""
+        return not path or (not self.table.pending and (len(path) == 1 or path[-2].page is not None))
 
     def release(self) -> None:
         self._drop(self.root)
