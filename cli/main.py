@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from foredraft.cli import chat, generate, serve
+from foredraft.cli import bench, chat, generate, serve
 from foredraft.cli.terminal import note
 from foredraft.client import ClientError
 from foredraft.decoding.errors import ForedraftError
@@ -22,6 +22,7 @@ COMMANDS = {
     "serve": serve,
     "generate": generate,
     "chat": chat,
+    "bench": bench,
 }
 
 

@@ -1,0 +1,115 @@
+"""The flags of `foredraft bench`, and the plan that they make."""
+
+import argparse
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from foredraft.cli.bench.errors import BenchError
+from foredraft.cli.bench.plan import Plan
+from foredraft.cli.bench.prompts import DEFAULT_PROMPTS, read_prompts, select
+from foredraft.cli.bench.records import Batch
+from foredraft.cli.bench.sides import HttpSide, Side, default_sides, parse_side
+from foredraft.client.clients import DEFAULT_ADDRESS
+
+Number = TypeVar("Number", int, float)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count = _ranged(int, 1, 1_000_000)
+
+    group = parser.add_argument_group("sides", "The servers must be running. The first side is the baseline.")
+    add = group.add_mutually_exclusive_group().add_argument
+    add(
+        "--side",
+        action="append",
+        metavar="NAME=ADDRESS[,option=value...]",
+        help="repeatable. Our server's gRPC HOST:PORT, with mode and max_draft_tokens; or the URL of an "
+        "OpenAI-compatible server, with api_key_env, cache_salt=fresh and any body field, such as model",
+    )
+    add("--server", metavar="HOST:PORT", help=f"compare mode off with the default mode (default: {DEFAULT_ADDRESS})")
+
+    add = parser.add_argument_group("prompts").add_argument
+    add("--prompts", type=Path, metavar="FILE", help="Spec-Bench JSONL, or a prompt a line (default: eight of ours)")
+    add("--per-category", type=count, metavar="N", help="take the first N of each category")
+    add("--max-prompt-chars", type=count, metavar="N", help="leave out longer prompts")
+    add("--raw", action="store_true", help="send each as a plain prompt, with no chat template")
+    add("--cached-prompts", action="store_true", help="put each in the side's prefix cache before it is timed")
+
+    add = parser.add_argument_group("load", "A LIST is separated by commas or spaces.").add_argument
+    for flag, parse, default in (("--temperature", _ranged(float, 0, 100), 0), ("--concurrency", count, 1)):
+        add(flag, type=_listed(parse), nargs="+", action="extend", metavar="LIST", help=f"(default: {default})")
+    add("--repeats", type=count, default=3, metavar="N", help="times that each request is sent (default: 3)")
+    add("--max-tokens", type=count, default=128, metavar="N", help="the longest reply (default: 128)")
+    add("--ignore-eos", action="store_true", help="go on to --max-tokens in every reply")
+    add("--seed", type=_ranged(int, 0, 2**30), default=1, metavar="N", help="of the first request (default: 1)")
+    add("--timeout", type=_ranged(float, 0.001, 86_400), default=600, metavar="S", help="for a reply (default: 600)")
+
+    add = parser.add_argument_group("output", "A table goes to standard output in any case.").add_argument
+    add("--json", type=Path, metavar="FILE", help="the settings, the figures and every sample")
+    add("--plot", type=Path, metavar="FILE", help="a bar chart, as .png or .svg")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from foredraft.cli.bench.report import check_outputs, report
+    from foredraft.cli.bench.runner import run_plan
+
+    plan = _read_plan(arguments)
+    check_outputs(arguments.json, arguments.plot, arguments.prompts)
+    batches: list[Batch] = []
+    try:
+        asyncio.run(run_plan(plan, batches.append))
+    finally:
+        if batches:
+            report(plan, batches, arguments.json, arguments.plot)
+
+
+def _read_plan(arguments: argparse.Namespace) -> Plan:
+    prompts = read_prompts(arguments.prompts) if arguments.prompts else DEFAULT_PROMPTS
+    return Plan(
+        sides=_read_sides(arguments),
+        prompts=select(prompts, arguments.per_category, arguments.max_prompt_chars),
+        temperatures=_distinct(arguments.temperature or [[0.0]]),
+        concurrencies=_distinct(arguments.concurrency or [[1]]),
+        repeats=arguments.repeats,
+        max_tokens=arguments.max_tokens,
+        seed=arguments.seed,
+        ignore_eos=arguments.ignore_eos,
+        raw=arguments.raw,
+        cached_prompts=arguments.cached_prompts,
+        timeout=arguments.timeout,
+    )
+
+
+def _read_sides(arguments: argparse.Namespace) -> list[Side]:
+    if arguments.side is None:
+        return default_sides(DEFAULT_ADDRESS if arguments.server is None else arguments.server)
+    sides = [parse_side(text) for text in arguments.side]
+    for side in sides:
+        if sum(other.name == side.name for other in sides) > 1:
+            raise BenchError(f"two sides are named {side.name}")
+        uncached = isinstance(side, HttpSide) and (side.fresh_salts or side.body.get("cache_prompt") is False)
+        if uncached and arguments.cached_prompts:
+            raise BenchError(f"side {side.name} turns off the cache that --cached-prompts is to fill")
+    return sides
+
+
+def _ranged(kind: type[Number], low: Number, high: Number) -> Callable[[str], Number]:
+    def parse(text: str) -> Number:
+        try:
+            if low <= (value := kind(text)) <= high:
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high}")
+
+    return parse
+
+
+def _listed(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
+    return lambda text: [parse(item) for item in text.removesuffix(",").split(",")]
+
+
+def _distinct(lists: list[list[Number]]) -> list[Number]:
+    return list(dict.fromkeys(value for values in lists for value in values))
