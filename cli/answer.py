@@ -4,11 +4,14 @@ import argparse
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 from typing import cast
 
+from foredraft.cli.files import read_text
 from foredraft.cli.terminal import Painter, inert, legend, note
 from foredraft.client import Client, Input, Options, Reply
 from foredraft.client.request import generate_request
+from foredraft.decoding.errors import ForedraftError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("speculation").add_argument
     add("--mode", choices=("auto", "off", "serial", "pipelined"), help="auto pipelines for as long as it pays")
     add("--max-draft-tokens", type=int, metavar="N", help="the longest window of proposals")
+    add("--prediction", type=_file_text, metavar="FILE", help="a file that the answer will be much like")
     add("--rule", choices=("exact", "rejection", "top_k", "margin"), help="when a proposal is kept (default: exact)")
     add("--k", type=int, help="for the top_k rule: keep a proposal that is among the target's K best")
     add("--delta", type=float, help="for the margin rule: keep a proposal within DELTA of the target's best")
@@ -96,6 +100,13 @@ def statistics(first: Reply, last: Reply, waited: float, decoded: float) -> str:
     else:
         drafts = "nothing drafted"
     return "\n".join([", ".join(parts), drafts, f"seed {first.seed}, guarantee {last.guarantee}"])
+
+
+def _file_text(path: str) -> str:
+    try:
+        return read_text(Path(path))
+    except ForedraftError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _bias(text: str) -> tuple[int, float]:

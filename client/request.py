@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
 
     mode: Literal["auto", "off", "serial", "pipelined"] | None
     max_draft_tokens: int | None
+    prediction: str | None
     rule: Literal["exact", "rejection", "top_k", "margin"] | None
     k: int | None  # Of the top_k rule.
     delta: float | None  # Of the margin rule.

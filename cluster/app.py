@@ -8,7 +8,7 @@ from ray import serve
 
 from foredraft.cluster import grpc_services, ray_internals
 from foredraft.cluster.auth import ApiKey
-from foredraft.cluster.config import NO_DRAFTER, Config
+from foredraft.cluster.config import Config
 from foredraft.cluster.grpc_front import GrpcFront
 from foredraft.cluster.grpc_status import keep_aborts_out_of_the_log
 from foredraft.cluster.loopback import HOST_VARIABLE
@@ -86,6 +86,6 @@ def _load_tokenizer(config: Config) -> "Tokenizer":
     from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
 
     tokenizer = Tokenizer.load(config.target)
-    if config.drafter != NO_DRAFTER:
-        check_same_tokenizer(tokenizer, Tokenizer.load(config.drafter))
+    if config.draft_model:
+        check_same_tokenizer(tokenizer, Tokenizer.load(config.draft_model))
     return tokenizer

@@ -27,6 +27,8 @@ def check_options(query: Query, config: Config, vocab_size: int) -> None:
     _check_sampling(query, vocab_size)
     _check_stopping(query, vocab_size)
     _check_speculation(query.speculation, config, vocab_size)
+    _check_prediction(query)
+    _check_drafts_exist(query, config)
 
 
 def check_model(name: str | None, config: Config) -> None:
@@ -130,11 +132,24 @@ def _check_speculation(speculation: Speculation, config: Config, vocab_size: int
             _check_range("delta of the margin rule", delta, 0)
     if not config.allow_lossy and speculation.guarantee(invariant=True) is Guarantee.APPROXIMATE:
         raise InvalidRequestError("this server forbids the lossy rules, top_k and margin")
-    if option := _option_that_needs_drafts(speculation):
+
+
+def _check_prediction(query: Query) -> None:
+    _check_count("prediction", len(query.prediction), "characters", limits.MAX_PREDICTION_CHARS)
+    check_unicode("prediction", query.prediction)
+    if query.prediction and query.speculation.needs_proposals:
+        raise InvalidRequestError("prediction needs the exact rule: under another it would change the text")
+
+
+def _check_drafts_exist(query: Query, config: Config) -> None:
+    speculation = query.speculation
+    if option := "prediction" if query.prediction else _option_that_needs_drafts(speculation):
         if speculation.mode is Mode.OFF:
             raise InvalidRequestError(f"{option} needs drafts, but the speculation mode is off")
         if config.drafter == NO_DRAFTER:
             raise InvalidRequestError(f"{option} needs drafts, but this server has no drafter")
+    if speculation.needs_proposals and not config.draft_model:
+        raise InvalidRequestError("a rule other than exact needs a draft model, but this server has only ngram lookup")
 
 
 def _option_that_needs_drafts(speculation: Speculation) -> str | None:

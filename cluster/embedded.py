@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from foredraft.cluster import head, loopback
-from foredraft.cluster.config import NO_DRAFTER, Config
+from foredraft.cluster.config import Config
 from foredraft.decoding.errors import ForedraftError, StartupError, UnavailableError
 from foredraft.text.hub import fetch
 
@@ -48,8 +48,8 @@ class EmbeddedServer:
         with contextlib.ExitStack() as cleanup:
             self._reserve_ports(cleanup)
             fetch(self._config.target, weights=True)
-            if self._config.drafter != NO_DRAFTER:
-                fetch(self._config.drafter, weights=True)
+            if self._config.draft_model:
+                fetch(self._config.draft_model, weights=True)
             self._progress("starting Ray")
             self._spawn_head(cleanup)
             self._ask(head.Command.START_RAY, self._config)

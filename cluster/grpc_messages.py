@@ -56,6 +56,7 @@ def read_query(wire: bytes) -> Query:
         stop_token_ids=tuple(stopping.stop_token_ids),
         ignore_eos=stopping.ignore_eos,
         speculation=_speculation(request.speculation),
+        prediction=request.speculation.prediction,
         logprobs=_optional(request, "logprobs"),
         constraint=_constraint(request.constraint),
         cache_salt=request.cache_salt,

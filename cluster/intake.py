@@ -57,6 +57,7 @@ class Intake:
             min_tokens=query.min_tokens,
             logprobs=query.logprobs,
             grammar=await self._grammar(query.constraint),
+            prediction=await self._prediction(query.prediction, vocab_size, context_length),
             cache_salt=query.cache_salt,
         )
         return [replace(request, id=f"{request.id}-{choice}", choice=choice) for choice in range(query.n or 1)]
@@ -80,8 +81,20 @@ class Intake:
         check_token_ids("the prompt", given, vocab_size)
         return tuple(given)
 
+    async def _prediction(self, text: str, vocab_size: int, context_length: int) -> tuple[int, ...]:
+        if not text:
+            return ()
+        tokens = await _run(self._lane(len(text)), lambda: self._tokenizer.encode_output(text))
+        if len(tokens) > context_length:
+            raise InvalidRequestError(f"prediction has {len(tokens)} tokens, and the context holds {context_length}")
+        check_token_ids("prediction", tokens, vocab_size)
+        return tuple(tokens)
+
+    def _lane(self, size: int) -> ThreadPoolExecutor:
+        return self._bulky_lane if size > _BULKY_CHARS else self._usual_lane
+
     async def _encode(self, given: str | Chat, size: int) -> list[int]:
-        lane = self._bulky_lane if size > _BULKY_CHARS else self._usual_lane
+        lane = self._lane(size)
         if isinstance(given, str):
             return await _run(lane, lambda: self._tokenizer.encode(given))
         return await _run(lane, lambda: self._tokenizer.encode_chat(given.messages, given.tools))

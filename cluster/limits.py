@@ -2,6 +2,7 @@
 
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024  # A gRPC message or an HTTP body.
 MAX_PROMPT_CHARS = 4 * 1024 * 1024  # A prompt, or a chat's messages and tools together.
+MAX_PREDICTION_CHARS = 1024 * 1024
 MAX_CHAT_MESSAGES = 8192
 MAX_TOOLS = 512
 MAX_CHOICES = 128

@@ -48,6 +48,7 @@ class Query:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     speculation: Speculation = field(default_factory=Speculation)
+    prediction: str = ""
     logprobs: int | None = None
     constraint: JsonSchema | Regex | None = None
     cache_salt: str = ""

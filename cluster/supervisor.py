@@ -16,7 +16,7 @@ from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.errors import StartupError
 from foredraft.decoding.output import Delta
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 TARGET_ATTEMPTS = 3
 LONGEST_BACKOFF_SECONDS = 60

@@ -169,20 +169,22 @@ class Stopping(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ...) -> None: ...
 
 class Speculation(_message.Message):
-    __slots__ = ("mode", "max_draft_tokens", "exact", "rejection", "top_k", "margin")
+    __slots__ = ("mode", "max_draft_tokens", "exact", "rejection", "top_k", "margin", "prediction")
     MODE_FIELD_NUMBER: _ClassVar[int]
     MAX_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
     REJECTION_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     MARGIN_FIELD_NUMBER: _ClassVar[int]
+    PREDICTION_FIELD_NUMBER: _ClassVar[int]
     mode: Mode
     max_draft_tokens: int
     exact: Exact
     rejection: Rejection
     top_k: TopK
     margin: Margin
-    def __init__(self, mode: _Optional[_Union[Mode, str]] = ..., max_draft_tokens: _Optional[int] = ..., exact: _Optional[_Union[Exact, _Mapping]] = ..., rejection: _Optional[_Union[Rejection, _Mapping]] = ..., top_k: _Optional[_Union[TopK, _Mapping]] = ..., margin: _Optional[_Union[Margin, _Mapping]] = ...) -> None: ...
+    prediction: str
+    def __init__(self, mode: _Optional[_Union[Mode, str]] = ..., max_draft_tokens: _Optional[int] = ..., exact: _Optional[_Union[Exact, _Mapping]] = ..., rejection: _Optional[_Union[Rejection, _Mapping]] = ..., top_k: _Optional[_Union[TopK, _Mapping]] = ..., margin: _Optional[_Union[Margin, _Mapping]] = ..., prediction: _Optional[str] = ...) -> None: ...
 
 class Exact(_message.Message):
     __slots__ = ()

@@ -58,6 +58,10 @@ class Tokenizer:
         bos = self._pretrained.bos_token
         return self._pretrained.encode(prompt, add_special_tokens=not (bos and prompt.startswith(bos)))
 
+    def encode_output(self, text: str) -> list[int]:
+        """Text as the model would write it, with no BOS."""
+        return self._pretrained.encode(text, add_special_tokens=False)
+
     def encode_chat(self, messages: Messages, tools: Tools = ()) -> list[int]:
         """The prompt for the assistant's next turn. A special token spelled out in a message stays text."""
         if not self._pretrained.chat_template:

@@ -1,6 +1,5 @@
 """What is asked: our own few prompts, or those of a Spec-Bench or plain-text file."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from foredraft.cli.bench.errors import BenchError
+from foredraft.cli.files import read_text
 
 UNCATEGORIZED = "uncategorized"
 
@@ -41,7 +41,7 @@ class _Row(BaseModel, coerce_numbers_to_str=True):
 
 def read_prompts(path: Path) -> list[Prompt]:
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
-    numbered = enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), start=1)
+    numbered = enumerate(read_text(path).split("\n"), start=1)
     lines = [(number, text) for number, line in numbered if (text := line.lstrip("\ufeff").strip())]
     if not lines:
         raise BenchError(f"{path} holds no prompt")
@@ -61,17 +61,6 @@ def select(prompts: Sequence[Prompt], per_category: int | None, max_chars: int |
         if per_category is None or seen[prompt.category] <= per_category:
             chosen.append(prompt)
     return chosen
-
-
-def _read_text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-        return content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise BenchError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise BenchError(f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
 
 
 def _parse_row(line: str, where: str) -> Prompt:

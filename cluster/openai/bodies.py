@@ -136,6 +136,12 @@ class SpeculationOptions(Body):
     rule: Literal["exact", "rejection", "top_k", "margin"] = "exact"
     k: int | None = None
     delta: float | None = None
+    prediction: str = ""
+
+
+class Prediction(Body):
+    type: Literal["content"]
+    content: Annotated[Items[TextPart], BeforeValidator(_as_parts)]
 
 
 class StreamOptions(Body):
@@ -171,6 +177,7 @@ class GenerationBody(Body):
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
     speculation: SpeculationOptions = SpeculationOptions()
+    prediction: Prediction | None = None
     cache_salt: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -74,10 +74,19 @@ def _query(
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
         speculation=_speculation(body.speculation),
+        prediction=_prediction(body),
         logprobs=logprobs,
         constraint=constraint,
         cache_salt=body.cache_salt,
     )
+
+
+def _prediction(body: GenerationBody) -> str:
+    if body.prediction is None:
+        return body.speculation.prediction
+    if body.speculation.prediction:
+        raise FieldError("prediction", "is also given in speculation; give one of them")
+    return "".join(part.text for part in body.prediction.content)
 
 
 def _message(field: str, message: Message) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 import pytest
 
-from foredraft.cli.bench.errors import BenchError
 from foredraft.cli.bench.prompts import Prompt, read_prompts, select
+from foredraft.decoding.errors import ForedraftError
 
 ROWS = '{"category": "qa", "turns": ["Café\u2028?", "More"]}\n\n{"turns": ["Fix it"], "prediction": "x = 1"}\n'
 
@@ -33,7 +33,7 @@ def test_files_are_read_however_they_were_saved(tmp_path, encoding, newline, tex
 )
 def test_a_bad_file_is_refused_by_line(tmp_path, content, cause):
     (tmp_path / "prompts.jsonl").write_bytes(content)
-    with pytest.raises(BenchError, match=cause):
+    with pytest.raises(ForedraftError, match=cause):
         read_prompts(tmp_path / "prompts.jsonl")
 
 

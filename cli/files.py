@@ -1,0 +1,18 @@
+"""Reading the text files that users name."""
+
+import json
+from pathlib import Path
+
+from foredraft.decoding.errors import ForedraftError
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark, and with any line ending turned into a newline."""
+    try:
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise ForedraftError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ForedraftError(f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
