@@ -1,0 +1,74 @@
+import pytest
+
+from foredraft.decoding.liaison import Liaison
+from foredraft.decoding.planner import Planner
+from foredraft.decoding.protocol import Sync
+from foredraft.decoding.scheduler import Scheduler
+from foredraft.decoding.tree import DraftTree
+from support.schedules import run_schedule, run_schedules
+
+
+def test_hundreds_of_hostile_schedules_break_no_promise():
+    seen = run_schedules(range(300))
+    events = ["accepted tokens", "ready windows", "forks", "cached tokens", "preemptions", "cancellations"]
+    assert all(seen[event] > 20 for event in [*events, "target restarts", "drafter restarts"]), seen
+
+
+def test_a_seed_replays_exactly():
+    assert run_schedule(7) == run_schedule(7) != run_schedule(8)
+
+
+def never_repeat_the_last_sync(monkeypatch):
+    sync = Liaison.sync
+
+    def once(self, orders, now):
+        if not orders:
+            self.resend_at = float("inf")
+        return sync(self, orders, now)
+
+    monkeypatch.setattr(Liaison, "sync", once)
+
+
+def trust_late_syncs(monkeypatch):
+    receive = Planner.receive
+
+    def trusting(self, sync):
+        if sync.stamp < self._heard:  # Applies its tokens, but keeps the newest stamp.
+            newest, self._heard = self._heard, sync.stamp._replace(number=0)
+            receive(self, Sync(sync.stamp, sync.updates))
+            self._heard = newest
+        receive(self, sync)
+
+    monkeypatch.setattr(Planner, "receive", trusting)
+
+
+def fork_without_copying(monkeypatch):
+    place = DraftTree.place
+    monkeypatch.setattr(DraftTree, "place", lambda self, path: (found := place(self, path)) and (found[0], None))
+
+
+def keep_the_rejected_row(monkeypatch):
+    commit = Scheduler._commit
+
+    def keeping(self, job, tokens):
+        delta = commit(self, job, tokens)
+        if len(tokens) < len(job.segment.tokens) and not job.sequence.prefilling:
+            job.sequence.tokens[-1] = job.segment.tokens[-1]
+        return delta
+
+    monkeypatch.setattr(Scheduler, "_commit", keeping)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (never_repeat_the_last_sync, "the drafter kept a request"),
+        (trust_late_syncs, "the drafter kept a request"),
+        (fork_without_copying, "the drafter read another text"),
+        (keep_the_rejected_row, "the text changed"),
+    ],
+)
+def test_a_planted_bug_is_caught(plant, symptom, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=symptom):
+        run_schedules(range(300))

@@ -1,0 +1,133 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.decoding.errors import StartupError
+from foredraft.models import memory, selfcheck
+from foredraft.models.cpu.runner import CpuRunner
+from foredraft.models.loading import load_drafter, load_target, time_passes
+from support import tiny
+
+
+@pytest.fixture
+def folder(tiny_target, tmp_path):
+    return Path(shutil.copytree(tiny_target, tmp_path / "model"))
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return str(folder)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma3_text", "gpt2"])
+def test_each_family_passes_the_checks_at_load(family, tmp_path):
+    target = load_target(tiny.save(tiny.model(family).bfloat16(), tmp_path), threads=2)
+    assert (target.invariant, target.dtype, target.warning) == (True, "bfloat16", None)
+
+
+def test_a_float32_checkpoint_is_rounded_only_on_request_whatever_its_config_says(folder, tiny_target):
+    exact = selfcheck.probe_logits(load_target(tiny_target).runner)
+    mislabelled = load_target(edit_config(folder, dtype="bfloat16"))
+    assert mislabelled.dtype == "float32"
+    np.testing.assert_array_equal(selfcheck.probe_logits(mislabelled.runner), exact)
+    assert not np.array_equal(selfcheck.probe_logits(load_target(tiny_target, dtype="bfloat16").runner), exact)
+
+
+def test_the_fingerprint_follows_weights_and_dtype_but_not_the_folder_or_threads(folder, tiny_target):
+    original = load_target(tiny_target).fingerprint
+    assert load_target(str(folder), threads=2).fingerprint == original
+    assert load_target(tiny_target, dtype="float16").fingerprint != original
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][300, 0] += 1e-3
+    save_file(weights, folder / "model.safetensors")
+    assert load_target(str(folder)).fingerprint != original
+
+
+def test_a_sharded_checkpoint_loads(tmp_path):
+    tiny.model().save_pretrained(tmp_path, max_shard_size="100KB")
+    assert load_target(str(tmp_path)).invariant
+
+
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+
+
+@pytest.mark.parametrize("load", [load_target, load_drafter])
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "mamba"}, "'mamba'"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention", "full_attention"]}, "'linear_attention'"),
+        ({"rope_parameters": LONG_ROPE | {"original_max_position_embeddings": 64}}, "'longrope'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"num_hidden_layers": 3}, "model.layers.2"),
+        ({"intermediate_size": 128}, "mlp"),
+    ],
+)
+def test_what_cannot_be_computed_is_refused_by_name(folder, load, changes, named):
+    with pytest.raises(StartupError, match=named) as refusal:
+        load(edit_config(folder, **changes))
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_damaged_weights_file_is_one_line(folder):
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:5000])
+    with pytest.raises(StartupError, match=r"^cannot load .*model"):
+        load_target(str(folder))
+
+
+def wrong(self, segments, forward=CpuRunner.forward):
+    return forward(self, segments) * np.float32(1.1)
+
+
+def batch_dependent(self, segments, forward=CpuRunner.forward):
+    return forward(self, segments) * np.float32(1 + 1e-6 * len(segments))
+
+
+@pytest.mark.parametrize(
+    ("where", "fault", "reason"),
+    [
+        ("INSTRUCTION_SET", None, "they need AVX2"),
+        ("CpuRunner.forward", wrong, "differ from transformers"),
+        ("CpuRunner.forward", batch_dependent, "depend on the batch"),
+    ],
+)
+def test_kernels_that_cannot_be_trusted_give_way_to_the_plain_path(tiny_target, monkeypatch, where, fault, reason):
+    expected = selfcheck.probe_logits(load_target(tiny_target).runner)
+    monkeypatch.setattr(f"foredraft.models.cpu.runner.{where}", fault)
+    target = load_target(tiny_target)
+    assert (target.runner.kernels, target.invariant) == ("torch", False)
+    assert reason in target.warning
+    np.testing.assert_allclose(selfcheck.probe_logits(target.runner), expected, atol=1e-4)
+
+
+def test_an_activation_that_the_kernels_lack_takes_the_plain_path(folder):
+    assert "'relu'" in load_target(edit_config(folder, hidden_act="relu")).warning
+    assert load_drafter(str(folder)).kernels == "torch"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_a_missing_gpu_is_one_line(tiny_target):
+    with pytest.raises(StartupError, match=r"CUDA|NVIDIA"):
+        load_target(tiny_target, device="cuda")
+
+
+def test_the_kv_budget_comes_from_memory_unless_it_is_set(tiny_target, monkeypatch):
+    runner = load_target(tiny_target).runner
+    assert set(time_passes(runner)) >= {1, 2, 3, 4}
+
+    def budget(free_pages, max_running=64, tokens=None):
+        monkeypatch.setattr(memory, "free_bytes", lambda device: free_pages * runner.page_bytes)
+        return memory.target_pages(runner, "cpu", max_running, tokens)
+
+    one_context = tiny.CONTEXT // PAGE_SIZE
+    assert [budget(1000), budget(100), budget(40), budget(10**6, 2)] == [250, one_context, 24, 2 * one_context]
+    assert budget(1000, tokens=100) == 7
+    with pytest.raises(StartupError, match="kv_cache_tokens is 1601, but free memory holds only 1600"):
+        budget(100, tokens=1601)
