@@ -4,8 +4,8 @@ from typing import Any
 
 import ray
 
-# Room for a waiting poll, the peer's messages and the replica's calls, side by side.
-_CONCURRENCY = 4
+# Threads for a waiting poll, the peer's messages and the replica's calls, side by side.
+OPTIONS: dict[str, Any] = {"max_concurrency": 4, "enable_task_events": False}
 
 
 class _Host:
@@ -19,7 +19,7 @@ class _Host:
         self._worker.receive(message)
 
 
-@ray.remote(max_concurrency=_CONCURRENCY, enable_task_events=False)
+@ray.remote(**OPTIONS)
 class TargetActor(_Host):
     def __init__(self, incarnation: int) -> None:
         from foredraft.actors.target import Target
@@ -27,7 +27,7 @@ class TargetActor(_Host):
         super().__init__(Target(incarnation))
 
 
-@ray.remote(max_concurrency=_CONCURRENCY, enable_task_events=False)
+@ray.remote(**OPTIONS)
 class DrafterActor(_Host):
     def __init__(self, incarnation: int) -> None:
         from foredraft.actors.drafter import Drafter

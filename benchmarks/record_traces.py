@@ -12,7 +12,7 @@ from foredraft.cluster.placement import usable_cores
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.request import Request, Sampling
 from foredraft.models.loading import load_drafter, load_target
-from foredraft.models.propose import RIVALS
+from foredraft.models.propose import CHILDREN
 from foredraft.models.runner import Runner
 from foredraft.models.sampling import Sampler
 from foredraft.text.tokenizer import Tokenizer
@@ -39,7 +39,7 @@ def rank(drafter: Runner, request: Request, text: list[int]) -> list[tuple[int, 
     rows = drafter.forward([Segment(text[:-1], 0, range(pages_for(len(text))), len(text) - len(request.prompt))])
     sampler, trace = Sampler(request), []
     for position, raw in enumerate(rows, len(request.prompt)):
-        tokens, scores = sampler.field(raw, text[:position], ()).leaders(RIVALS)
+        tokens, scores = sampler.field(raw, text[:position], ()).leaders(CHILDREN)
         trace.append((tokens.index(text[position]) if text[position] in tokens else -1, scores))
     return trace
 

@@ -78,7 +78,7 @@ class Supervisor:
 
     async def _start_target(self, kv_cache_tokens: int | None) -> TargetInfo:
         arguments = (self._config.max_running, kv_cache_tokens, self._placement.shares_device)
-        return await self.target.set_up("start", *arguments)  # type: ignore[no-any-return]
+        return await self.target.set_up("start", *arguments)
 
     async def _start_drafter(self) -> None:
         arguments = (self._config.target, self.info.vocab_size, self.info.pages)

@@ -15,6 +15,7 @@ DEFAULT_WINDOW = 4  # For a request that names its mode but not its window.
 ROUND_TRIP = 0.001  # Seconds to the drafter and back. An error here is made up for by the measured exposure.
 HOPEFUL_ACCEPTANCE = 0.9
 PREDICTED_ACCEPTANCE = 0.95
+LEAST_CHANCE, LEAST_CHANCE_SHARED = 0.003, 0.08  # Of a branch: free on a device of its own, but not on a shared one.
 START_GAIN, STOP_GAIN = 1.08, 1.01  # Apart, because each start makes the drafter read the texts so far.
 
 
@@ -61,7 +62,10 @@ class Controller:
         else:
             floors = [0.0] * min(room, most or DEFAULT_WINDOW)
         runs_ahead = mode == Mode.PIPELINED or (mode == Mode.AUTO and not self._shares_device)
-        return Order(tuple(floors), branches=self._branches() if runs_ahead else 0)
+        if not runs_ahead:
+            return Order(tuple(floors))
+        least_chance = LEAST_CHANCE_SHARED if self._shares_device else LEAST_CHANCE
+        return Order(tuple(floors), branches=self._branches(), least_chance=least_chance)
 
     def worth_waiting(self, lines: Mapping[Sequence, list[Guess]], late: Collection[Sequence]) -> bool:
         """Whether to hold the pass back for the windows of `late`, rather than run what is there now."""

@@ -15,7 +15,6 @@ from foredraft.decoding.protocol import NEVER, Draft, Drafts, Guess, Order, Pace
 from foredraft.decoding.request import Request
 from foredraft.decoding.tree import DraftTree, Path
 
-LEAST_CHANCE = 0.03  # No branch less likely than this is grown, which also bounds the trees.
 SURE_HINT = 0.93  # A hint this good is not worth a step of the model.
 CHUNK_SECONDS = 0.05  # How long a step may spend reading prompts.
 CHUNK_ROWS = (32, 512)
@@ -142,7 +141,7 @@ class Planner:
         """Grow the tree wherever that takes no model. Returns what is left of its frontier."""
         grown = True
         while grown:
-            grown, frontier = False, [(chance, path) for chance, path in tree.frontier() if chance >= LEAST_CHANCE]
+            grown, frontier = False, tree.frontier()
             for _, path in frontier:
                 hint = self._calibration.best_hint(tree, path)
                 if self._costs is None or not tree.reachable(path) or (hint and hint.confidence >= SURE_HINT):
@@ -168,7 +167,7 @@ class Planner:
 
     def _grow(self, tree: DraftTree, frontier: list[tuple[float, Path]], step: Step) -> bool:
         """Returns whether the main line had room."""
-        for chance, path in frontier[: max(tree.order.branches, 1)]:
+        for chance, path in frontier:
             # Branches leave a page for each request's main line.
             if chance < 1 and self.pool.available <= len(self.trees):
                 break

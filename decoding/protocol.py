@@ -39,6 +39,7 @@ class Order:
     # prepares a window for each likely verdict.
     verifying: tuple[int, ...] | None = None
     branches: int = 0  # How many of those windows may grow in one step; 0 forbids running ahead.
+    least_chance: float = 1.0  # No branch less likely than this is grown, which also bounds the tree.
 
     def wants_more(self, length: int, reach: float) -> bool:
         return length < len(self.floors) and reach >= self.floors[length]

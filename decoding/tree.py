@@ -9,6 +9,8 @@ A node can also get its child from a hint, without the model. It then has no pag
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from heapq import nlargest
+from operator import itemgetter
 from typing import Any
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment
@@ -80,24 +82,7 @@ class DraftTree:
         """
         if self.order.verifying is None:
             return [(1.0, path) for _, path in self._window_tip((), 1.0)]
-        if not self.order.branches:
-            return []
-        tips: list[tuple[float, Path]] = []
-        path: Path = ()
-        node, chance = self.root, 1.0
-        for token in (*self.order.verifying, None):
-            if node.children is None:
-                return [(1.0, path), *sorted(tips, key=lambda tip: -tip[0])]
-            # Any child but the one under verification could be the last token of the verdict.
-            for child in node.children:
-                if child.token != token:
-                    main = token is None and child is node.children[0]
-                    found = self._window_tip((*path, child), chance * child.confidence)
-                    tips += [(1.0 if main else reach, tip) for reach, tip in found]
-            if token is None or (following := node.child(token)) is None:
-                break
-            node, path, chance = following, (*path, following), chance * following.confidence
-        return sorted(tips, key=lambda tip: -tip[0])
+        return nlargest(self.order.branches, self._verdict_tips(self.order.verifying), key=itemgetter(0))
 
     def main_tip(self) -> Node:
         node = self.root
@@ -123,6 +108,24 @@ class DraftTree:
             return None
         pages[position // PAGE_SIZE :] = [node.page]
         return Segment([node.token], position, pages, 1), copy
+
+    def _verdict_tips(self, window: tuple[int, ...]) -> Iterator[tuple[float, Path]]:
+        """A verdict is a part of `window` and then one more token. Each likely one needs a window of its own."""
+        path: Path = ()
+        node, chance = self.root, 1.0
+        for token in (*window, None):
+            if node.children is None:
+                yield 1.0, path
+                return
+            for child in node.children:
+                main = token is None and child is node.children[0]
+                if child.token != token and (main or chance * child.confidence >= self.order.least_chance):
+                    for reach, tip in self._window_tip((*path, child), chance * child.confidence):
+                        if main or reach >= self.order.least_chance:
+                            yield 1.0 if main else reach, tip
+            if token is None or (following := node.child(token)) is None:
+                return
+            node, path, chance = following, (*path, following), chance * following.confidence
 
     def _window_tip(self, path: Path, chance: float) -> Iterator[tuple[float, Path]]:
         """Follow the proposals below the end of `path` to where that window must grow, if it must."""

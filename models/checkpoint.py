@@ -43,7 +43,8 @@ class Checkpoint:
     def read(self, dtype: str) -> Any:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        auto_model: Any = transformers.AutoModelForCausalLM
+        model, report = auto_model.from_pretrained(
             self.folder, dtype=getattr(torch, dtype), output_loading_info=True, ignore_mismatched_sizes=True
         )
         # transformers would fill these with random numbers and carry on.

@@ -38,7 +38,7 @@ def _fold(state: Any, values: np.ndarray) -> Any:
 
 @kernel
 def _uniform(bits: Any) -> float:
-    return (np.float64(bits >> u64(12)) + 0.5) * 2.0**-52  # type: ignore[no-any-return]
+    return (np.float64(bits >> u64(12)) + 0.5) * 2.0**-52
 
 
 @kernel

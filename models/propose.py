@@ -11,8 +11,7 @@ from foredraft.decoding.request import Rejection
 from foredraft.models.runner import Runner, split_outputs
 from foredraft.models.sampling import DeadEndError, keep_highest
 
-CHILDREN = 4  # The target's token is among the drafter's first four about nine times in ten.
-RIVALS = 8  # How many leaders a belief is measured against.
+CHILDREN = 8  # The target's token is among the drafter's first eight about 19 times in 20.
 ODDS_TOKENS = 64
 
 
@@ -44,10 +43,10 @@ def _guess(expansion: Expansion, raw: np.ndarray) -> list[Guess]:
         support = np.flatnonzero(field.logits > -inf)
         weights = np.exp(field.logits[support])
         odds = Odds(tuple(support.tolist()), tuple((weights / weights.sum()).tolist()))
-    tokens, scores = field.leaders(RIVALS)
+    tokens, scores = field.leaders(CHILDREN)
     # The target's scores are taken to differ from these by about one more Gumbel variable each. A temperature below
     # one magnifies that difference along with the logits.
     sharpness = min(tree.request.sampling.temperature or 1, 1)
     beliefs = [exp((score - scores[0]) * sharpness) for score in scores]
     total = sum(beliefs)
-    return [Guess(token, beliefs[i] / total, odds=None if i else odds) for i, token in enumerate(tokens[:CHILDREN])]
+    return [Guess(token, beliefs[i] / total, odds=None if i else odds) for i, token in enumerate(tokens)]

@@ -41,7 +41,7 @@ class Field:
 
     def probabilities(self) -> np.ndarray:
         weights = np.exp(self.logits)
-        return weights / weights.sum()  # type: ignore[no-any-return]
+        return weights / weights.sum()
 
 
 class Sampler:

@@ -1,6 +1,6 @@
 """Attention over paged keys and values.
 
-Both are stored as FLOAT32 panels, so that the linear layers' tile does the work: a page's keys as one panel of
+Both are stored as panels, so that the linear layers' tile does the work: a page's keys as one panel of
 [head size][16 positions], and its values as head size / 16 panels of [16 positions][16]. A query takes the pages in
 order and gives weight zero to what it may not see, so its result does not depend on the queries beside it.
 """
@@ -105,9 +105,9 @@ def _attend(
         following = kv[table[page + 1], plane, KEYS] if page + 1 < end_page else kv[table[first_page], plane, VALUES]
         target = address(scores) + page * PAGE_SIZE * 4
         operands = Operands(
-            address(queries), size * 4, keys, 0, size, target, scores.strides[0], 0, address(following) - keys, 0
+            address(queries), size * 4, keys, 0, 0, size, target, scores.strides[0], 0, address(following) - keys, 0
         )
-        multiply(Format.FLOAT32.value, count, 1, operands)
+        multiply(Format.KV.value, count, 1, operands)
 
     for query in range(count):
         seen_end = start + query // group + 1
@@ -124,6 +124,7 @@ def _attend(
             scores.strides[0],
             values,
             PAGE_SIZE * LANES * 4,
+            0,
             min(PAGE_SIZE, end - page * PAGE_SIZE),  # The slots beyond may hold another request's leftovers.
             address(mixed),
             mixed.strides[0],
@@ -131,7 +132,7 @@ def _attend(
             address(kv[table[min(page + 1, end_page - 1)], plane, VALUES]) - values,
             1,
         )
-        multiply(Format.FLOAT32.value, count, mixed.shape[1] // LANES, operands)
+        multiply(Format.KV.value, count, mixed.shape[1] // LANES, operands)
 
     for query in range(count):
         rowwise.copy(out[run[ROW] + query // group, (head * group + query % group) * size :], mixed[query, :size])

@@ -10,7 +10,7 @@ from foredraft.models.cpu.team import Member, share
 from foredraft.models.cpu.tile import MAX_ROWS, WIDTHS, Format, Operands, run_tile
 from foredraft.models.jit import kernel
 
-PREFETCH_BYTES = 1024
+PREFETCH_BYTES = 512
 TASK_BYTES = 1 << 19  # Long enough to stream well, short enough that no thread ends a phase much before another.
 
 
@@ -19,7 +19,8 @@ class Linear(NamedTuple):
 
     format: int
     inputs: int
-    panels: np.ndarray  # uint8 [layers, outputs / 16, bytes of a panel]
+    panels: np.ndarray  # uint8 [layers, strands, outputs / 16, a panel's bytes in one strand]
+    scales: np.ndarray  # float32 [layers, outputs, or 0 unless INT8]
     bias: np.ndarray  # float32 [layers, outputs or 0]
 
 
@@ -43,6 +44,7 @@ def multiply(format: int, rows: int, panels: int, o: Operands) -> None:
                 o.row_stride,
                 o.panels + panel * o.panel_stride,
                 apart * o.panel_stride,
+                o.strand_stride,
                 o.inputs,
                 o.out + row * o.out_row_stride + panel * o.out_panel_stride,
                 o.out_row_stride,
@@ -61,30 +63,32 @@ def address(array: np.ndarray) -> int:
 @kernel
 def project(member: Member, linear: Linear, layer: int, x: np.ndarray, levels: np.ndarray, out: np.ndarray) -> None:
     """out[:, :outputs] = x[:, :inputs] · weightsᵀ + bias. `levels` is room for `x` in quantised form."""
-    rows = len(x)
-    if linear.format == Format.INT8.value:
+    rows, quantized = len(x), linear.format == Format.INT8.value
+    if quantized:
         for row in share(member, rows):
             rowwise.quantize(levels[row], x[row, : linear.inputs])
-        x = levels
 
-    panels, bias = linear.panels[layer], linear.bias[layer]
-    groups = -(-len(panels) // WIDTHS[0])
-    tasks = min(groups, member.threads * -(-panels.size // (TASK_BYTES * member.threads)))
+    weights, scales, bias = linear.panels[layer], linear.scales[layer], linear.bias[layer]
+    panels = weights.shape[1]
+    groups = -(-panels // WIDTHS[0])
+    tasks = min(groups, member.threads * -(-weights.size // (TASK_BYTES * member.threads)))
     for task in share(member, tasks):
-        first = groups * task // tasks * WIDTHS[0]
-        end = min(groups * (task + 1) // tasks * WIDTHS[0], len(panels))
+        first, end = groups * task // tasks * WIDTHS[0], min(groups * (task + 1) // tasks * WIDTHS[0], panels)
         operands = Operands(
-            address(x),
-            x.strides[0],
-            address(panels[first]),
-            panels.strides[0],
+            address(levels[0, 1:]) if quantized else address(x),
+            levels.strides[0] if quantized else x.strides[0],
+            address(weights[0, first]),
+            weights.strides[1],
+            weights.strides[0],
             linear.inputs,
-            address(out) + first * LANES * 4,
+            address(out[0, first * LANES :]),
             out.strides[0],
             LANES * 4,
             PREFETCH_BYTES,
             0,
         )
         multiply(linear.format, rows, end - first, operands)
-        for row in range(rows if bias.size else 0):
+        for row in range(rows):
+            if quantized:
+                rowwise.scale(out[row, first * LANES :], scales[first * LANES : end * LANES], levels[row, 0])
             rowwise.add(out[row, first * LANES :], bias[first * LANES : end * LANES])

@@ -2,11 +2,12 @@
 
 import os
 import platform
+from typing import NamedTuple
 
 import numba
 from llvmlite import binding
 
-LANES = 16  # Kernels work on vectors of 16 float32; LLVM splits them into as many registers as that takes.
+LANES = 16  # Kernels work on vectors of 16 float32, in as many registers as that takes.
 
 _FEATURES = set((numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(","))
 
@@ -23,6 +24,17 @@ def _instruction_set() -> str | None:
 
 INSTRUCTION_SET = _instruction_set()  # None: the kernels cannot run here.
 
-# How many panels a tile of 1, 2, ... rows spans: as many as the registers hold sums for, and at most four. Few rows
-# need several panels, both to hide the latency of a multiply-add and because memory serves parallel streams faster.
-TILE_WIDTHS = {"avx2": (4, 2, 1, 1, 1, 1), "neon": (4, 2, 1, 1, 1, 1), "avx512": (4, 4, 4, 4, 4, 4)}
+
+class Registers(NamedTuple):
+    lanes: int  # How many float32 one holds.
+    constraint: str  # How inline assembly asks for one.
+    # How many panels a tile of 1, 2, ... rows spans: two, to hide the latency of a multiply-add, where there are
+    # registers for that many sums.
+    tile_widths: tuple[int, ...]
+
+
+REGISTERS = {
+    "avx2": Registers(8, "x", (2, 2, 1, 1, 1, 1)),
+    "avx512": Registers(16, "v", (2, 2, 2, 2, 2, 2)),
+    "neon": Registers(4, "w", (2, 2, 1, 1, 1, 1)),
+}

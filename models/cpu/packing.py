@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from foredraft.models.cpu.linear import Linear
 from foredraft.models.cpu.machine import LANES
-from foredraft.models.cpu.tile import Format
+from foredraft.models.cpu.tile import LINE, STRANDS, Format
 
 FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
 _OUTPUTS_AT_ONCE = 1024  # Bounds the temporaries.
@@ -34,30 +34,31 @@ def stack(vectors: Sequence[torch.Tensor | None]) -> np.ndarray:
     return np.stack([np.empty(0, np.float32) if v is None else v.detach().float().numpy() for v in vectors])
 
 
-def _pack(weight: torch.Tensor, format: Format) -> np.ndarray:
-    """[outputs, inputs] to uint8 [panels, bytes]."""
-    weight = F.pad(weight, (0, -weight.shape[1] % LANES, 0, -weight.shape[0] % LANES))
-    parts = []
-    if format == Format.INT8:
-        scales = weight.abs().amax(1, keepdim=True).float().clamp_min(1e-30) / 127
-        weight = (weight / scales).round().to(torch.int8)
-        parts.append(scales.view(-1, LANES))
-    if format in (Format.INT8, Format.BFLOAT16):
-        weight = weight.contiguous().view(torch.int16 if format == Format.INT8 else torch.int32)  # Pairs of inputs.
-    parts.append(weight.unflatten(0, (-1, LANES)).transpose(1, 2).flatten(1))
-    return torch.cat([part.contiguous().view(torch.uint8) for part in parts], 1).numpy()
+def _strands(weight: torch.Tensor) -> np.ndarray:
+    """[outputs, inputs], both padded, to uint8 [strands, panels, bytes]."""
+    if weight.dtype in (torch.int8, torch.bfloat16):  # These go by pairs of inputs.
+        weight = weight.contiguous().view(torch.int16 if weight.dtype == torch.int8 else torch.int32)
+    panels = weight.unflatten(0, (-1, LANES)).transpose(1, 2).contiguous().flatten(1).view(torch.uint8)
+    return panels.unflatten(1, (-1, STRANDS, LINE)).permute(2, 0, 1, 3).flatten(2).numpy()
 
 
 def pack_linear(layers: Sequence[Sequence[tuple[torch.Tensor, torch.Tensor | None]]], quantize: bool) -> Linear:
     """Each layer's (weight, bias) pairs share their input and are joined. Unless quantised, no weight is rounded."""
     sample = layers[0][0][0]
-    format = Format.INT8 if quantize else FORMATS[sample.dtype]
-    outputs = sum(len(weight) for weight, _ in layers[0])
-    panels = allocate((len(layers), padded(outputs) // LANES, _pack(sample[:1], format).shape[1]), np.uint8)
-    for packed, parts in zip(panels, layers, strict=True):
+    outputs, inputs = padded(sum(len(weight) for weight, _ in layers[0])), padded(sample.shape[1])
+    strand_bytes = inputs * LANES * (1 if quantize else sample.itemsize) // STRANDS
+    panels = allocate((len(layers), STRANDS, outputs // LANES, strand_bytes), np.uint8)
+    scales = np.zeros((len(layers), outputs if quantize else 0), np.float32)
+    for layer, parts in enumerate(layers):
         weight = parts[0][0] if len(parts) == 1 else torch.cat([weight for weight, _ in parts])
-        for first in range(0, outputs, _OUTPUTS_AT_ONCE):
-            block = _pack(weight[first : first + _OUTPUTS_AT_ONCE], format)
-            packed[first // LANES :][: len(block)] = block
+        for first in range(0, len(weight), _OUTPUTS_AT_ONCE):
+            block = weight[first : first + _OUTPUTS_AT_ONCE]
+            block = F.pad(block, (0, inputs - block.shape[1], 0, -len(block) % LANES))
+            if quantize:
+                steps = block.abs().amax(1).float().clamp_min(1e-30) / 127
+                block = (block / steps[:, None]).round().to(torch.int8)
+                scales[layer, first : first + len(block)] = steps.numpy()
+            panels[layer, :, first // LANES : (first + len(block)) // LANES] = _strands(block)
     biases = [[bias for _, bias in parts if bias is not None] for parts in layers]
-    return Linear(int(format), padded(sample.shape[1]), panels, stack([torch.cat(b) if b else None for b in biases]))
+    format = Format.INT8 if quantize else FORMATS[sample.dtype]
+    return Linear(int(format), inputs, panels, scales, stack([torch.cat(b) if b else None for b in biases]))

@@ -84,6 +84,12 @@ def add(row: np.ndarray, other: np.ndarray) -> None:
 
 
 @kernel
+def scale(row: np.ndarray, factors: np.ndarray, factor: np.float32) -> None:
+    for i in range(factors.size):
+        row[i] *= factors[i] * factor
+
+
+@kernel
 def copy(row: np.ndarray, source: np.ndarray) -> None:
     for i in range(source.size):
         row[i] = source[i]
@@ -97,9 +103,7 @@ def normalize(row: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: np
         mean = total(row[:size]) / f32(size)
         for i in range(size):
             row[i] -= mean
-    scale = f32(1) / np.sqrt(total_square(row[:size]) / f32(size) + epsilon)
-    for i in range(size):
-        row[i] = row[i] * scale * weight[i]
+    scale(row, weight, f32(1) / np.sqrt(total_square(row[:size]) / f32(size) + epsilon))
     add(row, bias)
 
 
@@ -121,10 +125,10 @@ def activate(out: np.ndarray, gate: np.ndarray, up: np.ndarray, linear: np.float
 
 
 @kernel
-def softmax(row: np.ndarray, scale: np.float32) -> None:
+def softmax(row: np.ndarray, sharpness: np.float32) -> None:
     peak = largest(row)
     for i in range(row.size):
-        row[i] = exp((row[i] - peak) * scale)
+        row[i] = exp((row[i] - peak) * sharpness)
     share = f32(1) / total(row)
     for i in range(row.size):
         row[i] *= share
@@ -139,7 +143,7 @@ def soft_cap(row: np.ndarray, cap: np.float32) -> None:
 
 @kernel
 def quantize(out: np.ndarray, row: np.ndarray) -> None:
-    """A row as an INT8 tile takes it. The step is the finest at which neither an input nor a sum can overflow."""
+    """A step, and then the row as int16 multiples of it: the finest at which no input and no sum can overflow."""
     step = max(largest_magnitude(row) / f32(32000), total_magnitude(row) / f32(16_000_000), f32(1e-30))
     out[0] = step
     levels, inverse = out[1:].view(np.int16), f32(1) / step

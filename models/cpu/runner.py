@@ -99,9 +99,9 @@ class CpuRunner:
         widths = {
             "stream": hidden,
             "normed": hidden,
-            "qkv": model.qkv.panels.shape[1] * LANES,
+            "qkv": model.qkv.panels.shape[2] * LANES,
             "attended": attended,
-            "raised": model.mlp.up.panels.shape[1] * LANES,
+            "raised": model.mlp.up.panels.shape[2] * LANES,
             "activated": activated,
             "update": hidden,
             "levels": max(hidden, attended, activated) // 2,

@@ -9,7 +9,7 @@ import pytest
 from llvmlite import binding, ir
 
 from foredraft.models.cpu import rowwise, tile
-from foredraft.models.cpu.machine import TILE_WIDTHS
+from foredraft.models.cpu.machine import REGISTERS
 
 
 def test_exp_is_accurate():
@@ -38,9 +38,11 @@ def test_the_tiles_compile_to_vector_code(instruction_set, triple, cpu, expected
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [tile.I64] * 13), "tiles")
+    function = ir.Function(
+        module, ir.FunctionType(ir.VoidType(), [tile.I64] * (3 + len(tile.Operands._fields))), "tiles"
+    )
     builder = ir.IRBuilder(function.append_basic_block())
-    tile.emit_tiles(builder, TILE_WIDTHS[instruction_set], function.args[:3], tile.Operands(*function.args[3:]))
+    tile.emit_tiles(builder, REGISTERS[instruction_set], function.args[:3], tile.Operands(*function.args[3:]))
     builder.ret_void()
 
     machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu)
