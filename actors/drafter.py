@@ -40,9 +40,9 @@ class Drafter:
         self._runner = load_drafter(name, device, threads) if name else None
         warm_up()
 
-    def start(self, target_name: str, vocab_size: int, pages_of_target: int) -> int:
+    def start(self, target_name: str, vocab_size: int, pages_of_target: int, shares_device: bool) -> int:
         """Returns its context length."""
-        runner, self._vocab_size = self._runner, vocab_size
+        runner, self._vocab_size, self._shares_device = self._runner, vocab_size, shares_device
         self._grammars = Grammars(target_name, vocab_size)
         costs, pages, context_length = None, 0, sys.maxsize
         if runner:
@@ -83,8 +83,8 @@ class Drafter:
             return inf
         rows = sum(len(expansion.segment.tokens) for expansion in step.expansions)
         with self._loop.span("draft" if step.awaited else "run ahead", rows):
-            results = propose(self._runner, step, self._vocab_size)
-        planner.record(step, results, time.monotonic() - now)
+            results = propose(self._runner, step, self._vocab_size, self._shares_device and not step.awaited)
+        planner.record(step, results)
         return now
 
     def _sampler(self, request: Request) -> Sampler | None:

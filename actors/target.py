@@ -115,7 +115,7 @@ class Target:
         if not jobs:
             return scheduler.wake_at
         name = "prefill" if any(job.sequence.prefilling for job in jobs) else "verify"
-        with self._loop.span(name, sum(len(job.segment.tokens) for job in jobs)):
+        with self._loop.span(name, sum(job.rows for job in jobs)):
             verdicts = verify(self._model.runner, jobs)
         self._publish(scheduler.record(jobs, verdicts, time.monotonic() - now))
         return now

@@ -52,8 +52,8 @@ def main() -> None:
     for runner, context in ((target, LONG), (drafter, SHORT)):
         runner.reserve(pages_for(context) + 4)
         runner.forward([Segment(range(16), 0, [0], 0)])
-        for page in range(1, pages_for(context) + 4):  # Untouched memory would be read from one page of zeros.
-            runner.copy_page(0, page)
+        # Untouched memory would all be read from one page of zeros.
+        runner.forward([Segment([7], 15, [page], 0, fork=0) for page in range(1, pages_for(context) + 4)])
     words = allocate((threads, 4, (2 << 30) // threads // 32 + 520), np.int64)
     words[:] = 1
 

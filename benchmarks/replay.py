@@ -28,13 +28,12 @@ class ReplayRunner:
     def reserve(self, pages: int) -> None:
         self._kv = np.zeros((pages, PAGE_SIZE), np.int64)
 
-    def copy_page(self, source: int, destination: int) -> None:
-        self._kv[destination] = self._kv[source]
-
-    def forward(self, segments: Sequence[Segment]) -> np.ndarray:
+    def forward(self, segments: Sequence[Segment], background: bool = False) -> np.ndarray:
         logits = np.full((sum(segment.outputs for segment in segments), VOCAB_SIZE), -1e4, np.float32)
         rows = iter(logits)
         for segment in segments:
+            if segment.fork is not None:
+                self._kv[segment.pages[segment.start // PAGE_SIZE]] = self._kv[segment.fork]
             for position, token in enumerate(segment.tokens, segment.start):
                 self._kv[segment.pages[position // PAGE_SIZE], position % PAGE_SIZE] = token
             text, end = self._kv[list(segment.pages)].ravel(), segment.start + len(segment.tokens)

@@ -81,7 +81,7 @@ class Supervisor:
         return await self.target.set_up("start", *arguments)
 
     async def _start_drafter(self) -> None:
-        arguments = (self._config.target, self.info.vocab_size, self.info.pages)
+        arguments = (self._config.target, self.info.vocab_size, self.info.pages, self._placement.shares_device)
         self._drafter_context = await self.drafter.set_up("start", *arguments)
         self.drafter.up = True
         self._introduce()

@@ -16,9 +16,13 @@ class Segment:
 
     Position p lives in `pages[p // PAGE_SIZE]`. Whatever the pages hold from `start` on is overwritten or ignored,
     so a start below the cached length is the rollback.
+
+    To branch off another sequence in the middle of a page, name that sequence's page as `fork`. The page that holds
+    `start` is first filled from it, with whatever the earlier segments of the same pass have written there.
     """
 
     tokens: Sequence[int]
     start: int
     pages: Sequence[int]
     outputs: int
+    fork: int | None = None

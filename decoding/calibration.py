@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from math import frexp
 
 from foredraft.decoding.evidence import Average
-from foredraft.decoding.lookup import Hint
 from foredraft.decoding.protocol import Guess
 from foredraft.decoding.tree import DraftTree, Node, Path
 
@@ -15,14 +15,12 @@ class Calibration:
 
     def learn(self, tree: DraftTree, token: int) -> None:
         """`token` is about to be committed."""
-        for hint in _hints(tree, ()):
-            self._hint_record(tree, hint).observe(hint.token == token)
-        for child in tree.root.children or ():
-            if child.record:
-                child.record.observe(child.token == token)
+        for node in [*_hints(tree, ()), *(child for child in tree.root.children or () if not tree.table.pending)]:
+            self._records[node.kind].observe(node.token == token)
+            tree.records[node.kind].observe(node.token == token)
 
     def best_hint(self, tree: DraftTree, path: Path) -> Node | None:
-        nodes = [Node(h.token, self._hint_record(tree, h).estimate(h.belief, 8)) for h in _hints(tree, path)]
+        nodes = [self._corrected(tree, node) for node in _hints(tree, path)]
         return max(nodes, key=lambda node: node.confidence, default=None)
 
     def merge(self, tree: DraftTree, path: Path, guesses: Sequence[Guess]) -> list[Node]:
@@ -33,8 +31,10 @@ class Calibration:
         needs_proposals, nodes = tree.request.speculation.needs_proposals, []
         for rank, (token, belief) in enumerate(beliefs.items()):
             support = hint.confidence if hint and hint.token == token else 0.0
-            record = self._records[needs_proposals, rank == 0, int(belief * 10), int(support * 3)]
-            nodes.append(Node(token, record.estimate(max(belief, (belief + support) / 2), 4), record))
+            # Likely guesses are told apart by tenths, and unlikely ones by their order of magnitude.
+            grade = int(belief * 10) or frexp(belief + 1e-3)[1]
+            kind = (needs_proposals, rank == 0, grade, int(support * 3))
+            nodes.append(self._corrected(tree, Node(token, max(belief, (belief + support) / 2), kind)))
         total = max(sum(node.confidence for node in nodes), 1)
         for node in nodes:
             node.confidence /= total
@@ -43,10 +43,15 @@ class Calibration:
             return nodes
         return sorted(nodes, key=lambda node: -node.confidence)
 
-    def _hint_record(self, tree: DraftTree, hint: Hint) -> Average:
-        return self._records[hint.kind, tree.request.sampling.temperature > 0.3]
+    def _corrected(self, tree: DraftTree, node: Node) -> Node:
+        """The belief is corrected by the record of all requests, and that by the request's own."""
+        weight = 8 / max(node.confidence, 0.01) ** 0.5  # Rare events take more evidence.
+        overall = self._records[node.kind].estimate(node.confidence, weight)
+        node.confidence = tree.records[node.kind].estimate(overall, 2 * weight)
+        return node
 
 
-def _hints(tree: DraftTree, path: Path) -> list[Hint]:
-    tokens = [node.token for node in path]
-    return [hint for source in tree.sources if (hint := source.hint(tree.tokens, tokens))]
+def _hints(tree: DraftTree, path: Path) -> list[Node]:
+    tokens, sampled = [node.token for node in path], tree.request.sampling.temperature > 0.3
+    hints = [hint for source in tree.sources if (hint := source.hint(tree.tokens, tokens))]
+    return [Node(hint.token, hint.belief, (hint.kind, sampled)) for hint in hints]

@@ -1,8 +1,7 @@
 """How much to speculate. Every decision weighs expected tokens against seconds, at the current tokens per second."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from itertools import accumulate
-from operator import mul
 from statistics import fmean
 
 from foredraft.decoding.costs import CostTable
@@ -10,18 +9,14 @@ from foredraft.decoding.evidence import Average
 from foredraft.decoding.protocol import Guess, Order, Pace
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Mode
 from foredraft.decoding.sequence import Sequence
+from foredraft.decoding.window import Window
 
 DEFAULT_WINDOW = 4  # For a request that names its mode but not its window.
 ROUND_TRIP = 0.001  # Seconds to the drafter and back. An error here is made up for by the measured exposure.
 HOPEFUL_ACCEPTANCE = 0.9
 PREDICTED_ACCEPTANCE = 0.95
 LEAST_CHANCE, LEAST_CHANCE_SHARED = 0.003, 0.08  # Of a branch: free on a device of its own, but not on a shared one.
-START_GAIN, STOP_GAIN = 1.08, 1.01  # Apart, because each start makes the drafter read the texts so far.
-
-
-def reaches(line: Iterable[Guess]) -> list[float]:
-    """The chance that the first 0, 1, 2, ... proposals are all accepted."""
-    return list(accumulate((guess.confidence for guess in line), mul, initial=1.0))
+START_GAIN, STOP_GAIN = 1.1, 1.03  # Apart, because each start makes the drafter read the texts so far.
 
 
 class Controller:
@@ -36,11 +31,13 @@ class Controller:
         self._rate = 1 / costs(1)  # Tokens per second, all requests together.
         self._overhead = 0.0  # Seconds of waiting for each pass.
         self._batch = 1
+        self._total_acceptance = 0.0
 
     def review(self, sequences: Collection[Sequence]) -> None:
         """Find the window that is best on average for this batch, and whether it beats not drafting."""
         self._batch = batch = len(sequences)
         drafted = [self._acceptance_of(sequence) for sequence in sequences if sequence.mode != Mode.OFF]
+        self._total_acceptance = sum(drafted)
         plain = best = batch / self.costs(batch)
         overhead, tokens, acceptance = 0.0, float(batch), fmean(drafted or [0])
         for window in range(1, MAX_DRAFT_TOKENS + 1):
@@ -67,19 +64,19 @@ class Controller:
         least_chance = LEAST_CHANCE_SHARED if self._shares_device else LEAST_CHANCE
         return Order(tuple(floors), branches=self._branches(), least_chance=least_chance)
 
-    def worth_waiting(self, lines: Mapping[Sequence, list[Guess]], late: Collection[Sequence]) -> bool:
+    def worth_waiting(self, offers: Mapping[Sequence, Window], late: Collection[Sequence]) -> bool:
         """Whether to hold the pass back for the windows of `late`, rather than run what is there now."""
         if self._shares_device:
             return True
-        rows = sum(1 + len(line) for line in lines.values())
+        rows = sum(1 + len(offer.line) for offer in offers.values())
         gain, steps = 0.0, 0
         for sequence in late:
-            line, acceptance = lines[sequence], self._acceptance_of(sequence)
-            reach, length = reaches(line)[-1], len(line)
+            offer, acceptance = offers[sequence], self._acceptance_of(sequence)
+            reach, length = offer.reaches()[-1], len(offer.line)
             while sequence.order and sequence.order.wants_more(length, reach):
                 reach, length, rows = reach * acceptance, length + 1, rows + 1
                 gain += max(reach - self._rate * (self.costs(rows) - self.costs(rows - 1)), 0)
-            steps = max(steps, length - len(line))
+            steps = max(steps, length - len(offer.line))
         return gain > self._rate * self._drafting_seconds(steps, len(late))
 
     def patience(self, sequence: Sequence) -> float:
@@ -87,25 +84,31 @@ class Controller:
         window = len(sequence.order.floors) if sequence.order else 0
         return 0.02 + 2 * self._drafting_seconds(window + 1, self._batch)
 
-    def trim(self, lines: Mapping[Sequence, list[Guess]], other_rows: int) -> dict[Sequence, int]:
-        """How many of each request's proposals to verify: the likeliest of all, for as long as they pay for a row."""
-        counts, offers, rows, tokens = {}, [], other_rows, float(other_rows)
-        for sequence, line in lines.items():
+    def trim(self, offers: Mapping[Sequence, Window], other_rows: int) -> dict[Sequence, Window]:
+        """What to verify: the likeliest guesses of all requests, for as long as they pay for their rows."""
+        windows, rows, tokens = {}, other_rows + len(offers), float(other_rows + len(offers))
+        extras: list[tuple[float, Sequence, int | None, Guess]] = []  # Each adds its chance to the expected tokens.
+        for sequence, offer in offers.items():
             # A rule that wants a proposal everywhere gets no token from the row after its last one.
-            free = min(int(sequence.needs_proposals), len(line))
-            counts[sequence] = free if sequence.mode == Mode.AUTO else len(line)
-            worth = reaches(line)[1 - free : len(line) + 1 - free]  # What each proposal adds to the expected tokens.
-            offers += [(chance, sequence) for chance in worth[counts[sequence] :]]
-            rows += 1 + counts[sequence] - free
-            tokens += 1 + sum(worth[free : counts[sequence]])
-        offers.sort(key=lambda offer: -offer[0])
-        totals = list(accumulate((chance for chance, _ in offers), initial=tokens))
+            lag, reaches = int(sequence.needs_proposals), offer.reaches()
+            given = min(lag, len(offer.line)) if sequence.mode == Mode.AUTO else len(offer.line)
+            windows[sequence] = Window(offer.line[:given])
+            rows += max(given - lag, 0)
+            tokens += sum(reaches[1 : given + 1 - lag])
+            extras += [(reaches[i + 1 - lag], sequence, None, offer.line[i]) for i in range(given, len(offer.line))]
+            if sequence.mode == Mode.AUTO and not lag:
+                extras += [(reaches[i] * guess.confidence, sequence, i, guess) for i, guess in offer.runners_up]
+        extras.sort(key=lambda extra: -extra[0])  # Stable, so nothing comes before the proposals that lead to it.
+        totals = list(accumulate((extra[0] for extra in extras), initial=tokens))
         # A short pass now does not make the wait for the next window any shorter, so time is priced at the usual rate.
         rate = max(self._rate, tokens / (self.costs(rows) + self._overhead))
-        best = max(range(len(totals)), key=lambda extra: totals[extra] - rate * self.costs(rows + extra))
-        for _, sequence in offers[:best]:
-            counts[sequence] += 1
-        return counts
+        best = max(range(len(totals)), key=lambda count: totals[count] - rate * self.costs(rows + count))
+        for _, sequence, beside, guess in extras[:best]:
+            if beside is None:
+                windows[sequence].line.append(guess)
+            else:
+                windows[sequence].runners_up.append((beside, guess))
+        return windows
 
     def observe_pass(self, rows: int | None, seconds: float) -> None:
         """`rows` is None for a pass with a prefill in it, whose rows are cheaper because they need no logits."""
@@ -113,18 +116,18 @@ class Controller:
         if rows:
             self.costs.observe(rows, seconds)
 
-    def observe_wait(self, seconds: float, lines: Collection[list[Guess]]) -> None:
-        expected = self._drafting_seconds(max(map(len, lines)), len(lines))
-        self._exposure.observe(min(seconds / expected, 5), self.passes)
+    def observe_wait(self, seconds: float, offers: Collection[Window]) -> None:
+        expected = self._drafting_seconds(max(len(offer.line) for offer in offers), len(offers))
+        self._exposure.observe(min(seconds / expected, 10), self.passes)
 
     def observe_proposal(self, sequence: Sequence, kept: bool) -> None:
         self._acceptance.observe(kept, self.passes)
         sequence.acceptance.observe(kept, self.passes)
 
     def _acceptance_of(self, sequence: Sequence) -> float:
-        overall = self._acceptance.estimate(HOPEFUL_ACCEPTANCE, 2, self.passes)
+        overall = self._acceptance.estimate(HOPEFUL_ACCEPTANCE, 1, self.passes)
         return sequence.acceptance.estimate(
-            PREDICTED_ACCEPTANCE if sequence.request.prediction else overall, 16, self.passes
+            PREDICTED_ACCEPTANCE if sequence.request.prediction else overall, 8, self.passes
         )
 
     def _drafting_seconds(self, steps: int, rows: int) -> float:
@@ -135,11 +138,12 @@ class Controller:
 
     def _floors(self, sequence: Sequence, most: int) -> list[float]:
         # One more token costs a draft step for sure, and a row of the pass only if the drafter is confident of it.
-        batch, acceptance = self._batch, self._acceptance_of(sequence)
-        step = self._exposed(self.pace.step / batch + self.pace.row) / acceptance
+        acceptance = max(self._acceptance_of(sequence), 0.01)
+        crowd = max(self._total_acceptance / acceptance, 1)  # The rows that all requests add for each of this one's.
+        step = self._exposed(self.pace.step / min(crowd, self._batch) + self.pace.row) / acceptance
         floors = []
         for length in range(most):
-            row = (self.costs(batch * (length + 2)) - self.costs(batch * (length + 1))) / batch
+            row = (self.costs(self._batch + crowd * (length + 1)) - self.costs(self._batch + crowd * length)) / crowd
             if (floor := self._rate * (row + step)) > 1:
                 break
             floors.append(floor)

@@ -17,7 +17,7 @@ class CostTable:
         self._factor = 1.0
         self._keep_rising(0)
 
-    def __call__(self, rows: int) -> float:
+    def __call__(self, rows: float) -> float:
         upper, share = self._locate(rows)
         return self._factor * (self._seconds[upper - 1] * (1 - share) + self._seconds[upper] * share)
 
@@ -32,7 +32,7 @@ class CostTable:
     def rows_within(self, seconds: float, least: int, most: int) -> int:
         return max(least, least - 1 + bisect_left(range(least, most + 1), seconds, key=self))
 
-    def _locate(self, rows: int) -> tuple[int, float]:
+    def _locate(self, rows: float) -> tuple[int, float]:
         """The line to read `rows` from: the index of its upper end, and how far along it, above 1 beyond the table."""
         upper = min(max(bisect_left(self._rows, rows), 1), len(self._rows) - 1)
         return upper, (rows - self._rows[upper - 1]) / (self._rows[upper] - self._rows[upper - 1])

@@ -32,7 +32,6 @@ class Expansion:
 
 @dataclass
 class Step:
-    copies: list[tuple[int, int]] = field(default_factory=list)  # Pages to copy first, from and to.
     expansions: list[Expansion] = field(default_factory=list)
 
     @property
@@ -62,6 +61,7 @@ class Planner:
         self._sent = Stamp(incarnation, 0)
         self._heard = NEVER
         self._news = False
+        self._unanswered = 0  # Syncs since the last report.
         self._starved: set[DraftTree] = set()  # Their main line found no room in the last step.
         self._calibration = Calibration()
 
@@ -70,6 +70,7 @@ class Planner:
             return
         same_target = sync.stamp.incarnation == self._heard.incarnation
         self._heard, self._news = sync.stamp, True
+        self._unanswered += 1
         for key in [key for key in self.trees if not same_target or key not in sync.updates]:
             self.trees.pop(key).release()
         for key, update in sync.updates.items():
@@ -106,10 +107,8 @@ class Planner:
         self._starved = starved
         return step if step.expansions else None
 
-    def record(self, step: Step, results: list[list[Guess]], seconds: float) -> None:
+    def record(self, step: Step, results: list[list[Guess]]) -> None:
         """A result is the proposal and its runners-up, each with the model's own belief as its confidence."""
-        if self._costs and all(expansion.segment.outputs for expansion in step.expansions):
-            self._costs.observe(sum(len(expansion.segment.tokens) for expansion in step.expansions), seconds)
         for expansion, guesses in zip(step.expansions, results, strict=True):
             tree, path, segment = expansion.tree, expansion.path, expansion.segment
             if not path:
@@ -122,12 +121,14 @@ class Planner:
         """The message to send between the `last` step and the `coming` one.
 
         While every window is still growing and the target waits for all of them, a message would only cost time.
+        A second `Sync` shows that it is not waiting after all.
         """
         growing = {e.tree for e in coming.expansions if e.tree.order.verifying is None} if coming else set()
         quiet = growing and all(e.tree in growing and e.segment.outputs for e in (last.expansions if last else ()))
-        if quiet or not self._news:
+        if (quiet and self._unanswered < 2) or not self._news:
             return None
-        self._news, self._sent = False, self._sent._replace(number=self._sent.number + 1)
+        self._news, self._unanswered = False, 0
+        self._sent = self._sent._replace(number=self._sent.number + 1)
         drafts = {key: self._draft(tree) for key, tree in self.trees.items()}
         return Drafts(self._sent, self._heard, drafts, self._pace())
 
@@ -171,9 +172,7 @@ class Planner:
             # Branches leave a page for each request's main line.
             if chance < 1 and self.pool.available <= len(self.trees):
                 break
-            if len(tree.tokens) + len(path) > self._context_length or not (placed := tree.place(path)):
+            if len(tree.tokens) + len(path) > self._context_length or not (segment := tree.place(path)):
                 return chance < 1
-            segment, copy = placed
             step.expansions.append(Expansion(tree, path, segment))
-            step.copies += [copy] if copy else []
         return True

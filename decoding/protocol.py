@@ -27,6 +27,7 @@ class Stamp(NamedTuple):
 
 
 NEVER = Stamp(-1, 0)
+Verifying = dict[int, "Verifying"]  # A tree of tokens.
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Order:
     floors: tuple[float, ...] = ()
     # None: the target wants a window now. Otherwise it is busy with a pass over these drafts, and the drafter
     # prepares a window for each likely verdict.
-    verifying: tuple[int, ...] | None = None
+    verifying: Verifying | None = None
     branches: int = 0  # How many of those windows may grow in one step; 0 forbids running ahead.
     least_chance: float = 1.0  # No branch less likely than this is grown, which also bounds the tree.
 
@@ -67,7 +68,7 @@ class Odds(NamedTuple):
 
 
 class Guess(NamedTuple):
-    """A node of a draft tree. Among siblings the first is the proposal; the others are ready-made continuations."""
+    """A node of a draft tree. Among siblings the first is the proposal; the others are runners-up."""
 
     token: int
     confidence: float  # The chance that it comes next, given that its parent did.
@@ -82,22 +83,18 @@ class Draft:
     backlog: int = 0  # How much of that it has yet to read.
     stuck: bool = False  # The main line cannot grow.
 
-    def main_line(self, text: Sequence[int]) -> list[Guess]:
-        """The successive proposals that follow `text`."""
+    def after(self, text: Sequence[int]) -> tuple[Guess, ...]:
+        """What is left of the tree below `text`."""
         guesses = self.guesses
         for position in range(self.anchor, len(text)):
             if not guesses:
                 break
             guesses = next((guess.children for guess in guesses if guess.token == text[position]), ())
-        line = []
-        while guesses:
-            line.append(guesses[0])
-            guesses = guesses[0].children
-        return line
+        return guesses
 
 
 class Pace(NamedTuple):
-    """A drafter step takes `step + row * rows` seconds."""
+    """A drafter step takes `step + row * rows` seconds, as timed at load. The target measures what it really waits."""
 
     step: float
     row: float

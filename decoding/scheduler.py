@@ -4,20 +4,21 @@ A step is `plan`, `sync`, run the model, `record`. Modes differ only in the `Ord
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from math import inf
 from typing import Any
 
 from foredraft.decoding.admission import Admission
-from foredraft.decoding.batch import Segment
-from foredraft.decoding.controller import Controller, reaches
+from foredraft.decoding.controller import Controller
+from foredraft.decoding.job import Job, Verdict, prefill_job, verify_job
 from foredraft.decoding.liaison import Liaison
 from foredraft.decoding.output import Delta, Token
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import Drafts, Guess, Order, Sync
+from foredraft.decoding.protocol import Drafts, Order, Sync
 from foredraft.decoding.request import Mode, Request
 from foredraft.decoding.sequence import Sequence
+from foredraft.decoding.window import Window
 
 # How long a request that asked for drafts waits for them before the target goes on alone.
 DEADLINE_SECONDS = 1.0
@@ -25,18 +26,6 @@ PROPOSAL_DEADLINE_SECONDS = 5.0  # Longer, where going on alone changes the text
 # How long a pass with prefill may take: with streams waiting for it, and without.
 CHUNK_SECONDS_BUSY, CHUNK_SECONDS_IDLE = 0.4, 1.5
 CHUNK_ROWS = (16, 512)
-
-
-@dataclass(frozen=True)
-class Job:
-    """One request's part of a pass. Output i is judged against proposal i, if there is one."""
-
-    sequence: Sequence
-    segment: Segment
-    proposals: tuple[Guess, ...] = ()
-
-
-Verdict = list[Token] | str  # The tokens up to the first that is not the next one fed, or why the request failed.
 
 
 class Scheduler:
@@ -47,7 +36,8 @@ class Scheduler:
         self.liaison = Liaison(incarnation)
         self._keys = count()
         self._retry_at = inf
-        self._idle_since: float | None = None  # Since when the target has been waiting for drafts.
+        self._awaited: set[Sequence] = set()  # Whose drafts the target is idle for, and since when.
+        self._idle_since = 0.0
 
     @property
     def wake_at(self) -> float:
@@ -73,43 +63,50 @@ class Scheduler:
         running = self.admission.running.values()
         for sequence in running:
             sequence.count_cached(sequence.table.reuse())  # A twin may have computed the same text meanwhile.
-        lines = {sequence: self._line(sequence) for sequence in running if not sequence.prefilling}
-        jobs = self._prefill_jobs([sequence for sequence in running if sequence.prefilling], busy=bool(lines))
+        offers = {
+            sequence: sequence.offer(len((sequence.order or Order()).floors))
+            for sequence in running
+            if not sequence.prefilling
+        }
+        jobs = self._prefill_jobs([sequence for sequence in running if sequence.prefilling], busy=bool(offers))
 
-        deadlines = {sequence: self._deadline(sequence, line) for sequence, line in lines.items()}
+        deadlines = {sequence: self._deadline(sequence, offer) for sequence, offer in offers.items()}
         late = {sequence: deadline for sequence, deadline in deadlines.items() if now < deadline}
-        ready = {s: line for s, line in lines.items() if s not in late or not _sits_out(s, line)}
-        if not jobs and (until := self._hold_until(lines, late, ready, now)) > now:
+        ready = {s: offer for s, offer in offers.items() if s not in late or not _sits_out(s, offer)}
+        if not jobs and (until := self._hold_until(offers, late, ready, now)) > now:
             self._retry_at = until
-            self._idle_since = (now if self._idle_since is None else self._idle_since) if lines else None
+            self._idle_since = self._idle_since if self._awaited else now
+            self._awaited = set(late)
             return []
 
-        if not jobs and (drafted := [line for s, line in ready.items() if s.order and s.order.floors]):
-            self.controller.observe_wait(0 if self._idle_since is None else now - self._idle_since, drafted)
-        self._idle_since = None
-        counts = self.controller.trim(ready, other_rows=sum(len(job.segment.tokens) for job in jobs))
-        return [*(self._verify_job(sequence, line[: counts[sequence]]) for sequence, line in ready.items()), *jobs]
+        drafted = [offer for sequence, offer in ready.items() if offer.line or sequence in self._awaited]
+        if drafted and not jobs:
+            self.controller.observe_wait(now - self._idle_since if self._awaited else 0, drafted)
+        self._awaited = set()
+        windows = self.controller.trim(ready, other_rows=sum(job.rows for job in jobs))
+        return [*(verify_job(sequence, window, self.pool) for sequence, window in windows.items()), *jobs]
 
     def sync(self, jobs: list[Job], now: float) -> Sync | None:
         """What to tell the drafter, given the pass that is about to run."""
-        windows = {job.sequence: tuple(job.segment.tokens[job.sequence.table.pending :]) for job in jobs}
+        windows = {job.sequence: job.window.as_tree(max(job.segment.outputs - 1, 0)) for job in jobs}
         orders = {}
         for sequence in self.admission.running.values():
             if not (order := sequence.order) or not order.floors:
                 continue
             if sequence.prefilling and not sequence.needs_proposals:  # Its next token will be the target's alone.
-                order = replace(order, verifying=())
+                order = replace(order, verifying={})
             elif order.branches and sequence in windows and not sequence.prefilling:
                 order = replace(order, verifying=windows[sequence])
             orders[sequence] = order
         return self.liaison.sync(orders, now)
 
     def record(self, jobs: list[Job], verdicts: list[Verdict], seconds: float) -> list[Delta]:
-        rows = None if any(job.sequence.prefilling for job in jobs) else sum(job.segment.outputs for job in jobs)
+        rows = None if any(job.sequence.prefilling for job in jobs) else sum(job.rows for job in jobs)
         self.controller.observe_pass(rows, seconds)
         deltas = []
         for job, verdict in zip(jobs, verdicts, strict=True):
             sequence = job.sequence
+            job.settle([] if isinstance(verdict, str) else verdict, self.pool)
             if isinstance(verdict, str):
                 deltas.append(Delta(sequence.request.id, (), sequence.stats, error=verdict))
             elif verdict:
@@ -124,15 +121,17 @@ class Scheduler:
     def _commit(self, job: Job, tokens: list[Token]) -> Delta:
         sequence, stats = job.sequence, job.sequence.stats
         # All that was offered counts as evidence, not only what was verified, or trimming would flatter the drafter.
-        for guess, token in zip(sequence.proposals(), tokens, strict=False):
+        for guess, token in zip(sequence.offer(len(tokens)).line, tokens, strict=False):
             self.controller.observe_proposal(sequence, guess.token == token.id)
+            if guess.token != token.id:
+                break
         sequence.tokens += [token.id for token in tokens]
         sequence.table.advance(len(sequence.tokens) - 1)
         sequence.table.shrink(len(sequence.tokens))
         sequence.order = None
         stats.target_passes += 1
-        stats.drafted_tokens += len(job.proposals)
-        stats.ready_windows += bool(job.proposals) and sequence.found_ready
+        stats.drafted_tokens += len(job.window.line) + len(job.forks)
+        stats.ready_windows += bool(job.window.line) and sequence.found_ready
         return Delta(sequence.request.id, tuple(tokens), replace(stats), sequence.finish)
 
     def _write_orders(self, now: float) -> None:
@@ -146,17 +145,14 @@ class Scheduler:
             )
             sequence.order = self.controller.order(sequence, max(room, 0))
             sequence.waiting_since = now
-            sequence.found_ready = bool(sequence.order.branches and sequence.proposals())
+            sequence.found_ready = bool(sequence.order.branches and sequence.offer(1).line)
 
-    def _line(self, sequence: Sequence) -> list[Guess]:
-        return sequence.proposals()[: len((sequence.order or Order()).floors)]
-
-    def _deadline(self, sequence: Sequence, line: list[Guess]) -> float:
+    def _deadline(self, sequence: Sequence, offer: Window) -> float:
         """Until when the rest of this request's window is expected; in the past if no more is to come."""
         order, draft = sequence.order or Order(), sequence.draft
-        if not self.liaison.context_length or not order.wants_more(len(line), reaches(line)[-1]):
+        if not self.liaison.context_length or not order.wants_more(len(offer.line), offer.reaches()[-1]):
             return -inf
-        if line and line[-1].token in sequence.request.end_tokens:
+        if offer.line and offer.line[-1].token in sequence.request.end_tokens:
             return -inf
         if draft and draft.stuck and draft.anchor == len(sequence.tokens):
             return -inf
@@ -169,28 +165,18 @@ class Scheduler:
 
     def _hold_until(
         self,
-        lines: dict[Sequence, list[Guess]],
+        offers: dict[Sequence, Window],
         late: dict[Sequence, float],
-        ready: dict[Sequence, list[Guess]],
+        ready: dict[Sequence, Window],
         now: float,
     ) -> float:
         """Until when to run nothing at all."""
-        if all(sequence in late and sequence.mode != Mode.AUTO and not line for sequence, line in ready.items()):
+        if all(sequence in late and sequence.mode != Mode.AUTO and not offer.line for sequence, offer in ready.items()):
             return min(late.values(), default=inf)  # There is only work that was asked to be done with drafts.
         # Everybody pays for this wait, so it is short whatever a request's own deadline.
         ends = {s: min(deadline, s.waiting_since + self.controller.patience(s)) for s, deadline in late.items()}
         soon = {sequence: end for sequence, end in ends.items() if now < end}
-        return min(soon.values()) if soon and self.controller.worth_waiting(lines, soon) else now
-
-    def _verify_job(self, sequence: Sequence, proposals: list[Guess]) -> Job:
-        length = len(sequence.tokens)
-        while not sequence.table.reserve(length + len(proposals)) and len(proposals) > sequence.needs_proposals:
-            proposals.pop()  # A window is not worth a preemption.
-        window = [guess.token for guess in proposals]
-        if window and (sequence.needs_proposals or window[-1] in sequence.request.end_tokens):
-            window.pop()  # Nothing would be taken from the row after it.
-        segment = Segment([sequence.tokens[-1], *window], length - 1, sequence.table.pages, len(window) + 1)
-        return Job(sequence, segment, tuple(proposals))
+        return min(soon.values()) if soon and self.controller.worth_waiting(offers, soon) else now
 
     def _prefill_jobs(self, sequences: list[Sequence], busy: bool) -> list[Job]:
         """The shortest prompts go first. Every other pass the oldest does, so that a huge one gets its turn too."""
@@ -200,17 +186,12 @@ class Scheduler:
         oldest = sequences[0] if self.controller.passes % 2 else None
         jobs = []
         for sequence in sorted(sequences, key=lambda sequence: (sequence is not oldest, sequence.table.pending)):
-            if not budget:
-                break
-            table = sequence.table
-            # Under a rule that wants a proposal, the last token waits for one like any other.
-            rows = min(budget, table.pending - sequence.needs_proposals)
-            chunk = sequence.tokens[table.computed : table.computed + rows]
-            jobs.append(Job(sequence, Segment(chunk, table.computed, table.pages, int(rows == table.pending))))
-            budget -= rows
+            if budget:
+                jobs.append(prefill_job(sequence, budget))
+                budget -= jobs[-1].rows
         return jobs
 
 
-def _sits_out(sequence: Sequence, line: list[Guess]) -> bool:
+def _sits_out(sequence: Sequence, offer: Window) -> bool:
     """Whether a request whose window is still being drafted skips a pass, rather than joining it with what it has."""
-    return sequence.mode == Mode.SERIAL or (sequence.needs_proposals and not line)
+    return sequence.mode == Mode.SERIAL or (sequence.needs_proposals and not offer.line)

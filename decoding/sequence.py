@@ -6,8 +6,9 @@ from typing import Any
 from foredraft.decoding.evidence import Average
 from foredraft.decoding.output import Finish, Stats
 from foredraft.decoding.pages import PagePool, PageTable
-from foredraft.decoding.protocol import Draft, Guess, Order
+from foredraft.decoding.protocol import Draft, Order
 from foredraft.decoding.request import Mode, Request
+from foredraft.decoding.window import Window
 
 
 class Sequence:
@@ -51,8 +52,12 @@ class Sequence:
         if len(self.tokens) == len(self.request.prompt):
             self.stats.cached_tokens = min(self.stats.cached_tokens + tokens, self.table.computed)
 
-    def proposals(self) -> list[Guess]:
-        """What the drafter has offered for the next positions, as far as the text can go."""
-        line = self.draft.main_line(self.tokens)[: self.remaining] if self.draft else []
-        ends = [i for i, guess in enumerate(line) if guess.token in self.request.end_tokens]
-        return line[: ends[0] + 1] if ends else line
+    def offer(self, most: int) -> Window:
+        """What the drafter has for the next `most` positions, as far as the text can go."""
+        window, ends = Window(), self.request.end_tokens
+        guesses = self.draft.after(self.tokens) if self.draft else ()
+        while guesses and len(window.line) < min(most, self.remaining):
+            window.runners_up += [(len(window.line), guess) for guess in guesses[1:] if guess.token not in ends]
+            window.line.append(guesses[0])
+            guesses = () if guesses[0].token in ends else guesses[0].children
+        return window

@@ -7,7 +7,8 @@ page, and when the target commits a node's token, the text simply takes over the
 A node can also get its child from a hint, without the model. It then has no page, and so neither can any below it.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from heapq import nlargest
 from operator import itemgetter
@@ -17,15 +18,17 @@ from foredraft.decoding.batch import PAGE_SIZE, Segment
 from foredraft.decoding.evidence import Average
 from foredraft.decoding.lookup import sources_for
 from foredraft.decoding.pages import PagePool, PageTable
-from foredraft.decoding.protocol import Guess, Odds, Order
+from foredraft.decoding.protocol import Guess, Odds, Order, Verifying
 from foredraft.decoding.request import Request
+
+UNLIKELY = 0.05
 
 
 @dataclass(eq=False)
 class Node:
     token: int
     confidence: float = 1.0
-    record: Average | None = None  # The track record that `confidence` was read from.
+    kind: Hashable = None  # Guesses of one kind share a track record.
     odds: Odds | None = None
     children: list["Node"] | None = None  # None until it is expanded. The first is the proposal.
     page: int | None = None  # A reference that it holds, if the model expanded it. The root's has gone to the text.
@@ -34,8 +37,8 @@ class Node:
         return next((child for child in self.children or () if child.token == token), None)
 
     def guesses(self) -> tuple[Guess, ...]:
-        """The children, without the runners-up that have nothing below them."""
-        useful = [child for rank, child in enumerate(self.children or ()) if not rank or child.children]
+        """The children, without the runners-up that are neither likely nor have anything below them."""
+        useful = [c for rank, c in enumerate(self.children or ()) if not rank or c.children or c.confidence > UNLIKELY]
         return tuple(Guess(child.token, child.confidence, child.guesses(), child.odds) for child in useful)
 
 
@@ -50,6 +53,7 @@ class DraftTree:
         self.table = PageTable(pool, self.tokens, request.cache_salt)
         self.root = Node(self.tokens[-1])  # The last committed token.
         self.sources = sources_for(request)
+        self.records: defaultdict[Hashable, Average] = defaultdict(Average)  # How its guesses have fared, by kind.
         self.order = Order()
         self._pool = pool
 
@@ -78,11 +82,11 @@ class DraftTree:
     def frontier(self) -> list[tuple[float, Path]]:
         """The nodes that the order wants expanded, each with the chance that the text will pass through it.
 
-        The main line comes first and counts as certain; the branches follow, likeliest first.
+        The likeliest come first. What the target is waiting for counts as certain.
         """
         if self.order.verifying is None:
-            return [(1.0, path) for _, path in self._window_tip((), 1.0)]
-        return nlargest(self.order.branches, self._verdict_tips(self.order.verifying), key=itemgetter(0))
+            return [(1.0, tip[1])] if (tip := self._window_tip((), 1.0)) else []
+        return nlargest(self.order.branches, self._verdict_tips(self.order.verifying, (), 1.0), key=itemgetter(0))
 
     def main_tip(self) -> Node:
         node = self.root
@@ -90,8 +94,8 @@ class DraftTree:
             node = node.children[0]
         return node
 
-    def place(self, path: Path) -> tuple[Segment, tuple[int, int] | None] | None:
-        """Find a page for the last node of `path`. Returns its segment and the page copy to make first, if any."""
+    def place(self, path: Path) -> Segment | None:
+        """Find a page for the last node of `path`. Returns its segment, or None if the pool is empty."""
         *ancestors, node = path
         position = len(self.tokens) + len(ancestors)
         pages = self.table.pages.copy()
@@ -100,45 +104,40 @@ class DraftTree:
             pages[at // PAGE_SIZE :] = [ancestor.page]
         siblings = (ancestors[-1] if ancestors else self.root).children or ()
         if position % PAGE_SIZE and all(sibling.page is None for sibling in siblings):
-            node.page, copy = self._pool.hold(pages[-1]), None
+            node.page, fork = self._pool.hold(pages[-1]), None
         elif self._pool.available:
             node.page = self._pool.take()
-            copy = (pages[-1], node.page) if position % PAGE_SIZE else None
+            fork = pages[-1] if position % PAGE_SIZE else None
         else:
             return None
         pages[position // PAGE_SIZE :] = [node.page]
-        return Segment([node.token], position, pages, 1), copy
+        return Segment([node.token], position, pages, 1, fork)
 
-    def _verdict_tips(self, window: tuple[int, ...]) -> Iterator[tuple[float, Path]]:
-        """A verdict is a part of `window` and then one more token. Each likely one needs a window of its own."""
-        path: Path = ()
-        node, chance = self.root, 1.0
-        for token in (*window, None):
-            if node.children is None:
-                yield 1.0, path
-                return
-            for child in node.children:
-                main = token is None and child is node.children[0]
-                if child.token != token and (main or chance * child.confidence >= self.order.least_chance):
-                    for reach, tip in self._window_tip((*path, child), chance * child.confidence):
-                        if main or reach >= self.order.least_chance:
-                            yield 1.0 if main else reach, tip
-            if token is None or (following := node.child(token)) is None:
-                return
-            node, path, chance = following, (*path, following), chance * following.confidence
+    def _verdict_tips(self, verifying: Verifying, path: Path, chance: float) -> Iterator[tuple[float, Path]]:
+        """A verdict is a path through the drafts under verification, and then one more token. Each needs a window."""
+        node = path[-1] if path else self.root
+        if node.children is None:
+            yield chance, path
+        for child in node.children or ():
+            if (reached := chance * child.confidence) < self.order.least_chance:
+                continue
+            if child.token in verifying:
+                yield from self._verdict_tips(verifying[child.token], (*path, child), reached)
+            elif (tip := self._window_tip((*path, child), reached)) and tip[0] >= self.order.least_chance:
+                yield tip
 
-    def _window_tip(self, path: Path, chance: float) -> Iterator[tuple[float, Path]]:
+    def _window_tip(self, path: Path, chance: float) -> tuple[float, Path] | None:
         """Follow the proposals below the end of `path` to where that window must grow, if it must."""
         node, length, reach = path[-1] if path else self.root, 0, 1.0
-        while self.order.wants_more(length, reach) and len(self.tokens) + len(path) < self.request.max_length:
+        room = self.request.max_length - len(self.tokens) - len(path)
+        while length < room and self.order.wants_more(length, reach):
             if path and node.token in self.request.end_tokens:
-                return
+                break
             if not node.children:
-                if node.children is None:
-                    yield chance * reach, path
-                return
+                return (chance * reach, path) if node.children is None else None
             node = node.children[0]
             path, length, reach = (*path, node), length + 1, reach * node.confidence
+        return None
 
     def _drop(self, node: Node) -> None:
         if node.page is not None:

@@ -1,10 +1,11 @@
 """From a model's name to a runner that is ready to serve."""
 
+import ctypes
 import gc
 import hashlib
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,3 +105,5 @@ def _loading(name: str, threads: int) -> Iterator[None]:
     except Exception as error:  # Whatever transformers, safetensors or torch make of a damaged file or a full device.
         raise StartupError(f"cannot load {name}: {first_line(error)}") from error
     gc.collect()  # The checkpoint stays mapped until the last tensor of it is gone.
+    with suppress(AttributeError, OSError, TypeError):  # Only glibc has it, and only glibc needs it.
+        ctypes.CDLL(None).malloc_trim(0)

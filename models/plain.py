@@ -22,6 +22,8 @@ class _Span:
     rows: slice
     start: int
     slots: torch.Tensor  # Where each position up to the segment's end lives in the cache.
+    fork: int | None
+    first_page: int
 
 
 def _paged_attention(
@@ -41,6 +43,9 @@ def _paged_attention(
     keys, values = paged_kv[module.layer_idx]
     results = []
     for span in spans:
+        if span.fork is not None:
+            pages = paged_kv[module.layer_idx].unflatten(2, (-1, PAGE_SIZE))
+            pages[:, :, span.first_page] = pages[:, :, span.fork]
         keys.index_copy_(1, span.slots[span.start :], key[0, :, span.rows])
         values.index_copy_(1, span.slots[span.start :], value[0, :, span.rows])
         positions = torch.arange(len(span.slots), device=query.device)
@@ -71,19 +76,16 @@ class PlainRunner:
         size = (self.shape.layers, 2, self.shape.kv_heads, pages * PAGE_SIZE, self.shape.head_size)
         self._kv = torch.empty(size, dtype=self._model.dtype, device=self._device)
 
-    def copy_page(self, source: int, destination: int) -> None:
-        pages = self._kv.unflatten(3, (-1, PAGE_SIZE))
-        pages[:, :, :, destination] = pages[:, :, :, source]
-
     @torch.no_grad()
-    def forward(self, segments: Sequence[Segment]) -> np.ndarray:
+    def forward(self, segments: Sequence[Segment], background: bool = False) -> np.ndarray:
         tokens, positions, wanted = (torch.from_numpy(array).to(self._device) for array in flatten(segments))
         spans, row = [], 0
         for segment in segments:
             count = len(segment.tokens)
             slots = (np.array(segment.pages)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()
             used = torch.from_numpy(slots[: segment.start + count]).to(self._device)
-            spans.append(_Span(slice(row, row + count), segment.start, used))
+            first_page = segment.pages[segment.start // PAGE_SIZE]
+            spans.append(_Span(slice(row, row + count), segment.start, used, segment.fork, first_page))
             row += count
         output = self._model(
             input_ids=tokens[None],

@@ -15,16 +15,14 @@ CHILDREN = 8  # The target's token is among the drafter's first eight about 19 t
 ODDS_TOKENS = 64
 
 
-def propose(runner: Runner, step: Step, vocab_size: int) -> list[list[Guess]]:
+def propose(runner: Runner, step: Step, vocab_size: int, background: bool = False) -> list[list[Guess]]:
     """`vocab_size` is the target's. The two may pad one tokenizer to different widths."""
-    for source, destination in step.copies:
-        runner.copy_page(source, destination)
     known = runner.shape.vocab_size
     segments = [expansion.segment for expansion in step.expansions]
     if known < vocab_size:
         segments = [replace(s, tokens=[token if token < known else 0 for token in s.tokens]) for s in segments]
     results = []
-    for expansion, rows in zip(step.expansions, split_outputs(runner, segments), strict=True):
+    for expansion, rows in zip(step.expansions, split_outputs(runner, segments, background), strict=True):
         if known < vocab_size:
             rows = np.pad(rows, ((0, 0), (0, vocab_size - known)), constant_values=-inf)
         results.append(_guess(expansion, rows[0, :vocab_size]) if len(rows) else [])

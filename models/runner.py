@@ -18,10 +18,11 @@ class Runner(Protocol):
     def reserve(self, pages: int) -> None:
         """Replace the KV cache by an empty one."""
 
-    def copy_page(self, source: int, destination: int) -> None: ...
+    def forward(self, segments: Sequence[Segment], background: bool = False) -> np.ndarray:
+        """float32 [the outputs of all segments, in order; vocabulary].
 
-    def forward(self, segments: Sequence[Segment]) -> np.ndarray:
-        """float32 [the outputs of all segments, in order; vocabulary]."""
+        A `background` pass shares its cores with a more urgent one, and should take as few as it can.
+        """
 
 
 def flatten(segments: Sequence[Segment]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -36,8 +37,8 @@ def flatten(segments: Sequence[Segment]) -> tuple[np.ndarray, np.ndarray, np.nda
     return np.array(tokens, np.int64), np.array(positions, np.int64), np.array(wanted, np.int64)
 
 
-def split_outputs(runner: Runner, segments: Sequence[Segment]) -> list[np.ndarray]:
+def split_outputs(runner: Runner, segments: Sequence[Segment], background: bool = False) -> list[np.ndarray]:
     """Run a pass, and return each segment's logits."""
-    logits = runner.forward(segments)
+    logits = runner.forward(segments, background)
     ends = accumulate(segment.outputs for segment in segments)
     return [logits[end - segment.outputs : end] for segment, end in zip(segments, ends, strict=True)]

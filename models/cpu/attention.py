@@ -19,7 +19,7 @@ from foredraft.models.jit import kernel
 
 assert PAGE_SIZE == LANES
 KEYS, VALUES = 0, 1
-ROW, ROWS, FIRST_PAGE = 0, 1, 2  # Columns of `Rows.runs`.
+ROW, ROWS, FIRST_PAGE, FORK = 0, 1, 2, 3  # Columns of `Rows.runs`.
 QUERIES_PER_TASK = 24
 
 
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
     """Where the rows of a pass belong."""
 
     positions: np.ndarray  # int64 [rows]
-    runs: np.ndarray  # int64 [runs, 3]: a few consecutive rows of one segment, and where its pages start in `pages`
+    runs: np.ndarray  # int64 [runs, 4]: a few consecutive rows of one segment, its place in `pages`, its fork or -1
     pages: np.ndarray  # int64: the page tables of all segments, end to end
 
 
@@ -62,16 +62,16 @@ def _position_head(a: Attention, layer: int, head: np.ndarray, norm: np.ndarray,
 
 @kernel
 def _store(a: Attention, layer: int, rows: Rows, run: np.ndarray, head: int, qkv: np.ndarray, kv: np.ndarray) -> None:
-    size = a.head_size
+    size, table, plane = a.head_size, rows.pages[run[FIRST_PAGE] :], layer * a.kv_heads + head
+    if run[FORK] >= 0:
+        for half in (KEYS, VALUES):
+            rowwise.copy(kv[table[rows.positions[run[ROW]] // PAGE_SIZE], plane, half], kv[run[FORK], plane, half])
     for row in range(run[ROW], run[ROW] + run[ROWS]):
         position = rows.positions[row]
         key = qkv[row, (a.heads + head) * size :][:size]
         value = qkv[row, (a.heads + a.kv_heads + head) * size :][:size]
         _position_head(a, layer, key, a.key_norm[layer], position)
-        page, slot = (
-            kv[rows.pages[run[FIRST_PAGE] + position // PAGE_SIZE], layer * a.kv_heads + head],
-            position % LANES,
-        )
+        page, slot = kv[table[position // PAGE_SIZE], plane], position % PAGE_SIZE
         for i in range(size):
             page[KEYS, i * PAGE_SIZE + slot] = key[i]
             page[VALUES, (i // LANES * PAGE_SIZE + slot) * LANES + i % LANES] = value[i]

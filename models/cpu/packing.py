@@ -62,3 +62,13 @@ def pack_linear(layers: Sequence[Sequence[tuple[torch.Tensor, torch.Tensor | Non
     biases = [[bias for _, bias in parts if bias is not None] for parts in layers]
     format = Format.INT8 if quantize else FORMATS[sample.dtype]
     return Linear(int(format), inputs, panels, scales, stack([torch.cat(b) if b else None for b in biases]))
+
+
+def unpack_rows(linear: Linear, outputs: np.ndarray) -> np.ndarray:
+    """The weights of these outputs of a single unquantised layer: float32 [outputs, inputs]."""
+    words = linear.panels[0].view(np.uint16 if linear.format == Format.FLOAT16 else np.uint32)
+    words = words.reshape(STRANDS, words.shape[1], -1, LINE // words.itemsize // LANES, LANES)
+    rows = words[:, outputs // LANES, :, :, outputs % LANES].swapaxes(1, 2).copy().reshape(len(outputs), -1)
+    if linear.format == Format.BFLOAT16:  # Each word is a pair, and each half of it the top of a float32.
+        return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return rows.view(np.float16 if linear.format == Format.FLOAT16 else np.float32).astype(np.float32)

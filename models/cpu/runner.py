@@ -11,7 +11,7 @@ from foredraft.decoding.batch import PAGE_SIZE, Segment, pages_for
 from foredraft.models.cpu import decoder
 from foredraft.models.cpu.attention import QUERIES_PER_TASK, Rows, Workspace
 from foredraft.models.cpu.machine import INSTRUCTION_SET, LANES
-from foredraft.models.cpu.packing import allocate, padded
+from foredraft.models.cpu.packing import allocate, padded, unpack_rows
 from foredraft.models.cpu.team import Team
 from foredraft.models.cpu.translate import ACTIVATIONS, activation_name, translate
 from foredraft.models.families import FAMILIES, Shape, find
@@ -37,7 +37,10 @@ class CpuRunner:
         self._team = Team(threads)
 
         embedding = model.get_input_embeddings()
-        self._embedding = embedding.weight.detach().clone()
+        self._hidden_size = embedding.weight.shape[1]
+        # A head that shares its weights with the embedding already holds every one of them.
+        tied = not quantize and embedding.weight.data_ptr() == model.lm_head.weight.data_ptr()
+        self._embedding = None if tied else embedding.weight.detach().clone()
         self._embedding_scale = np.float32(getattr(embedding, "scalar_embed_scale", 1))
         learned = find(model, FAMILIES[model.config.model_type].position_embedding)
         self._position_embedding = None if learned is None else learned.weight.detach().float().numpy().copy()
@@ -55,27 +58,29 @@ class CpuRunner:
     def reserve(self, pages: int) -> None:
         self._kv = allocate((pages, *self._page_shape), np.float32)
 
-    def copy_page(self, source: int, destination: int) -> None:
-        self._kv[destination] = self._kv[source]
-
-    def forward(self, segments: Sequence[Segment]) -> np.ndarray:
+    def forward(self, segments: Sequence[Segment], background: bool = False) -> np.ndarray:
         tokens, positions, wanted = flatten(segments)
         rows = self._locate(segments, positions)
         if len(tokens) > len(self._activations.stream):
             self._activations = self._make_activations(len(tokens))
         activations = decoder.Activations(*(array[: len(tokens)] for array in self._activations))
-        activations.stream[:, : self._embedding.shape[1]] = self._embed(tokens, positions)
+        activations.stream[:, : self._hidden_size] = self._embed(tokens, positions)
         logits = np.empty((len(wanted), padded(self.shape.vocab_size)), np.float32)
-        self._team.run(decoder.forward, self._decoder, rows, wanted, activations, self._workspace, self._kv, logits)
+        arguments = (self._decoder, rows, wanted, activations, self._workspace, self._kv, logits)
+        self._team.run(decoder.forward, *arguments, alone=background)
         return logits[:, : self.shape.vocab_size]
 
     def _embed(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        vectors = self._embedding.index_select(0, torch.from_numpy(tokens)).float().numpy() * self._embedding_scale
+        if self._embedding is None:
+            vectors = unpack_rows(self._decoder.head, tokens)[:, : self._hidden_size]
+        else:
+            vectors = self._embedding.index_select(0, torch.from_numpy(tokens)).float().numpy()
+        vectors = vectors * self._embedding_scale
         return vectors if self._position_embedding is None else vectors + self._position_embedding[positions]
 
     def _locate(self, segments: Sequence[Segment], positions: np.ndarray) -> Rows:
         """The kernels check no bounds, so everything that they will index by is checked here."""
-        runs: list[tuple[int, int, int]] = []
+        runs: list[tuple[int, int, int, int]] = []
         pages: list[int] = []
         row = 0
         for segment in segments:
@@ -85,11 +90,12 @@ class CpuRunner:
             if not fits or segment.outputs > count:
                 raise ValueError(f"a segment from {segment.start} to {end} does not fit its pages or the context")
             for first in range(0, count, self._rows_per_run):
-                runs.append((row + first, min(self._rows_per_run, count - first), len(pages)))
+                fork = -1 if first or segment.fork is None else segment.fork
+                runs.append((row + first, min(self._rows_per_run, count - first), len(pages), fork))
             pages += segment.pages[: pages_for(end)]
             row += count
         table = np.array(pages, np.int64)
-        if table.min() < 0 or table.max() >= len(self._kv):
+        if table.min() < 0 or max(table.max(), *(run[3] for run in runs)) >= len(self._kv):
             raise ValueError("a segment names a page outside the KV cache")
         return Rows(positions, np.array(runs, np.int64), table)
 

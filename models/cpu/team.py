@@ -1,8 +1,8 @@
 """Threads that share a pass without barriers.
 
 Every thread runs the whole pass, a fixed sequence of phases. Tasks are numbered across all phases and handed out
-by one counter; a second counts the finished ones, and a task starts once everything before its phase is finished.
-So a thread that the system holds up, because the other model is using its core, just takes fewer tasks.
+by one counter; a second counts the finished ones, and a task is claimed once everything before its phase is
+finished. So a thread that the system holds up, because the other model is using its core, just takes fewer tasks.
 """
 
 import threading
@@ -20,7 +20,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 from foredraft.models.jit import kernel
 
 CLAIMED, FINISHED = 0, 16  # Places in `Member.shared`, on cache lines of their own.
-TASK, PHASE_START, WORKING = 0, 1, 2  # Places in `Member.own`.
+PHASE_START, WORKING = 0, 1  # Places in `Member.own`.
 SPINS = 100_000  # About 50 µs. After that the thread that is awaited has probably lost its core, and needs this one.
 
 _sleep_microseconds = types.ExternalFunction("usleep", types.int32(types.uint32))
@@ -33,19 +33,35 @@ class Member(NamedTuple):
     own: np.ndarray
 
 
+def _counter(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.gep(context.make_array(signature.args[0])(context, builder, arguments[0]).data, [arguments[1]])
+
+
 @intrinsic
 def _increment(_typing: Any, counters: Any, place: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = builder.gep(context.make_array(counters)(context, builder, arguments[0]).data, [arguments[1]])
+        pointer = _counter(context, builder, signature, arguments)
         return builder.atomic_rmw("add", pointer, context.get_constant(types.int64, 1), "acq_rel")
 
     return types.int64(counters, types.int64), generate
 
 
 @intrinsic
+def _advance_from(_typing: Any, counters: Any, place: Any, expected: Any) -> Any:
+    """Add one, unless another thread has got there first."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _counter(context, builder, signature, arguments)
+        following = builder.add(arguments[2], context.get_constant(types.int64, 1))
+        return builder.extract_value(builder.cmpxchg(pointer, arguments[2], following, "monotonic"), 1)
+
+    return types.boolean(counters, types.int64, types.int64), generate
+
+
+@intrinsic
 def _read(_typing: Any, counters: Any, place: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = builder.gep(context.make_array(counters)(context, builder, arguments[0]).data, [arguments[1]])
+        pointer = _counter(context, builder, signature, arguments)
         return builder.load_atomic(pointer, "acquire", 8)
 
     return types.int64(counters, types.int64), generate
@@ -66,15 +82,16 @@ def _next_task(member: Member, count: int) -> int:
     own = member.own
     if own[WORKING]:
         _increment(member.shared, FINISHED)
-    if own[WORKING] or own[TASK] < 0:
-        own[TASK] = _increment(member.shared, CLAIMED)
-    task = own[TASK] - own[PHASE_START]
-    own[WORKING] = task < count
-    if task >= count:
-        own[PHASE_START] += count
-        return -1
-    await_earlier_phases(member)
-    return task
+    else:
+        await_earlier_phases(member)
+    while True:
+        claimed = _read(member.shared, CLAIMED)
+        own[WORKING] = claimed < own[PHASE_START] + count
+        if not own[WORKING]:
+            own[PHASE_START] += count
+            return -1
+        if _advance_from(member.shared, CLAIMED, claimed):
+            return claimed - own[PHASE_START]
 
 
 class _Share(types.SimpleIteratorType):
@@ -91,7 +108,7 @@ class _ShareModel(models.StructModel):
 
 @lower_builtin("iternext", _Share)
 @iternext_impl(RefType.UNTRACKED)
-def _advance(context: Any, builder: Any, signature: Any, arguments: Any, result: Any) -> None:
+def _iterate(context: Any, builder: Any, signature: Any, arguments: Any, result: Any) -> None:
     call = types.int64(signature.args[0].member, types.int64)
     _next_task.compile(call.args)
     function = context.get_function(types.Dispatcher(_next_task), call)
@@ -120,13 +137,11 @@ class Team:
             threading.Thread(target=_help, args=(inbox,), name="kernels", daemon=True).start()
             weakref.finalize(self, inbox.put, None)
 
-    def run(self, function: Callable[..., None], *arguments: Any) -> None:
+    def run(self, function: Callable[..., None], *arguments: Any, alone: bool = False) -> None:
         # Fresh counters: a helper that wakes after its pass has ended finds no task left, and touches nothing.
-        shared = np.zeros(32, np.int64)
-        members = [Member(rank, self.threads, shared, np.zeros(16, np.int64)) for rank in range(self.threads)]
-        for member in members:
-            member.own[TASK] = -1
-        for inbox, member in zip(self._inboxes, members[1:], strict=True):
+        shared, threads = np.zeros(32, np.int64), 1 if alone else self.threads
+        members = [Member(rank, threads, shared, np.zeros(16, np.int64)) for rank in range(threads)]
+        for inbox, member in zip(self._inboxes, members[1:], strict=False):
             inbox.put((function, member, *arguments))
         function(members[0], *arguments)
         await_earlier_phases(members[0])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from foredraft.decoding.liaison import Liaison
@@ -10,7 +12,15 @@ from support.schedules import run_schedule, run_schedules
 
 def test_hundreds_of_hostile_schedules_break_no_promise():
     seen = run_schedules(range(300))
-    events = ["accepted tokens", "ready windows", "forks", "cached tokens", "preemptions", "cancellations"]
+    events = [
+        "accepted tokens",
+        "ready windows",
+        "forks",
+        "runners-up",
+        "cached tokens",
+        "preemptions",
+        "cancellations",
+    ]
     assert all(seen[event] > 20 for event in [*events, "target restarts", "drafter restarts"]), seen
 
 
@@ -44,7 +54,9 @@ def trust_late_syncs(monkeypatch):
 
 def fork_without_copying(monkeypatch):
     place = DraftTree.place
-    monkeypatch.setattr(DraftTree, "place", lambda self, path: (found := place(self, path)) and (found[0], None))
+    monkeypatch.setattr(
+        DraftTree, "place", lambda self, path: (found := place(self, path)) and replace(found, fork=None)
+    )
 
 
 def keep_the_rejected_row(monkeypatch):

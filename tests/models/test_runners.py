@@ -78,8 +78,9 @@ def test_logits_match_stock_transformers(name, runner):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_weights_are_computed_with_in_float32(dtype):
-    model = build("llama")
+@pytest.mark.parametrize("name", ["llama", "llama, biased and tied"])
+def test_16_bit_weights_are_computed_with_in_float32(name, dtype):
+    model = build(name)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     logits = at_once(CpuRunner(model, threads=1))
@@ -105,14 +106,12 @@ def test_the_quantised_path_stays_close(name):
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
-def test_a_copied_page_forks_a_sequence(runner):
-    model = build("llama")
-    expected, runner = reference(model), RUNNERS[runner](model)
-    runner.reserve(3)
-    runner.forward([Segment(TOKENS[:20], 0, [0, 1], 0)])
-    runner.copy_page(1, 2)
-    logits = runner.forward([Segment([5], 20, [0, 1], 1), Segment([TOKENS[20]], 20, [0, 2], 1)])
-    np.testing.assert_allclose(logits[1], expected[20], atol=2e-4)
+def test_a_fork_sees_what_the_same_pass_wrote_before_it(runner):
+    runner = RUNNERS[runner](build("llama"))
+    expected = at_once(runner)
+    runner.forward([Segment(TOKENS[:18], 0, [3, 4], 0)])
+    logits = runner.forward([Segment([*TOKENS[18:20], 5, 6], 18, [3, 4], 1), Segment([TOKENS[20]], 20, [3, 0], 1, 4)])
+    np.testing.assert_allclose(logits[1], expected[20], rtol=0, atol=2e-4 if runner.kernels == "torch" else 0)
 
 
 def test_what_another_request_left_in_a_page_cannot_leak():

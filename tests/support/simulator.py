@@ -123,13 +123,14 @@ class TargetHost(_Host):
             simulation.kill_target()
             return
         verdicts = verify(self.runner, jobs)
+        simulation.seen["runners-up"] += sum(len(job.forks) for job in jobs)
         simulation.passes.append((simulation.now, jobs))
 
         def finish(seconds):
             deltas = scheduler.record(jobs, verdicts, seconds)
             simulation.after(self.world.delay, lambda: self.alive and simulation.absorb(deltas))
 
-        self.compute(self.world.target_cost(sum(len(job.segment.tokens) for job in jobs)), finish)
+        self.compute(self.world.target_cost(sum(job.rows for job in jobs)), finish)
 
 
 class DrafterHost(_Host):
@@ -152,14 +153,14 @@ class DrafterHost(_Host):
         if step is None:
             return
         results = propose(self.runner, step, simulation.target_runner.shape.vocab_size)
-        simulation.seen["forks"] += len(step.copies)
+        simulation.seen["forks"] += sum(expansion.segment.fork is not None for expansion in step.expansions)
         # A wrong page would only make drafts worse, which the text cannot show.
         for expansion, context in zip(step.expansions, getattr(self.runner, "contexts", ()), strict=False):
             text = expansion.tree.tokens + [node.token for node in expansion.path]
             known = [token if token < self.runner.shape.vocab_size else 0 for token in text]
             assert context.tolist() == known[: len(context)], "the drafter read another text"
         rows = sum(len(expansion.segment.tokens) for expansion in step.expansions)
-        self.compute(self.world.drafter_cost(rows), lambda seconds: self.planner.record(step, results, seconds))
+        self.compute(self.world.drafter_cost(rows), lambda _: self.planner.record(step, results))
 
 
 @dataclass

@@ -54,12 +54,11 @@ class ToyRunner:
     def reserve(self, pages):
         self.kv = np.full((pages, PAGE_SIZE), -1, np.int64)
 
-    def copy_page(self, source, destination):
-        self.kv[destination] = self.kv[source]
-
-    def forward(self, segments):
+    def forward(self, segments, background=False):
         for segment in segments:  # All writes come before any read, as in the kernels.
             assert segment.start + len(segment.tokens) <= self.shape.context_length
+            if segment.fork is not None:
+                self.kv[segment.pages[segment.start // PAGE_SIZE]] = self.kv[segment.fork]
             for position, token in enumerate(segment.tokens, segment.start):
                 assert 0 <= token < self.shape.vocab_size
                 self.kv[segment.pages[position // PAGE_SIZE], position % PAGE_SIZE] = token
