@@ -8,7 +8,7 @@ import ray
 OPTIONS: dict[str, Any] = {"max_concurrency": 4, "enable_task_events": False}
 
 
-class _Host:
+class Host:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
 
@@ -20,7 +20,7 @@ class _Host:
 
 
 @ray.remote(**OPTIONS)
-class TargetActor(_Host):
+class TargetActor(Host):
     def __init__(self, incarnation: int) -> None:
         from foredraft.actors.target import Target
 
@@ -28,7 +28,7 @@ class TargetActor(_Host):
 
 
 @ray.remote(**OPTIONS)
-class DrafterActor(_Host):
+class DrafterActor(Host):
     def __init__(self, incarnation: int) -> None:
         from foredraft.actors.drafter import Drafter
 

@@ -35,6 +35,23 @@ class Command(Enum):
     TIMELINE = "timeline"
 
 
+def start_ray() -> None:
+    """Only ever in `loopback.private_environment`, without which Ray would reach out to the network."""
+    import ray
+
+    from foredraft.cluster import ray_internals
+
+    ray_internals.skip_cluster_services()
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        log_to_driver=False,
+        num_cpus=1,  # The replica's. The actors size their own thread pools.
+        object_store_memory=_OBJECT_STORE_BYTES,
+        runtime_env={"worker_process_setup_hook": f"{__name__}.{log_to_parent.__name__}"},
+    )
+
+
 class _Head:
     """Ray is imported late, since it reads its settings on import and the parent imports this module too."""
 
@@ -42,21 +59,12 @@ class _Head:
         self._loop = asyncio.Runner()  # A handle stays bound to the loop that first used it.
 
     def start_ray(self, config: Config) -> None:
-        import ray
         from ray import serve
 
-        from foredraft.cluster import app, ray_internals
+        from foredraft.cluster import app
 
         self._config = config
-        ray_internals.skip_cluster_services()
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            log_to_driver=False,
-            num_cpus=1,  # The replica's. The actors size their own thread pools.
-            object_store_memory=_OBJECT_STORE_BYTES,
-            runtime_env={"worker_process_setup_hook": f"{__name__}.{log_to_parent.__name__}"},
-        )
+        start_ray()
         serve.start(
             http_options={"host": config.host, "port": config.http_port},
             grpc_options={"port": config.grpc_port, "grpc_servicer_functions": [app.GRPC_SERVICES]},

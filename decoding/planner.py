@@ -114,7 +114,7 @@ class Planner:
             if not path:
                 tree.table.advance(segment.start + len(segment.tokens))
             if segment.outputs:
-                (path[-1] if path else tree.root).children = self._calibration.merge(tree, path, guesses)
+                tree.expand(path, self._calibration.merge(tree, path, guesses))
         self._news = True
 
     def report(self, coming: Step | None, last: Step | None) -> Drafts | None:
@@ -146,14 +146,14 @@ class Planner:
             for _, path in frontier:
                 hint = self._calibration.best_hint(tree, path)
                 if self._costs is None or not tree.reachable(path) or (hint and hint.confidence >= SURE_HINT):
-                    (path[-1] if path else tree.root).children = [hint] if hint else []
+                    tree.expand(path, [hint] if hint else [])
                     grown = self._news = True
         return frontier
 
     def _draft(self, tree: DraftTree) -> Draft:
         backlog = tree.table.pending if tree.table.pending > CATCH_UP_ROWS and tree.root.children is None else 0
         stuck = tree in self._starved or tree.main_tip().children == []
-        return Draft(len(tree.tokens), tree.root.guesses(), backlog, stuck)
+        return Draft(len(tree.tokens), tree.root.pack(), backlog, stuck)
 
     def _read(self, tree: DraftTree, rows: int, step: Step) -> bool:
         table, end = tree.table, tree.table.computed + rows

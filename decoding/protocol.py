@@ -67,29 +67,33 @@ class Odds(NamedTuple):
     probabilities: tuple[float, ...]
 
 
+# The fields of a `Guess`. A tree has hundreds and is sent at every step, and plain tuples pickle ten times faster.
+Packed = tuple[int, float, tuple["Packed", ...], Odds | None]
+
+
 class Guess(NamedTuple):
     """A node of a draft tree. Among siblings the first is the proposal; the others are runners-up."""
 
     token: int
     confidence: float  # The chance that it comes next, given that its parent did.
-    children: tuple["Guess", ...] = ()
+    children: tuple[Packed, ...] = ()
     odds: Odds | None = None  # On a proposal under the rejection rule.
 
 
 @dataclass(frozen=True)
 class Draft:
     anchor: int  # How much of the text the drafter has.
-    guesses: tuple[Guess, ...] = ()
+    guesses: tuple[Packed, ...] = ()
     backlog: int = 0  # How much of that it has yet to read.
     stuck: bool = False  # The main line cannot grow.
 
-    def after(self, text: Sequence[int]) -> tuple[Guess, ...]:
+    def after(self, text: Sequence[int]) -> tuple[Packed, ...]:
         """What is left of the tree below `text`."""
         guesses = self.guesses
         for position in range(self.anchor, len(text)):
             if not guesses:
                 break
-            guesses = next((guess.children for guess in guesses if guess.token == text[position]), ())
+            guesses = next((children for token, _, children, _ in guesses if token == text[position]), ())
         return guesses
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from foredraft.decoding.evidence import Average
 from foredraft.decoding.output import Finish, Stats
 from foredraft.decoding.pages import PagePool, PageTable
-from foredraft.decoding.protocol import Draft, Order
+from foredraft.decoding.protocol import Draft, Guess, Order
 from foredraft.decoding.request import Mode, Request
 from foredraft.decoding.window import Window
 
@@ -57,7 +57,8 @@ class Sequence:
         window, ends = Window(), self.request.end_tokens
         guesses = self.draft.after(self.tokens) if self.draft else ()
         while guesses and len(window.line) < min(most, self.remaining):
-            window.runners_up += [(len(window.line), guess) for guess in guesses[1:] if guess.token not in ends]
-            window.line.append(guesses[0])
-            guesses = () if guesses[0].token in ends else guesses[0].children
+            proposal, *others = map(Guess._make, guesses)
+            window.runners_up += [(len(window.line), guess) for guess in others if guess.token not in ends]
+            window.line.append(proposal)
+            guesses = () if proposal.token in ends else proposal.children
         return window

@@ -18,13 +18,13 @@ from foredraft.decoding.batch import PAGE_SIZE, Segment
 from foredraft.decoding.evidence import Average
 from foredraft.decoding.lookup import sources_for
 from foredraft.decoding.pages import PagePool, PageTable
-from foredraft.decoding.protocol import Guess, Odds, Order, Verifying
+from foredraft.decoding.protocol import Odds, Order, Packed, Verifying
 from foredraft.decoding.request import Request
 
 UNLIKELY = 0.05
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     token: int
     confidence: float = 1.0
@@ -32,14 +32,20 @@ class Node:
     odds: Odds | None = None
     children: list["Node"] | None = None  # None until it is expanded. The first is the proposal.
     page: int | None = None  # A reference that it holds, if the model expanded it. The root's has gone to the text.
+    packed: tuple[Packed, ...] | None = None  # What `pack` gave, until something below changes.
 
     def child(self, token: int) -> "Node | None":
         return next((child for child in self.children or () if child.token == token), None)
 
-    def guesses(self) -> tuple[Guess, ...]:
+    def pack(self) -> tuple[Packed, ...]:
         """The children, without the runners-up that are neither likely nor have anything below them."""
-        useful = [c for rank, c in enumerate(self.children or ()) if not rank or c.children or c.confidence > UNLIKELY]
-        return tuple(Guess(child.token, child.confidence, child.guesses(), child.odds) for child in useful)
+        if self.packed is None:
+            self.packed = tuple(
+                (child.token, child.confidence, child.pack() if child.children else (), child.odds)
+                for rank, child in enumerate(self.children or ())
+                if not rank or child.children or child.confidence > UNLIKELY
+            )
+        return self.packed
 
 
 Path = tuple[Node, ...]  # From a child of the root down.
@@ -69,7 +75,12 @@ class DraftTree:
             self.table.advance(len(self.tokens))
             heir.page = None
         else:
-            heir.children = None  # Hints are free to ask for again, and here the model can have its say too.
+            heir.children = heir.packed = None  # Hints are free to ask for again, and now the model has a say too.
+
+    def expand(self, path: Path, children: list[Node]) -> None:
+        for node in (self.root, *path):
+            node.packed = None
+        node.children = children
 
     def reachable(self, path: Path) -> bool:
         """Whether the model can expand the end of `path`: it has read everything before it, or it is the root."""

@@ -12,6 +12,7 @@ from foredraft.models.runner import Runner, split_outputs
 from foredraft.models.sampling import DeadEndError, keep_highest
 
 CHILDREN = 8  # The target's token is among the drafter's first eight about 19 times in 20.
+LEAST_BELIEF = 0.002
 ODDS_TOKENS = 64
 
 
@@ -47,4 +48,6 @@ def _guess(expansion: Expansion, raw: np.ndarray) -> list[Guess]:
     sharpness = min(tree.request.sampling.temperature or 1, 1)
     beliefs = [exp((score - scores[0]) * sharpness) for score in scores]
     total = sum(beliefs)
-    return [Guess(token, beliefs[i] / total, odds=None if i else odds) for i, token in enumerate(tokens)]
+    others = zip(tokens[1:], beliefs[1:], strict=True)
+    runners_up = [Guess(token, belief / total) for token, belief in others if belief > LEAST_BELIEF * total]
+    return [Guess(tokens[0], 1 / total, odds=odds), *runners_up]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import inf, log
+from math import inf, isfinite, log
 
 import numpy as np
 
@@ -65,13 +65,14 @@ class Sampler:
         logits = raw.astype(np.float64)
         if self._matcher:
             logits[~self._matcher.allowed(path)] = -inf
-        logits[self._biased] += self._biases
+        if sampling.logit_bias:
+            logits[self._biased] += self._biases
         if len(text) + len(path) - len(request.prompt) < request.min_tokens:
             logits[[token for token in request.end_tokens if token < len(logits)]] = -inf
         self._penalize(logits, path)
 
         peak = logits.max()
-        if not np.isfinite(peak):
+        if not isfinite(peak):
             raise DeadEndError("the request's settings allow no token" if peak < 0 else "the logits are not finite")
         logits -= peak
         if sampling.temperature:
