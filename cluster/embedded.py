@@ -53,7 +53,7 @@ class EmbeddedServer:
             self._progress("starting Ray")
             self._spawn_head(cleanup)
             self._ask(head.Command.START_RAY, self._config)
-            self._progress("loading the models (a first start also compiles kernels, for up to a minute)")
+            self._progress("loading the models (a first start also compiles kernels, for a minute or so)")
             self._ask(head.Command.DEPLOY)
             self._cleanup = cleanup.pop_all()
         return self

@@ -7,26 +7,28 @@ from collections.abc import Mapping
 class CostTable:
     """Starts from timings taken at load, and follows the passes that are really run.
 
-    What slows all passes alike, such as a longer context or a busy machine, goes quickly into one common factor, so
-    it also reaches the sizes that are not being run. The curve's own shape is corrected slowly.
+    A longer context or a busy memory bus adds about the same time to passes of every size. So most of an error goes
+    into one common term, which also reaches the sizes that are not being run, and the rest into the size that was.
     """
 
     def __init__(self, timings: Mapping[int, float]) -> None:
         self._rows = sorted(timings)  # At least two.
         self._seconds = [timings[rows] for rows in self._rows]
-        self._factor = 1.0
+        self._common = 0.0
         self._keep_rising(0)
 
     def __call__(self, rows: float) -> float:
         upper, share = self._locate(rows)
-        return self._factor * (self._seconds[upper - 1] * (1 - share) + self._seconds[upper] * share)
+        own = self._seconds[upper - 1] * (1 - share) + self._seconds[upper] * share
+        return max(own + self._common, own / 4)
 
     def observe(self, rows: int, seconds: float) -> None:
-        error = min(max(seconds / self(rows), 0.7), 1.4)  # One hiccup must not rewrite the table.
+        expected = self(rows)
+        error = min(max(seconds / expected, 0.7), 1.4) - 1  # One hiccup must not rewrite the table.
         upper, share = self._locate(rows)
         nearest = upper - (share < 0.5)
-        self._factor *= error**0.15
-        self._seconds[nearest] *= error**0.04
+        self._common += 0.15 * error * min(expected, self(1) * 4)
+        self._seconds[nearest] *= 1 + 0.1 * error
         self._keep_rising(nearest)
 
     def rows_within(self, seconds: float, least: int, most: int) -> int:

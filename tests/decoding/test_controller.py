@@ -116,4 +116,4 @@ def test_the_cost_table_follows_the_passes_that_are_run():
     for _ in range(60):
         costs.observe(4, 0.2)
     assert costs(4) == pytest.approx(0.2, rel=0.02)
-    assert costs(8) > 0.3
+    assert 0.25 < costs(8) < 0.3
