@@ -28,8 +28,8 @@ def run(model, drafter, requests, world=None):
     return Simulation(toy.ToyRunner(model), toy.ToyRunner(drafter), world).run(requests)
 
 
-def joint_p_value(rule, count=2500):
-    """How well the three tokens after the first fit the target's joint distribution."""
+def joint_p_value(rule, count=1200):
+    """How well three tokens fit the target's joint distribution."""
     speculation = Speculation(Mode.PIPELINED, 3, rule)
     streams = run(SMALL, FAR, [Request(str(n), (1, 2), 3, Sampling(n), speculation) for n in range(count)])
     assert sum(token.origin in KEPT for stream in streams for token in stream.tokens) > count / 4

@@ -1,15 +1,20 @@
 """The kernels' pieces, and their code for CPUs other than this one."""
 
+import ctypes
 import re
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
 from llvmlite import binding, ir
 
 from foredraft.models.cpu import rowwise, tile
+from foredraft.models.cpu.linear import multiply
 from foredraft.models.cpu.machine import REGISTERS
+
+ARGUMENTS = 3 + len(tile.Operands._fields)
 
 
 def test_exp_is_accurate():
@@ -26,6 +31,44 @@ def test_a_quantised_row_cannot_overflow_a_sum(row):
     np.testing.assert_allclose(levels * out[0], row, atol=out[0])
 
 
+def compile_tiles(registers, triple, cpu):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [tile.I64] * ARGUMENTS), "tiles")
+    builder = ir.IRBuilder(function.append_basic_block())
+    tile.emit_tiles(builder, registers, function.args[:3], tile.Operands(*function.args[3:]))
+    builder.ret_void()
+
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu)
+    compiled = binding.parse_assembly(str(module))
+    compiled.triple = triple
+    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=2))
+    passes.getModulePassManager().run(compiled, passes)
+    return compiled, machine
+
+
+@pytest.mark.parametrize("instruction_set", ["avx512", "neon"])
+def test_tiles_shaped_for_other_registers_give_the_same_bits_here(instruction_set, monkeypatch):
+    monkeypatch.setattr(tile._Emitter, "pin", lambda self, value: value)  # It names registers that are not here.
+    registers = REGISTERS[instruction_set]
+    engine = binding.create_mcjit_compiler(
+        *compile_tiles(registers, binding.get_process_triple(), binding.get_host_cpu_name())
+    )
+    engine.finalize_object()
+    run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * ARGUMENTS)(engine.get_function_address("tiles"))
+    rng = np.random.default_rng(0)
+    rows, weights = (rng.normal(size=size).astype(np.float32) for size in [(6, 32), (2, 4, 512)])
+    weights.view(np.uint32)[:] &= 0xBFFFBFFF  # Finite in every format.
+    for format, (height, width) in product(tile.Format, enumerate(registers.tile_widths, 1)):
+        ours, theirs = np.zeros((2, 6, 32), np.float32)
+        sources = (rows.ctypes.data, rows.strides[0], weights.ctypes.data, *weights.strides[:2], 32)
+        multiply(int(format), height, width, tile.Operands(*sources, ours.ctypes.data, 128, 64, 0, 0))
+        run(format, height, width, *sources, theirs.ctypes.data, 128, 64, 0, 0)
+        assert ours[:height, : 16 * width].all()
+        np.testing.assert_array_equal(ours, theirs)
+
+
 @pytest.mark.parametrize(
     ("instruction_set", "triple", "cpu", "expected"),
     [
@@ -35,22 +78,8 @@ def test_a_quantised_row_cannot_overflow_a_sum(row):
     ],
 )
 def test_the_tiles_compile_to_vector_code(instruction_set, triple, cpu, expected):
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    module = ir.Module()
-    function = ir.Function(
-        module, ir.FunctionType(ir.VoidType(), [tile.I64] * (3 + len(tile.Operands._fields))), "tiles"
-    )
-    builder = ir.IRBuilder(function.append_basic_block())
-    tile.emit_tiles(builder, REGISTERS[instruction_set], function.args[:3], tile.Operands(*function.args[3:]))
-    builder.ret_void()
-
-    machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu)
-    compiled = binding.parse_assembly(str(module))
-    compiled.triple = triple
-    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=2))
-    passes.getModulePassManager().run(compiled, passes)
-    assembly = machine.emit_assembly(compiled)
+    module, machine = compile_tiles(REGISTERS[instruction_set], triple, cpu)
+    assembly = machine.emit_assembly(module)
     assert all(re.search(pattern, assembly) for pattern in expected)
     assert not re.search(r"^\s+(callq?|bl)\s", assembly, re.MULTILINE), "something fell back to a library call"
 
