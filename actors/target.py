@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -32,6 +33,7 @@ class Target:
         self._mailbox = Mailbox(self._loop)
         self._drafter = Link()
         self._outbox = Outbox()
+        self._cancelled: deque[str] = deque(maxlen=1024)  # A cancellation can overtake its submission.
         self._news = threading.Condition()
         self._compilers = ThreadPoolExecutor(4, "grammar")
 
@@ -79,6 +81,7 @@ class Target:
                 self._prepare(submission)
 
     def cancel(self, request_id: str) -> None:
+        self._cancelled.append(request_id)
         self._loop.post(lambda: self._scheduler.cancel(request_id))
 
     def receive(self, drafts: bytes) -> None:
@@ -103,7 +106,11 @@ class Target:
         except Exception as error:  # In the pool it would vanish, and the request would hang.
             self._publish([Delta(request.id, (), Stats(), error=first_line(error))])
         else:
-            self._loop.post(lambda: self._scheduler.submit(request, submission.output, sampler))
+            self._loop.post(lambda: self._enqueue(submission, sampler))
+
+    def _enqueue(self, submission: Submission, sampler: Sampler) -> None:
+        if submission.request.id not in self._cancelled:
+            self._scheduler.submit(submission.request, submission.output, sampler)
 
     def _step(self) -> float:
         scheduler, now = self._scheduler, time.monotonic()

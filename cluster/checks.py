@@ -127,7 +127,7 @@ def _check_speculation(speculation: Speculation, config: Config, vocab_size: int
     _check_range("max_draft_tokens", speculation.max_draft_tokens, 1, MAX_DRAFT_TOKENS)
     match speculation.rule:
         case TopK(k):
-            _check_range("k of the top_k rule", k, 1, vocab_size)
+            _check_range("k of the top_k rule", k, 1, min(limits.MAX_RULE_K, vocab_size))
         case Margin(delta):
             _check_range("delta of the margin rule", delta, 0)
     if not config.allow_lossy and speculation.guarantee(invariant=True) is Guarantee.APPROXIMATE:

@@ -5,6 +5,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from foredraft.actors.reports import Report
 from foredraft.decoding.errors import StartupError
@@ -24,7 +25,10 @@ class Child:
         self.handle: Any = None
         self.up = False
         self.report = Report()
-        self._actor_class = actor_class.options(num_cpus=0, num_gpus=gpus)
+        self.set_up_seconds: float | None = None  # No limit at first, when a model may have to be downloaded.
+        # An actor on the CPU was given its threads by this node's cores.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._actor_class = actor_class.options(num_cpus=0, num_gpus=gpus, scheduling_strategy=None if gpus else here)
         self._stall_seconds = stall_seconds
 
     async def spawn(self, *load_arguments: Any) -> None:
@@ -33,7 +37,10 @@ class Child:
 
     async def set_up(self, method: str, *arguments: Any) -> Any:
         try:
-            return await self.tell(method, *arguments)
+            async with asyncio.timeout(self.set_up_seconds):
+                return await self.tell(method, *arguments)
+        except TimeoutError:
+            raise StartupError(f"the {self.role} did not start within {self.set_up_seconds:.0f} s") from None
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             own = isinstance(cause, StartupError)

@@ -39,7 +39,7 @@ class Engine:
         self._capacity = config.max_running + config.max_queued
         self._supervisor = Supervisor(config, self)
         self._target = self._supervisor.target
-        self._ledger = Ledger()
+        self._ledger = Ledger(config.max_running)
         self._calls: dict[str, _Call] = {}  # By request id.
         self._draining = False
         self._given_up: str | None = None

@@ -10,6 +10,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGPROBS = 20
+MAX_RULE_K = 1024  # Finding the k best takes time that grows with its square.
 MAX_BIASED_TOKENS = 4096
 MAX_CACHE_SALT_CHARS = 1024
 

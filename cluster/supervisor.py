@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -44,7 +45,7 @@ class Supervisor:
         self._watchers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        drafts = self._config.drafter != NO_DRAFTER
+        began, drafts = time.monotonic(), self._config.drafter != NO_DRAFTER
         loads = [asyncio.create_task(load()) for load in [self._load_target, *[self._load_drafter] * drafts]]
         try:
             await asyncio.gather(*loads)
@@ -58,9 +59,10 @@ class Supervisor:
             raise
         if self.info.warning:
             logger.warning(self.info.warning)
-        self._watchers = [
-            asyncio.create_task(watch()) for watch in [self._watch_target, *[self._watch_drafter] * drafts]
-        ]
+        self.target.set_up_seconds = self.drafter.set_up_seconds = 120 + 5 * (time.monotonic() - began)
+        for watch in [self._watch_target, *[self._watch_drafter] * drafts]:
+            self._watchers.append(asyncio.create_task(watch()))
+            self._watchers[-1].add_done_callback(self._notice_failure)
 
     async def close(self) -> None:
         for watcher in self._watchers:
@@ -68,6 +70,12 @@ class Supervisor:
         await asyncio.gather(*self._watchers, return_exceptions=True)
         self.target.kill()
         self.drafter.kill()
+
+    def _notice_failure(self, watcher: asyncio.Task[None]) -> None:
+        if not watcher.cancelled() and (error := watcher.exception()):
+            logger.error("supervision failed", exc_info=error)
+            self.target.kill()
+            self._listener.on_giving_up("the server's supervision failed")
 
     async def _load_target(self) -> None:
         config = self._config
@@ -128,7 +136,7 @@ class Supervisor:
         return f"the target cannot be restarted: {problem}"
 
     async def _watch_drafter(self) -> None:
-        backoff, clock = 0.0, asyncio.get_running_loop().time
+        backoff, clock = 0.0, time.monotonic
         while True:
             born = clock()
             try:

@@ -26,7 +26,10 @@ class Admission:
     def remove(self, request_id: str) -> None:
         if sequence := self.running.pop(request_id, None) or self.waiting.pop(request_id, None):
             sequence.table.shrink(0)
-            self._refused_at = None
+            self.reconsider()
+
+    def reconsider(self) -> None:
+        self._refused_at = None
 
     def admit(self) -> None:
         while self.waiting and len(self.running) < self._max_running:

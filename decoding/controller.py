@@ -16,6 +16,9 @@ ROUND_TRIP = 0.001  # Seconds to the drafter and back. An error here is made up 
 HOPEFUL_ACCEPTANCE = 0.9
 PREDICTED_ACCEPTANCE = 0.95
 LEAST_CHANCE, LEAST_CHANCE_SHARED = 0.003, 0.08  # Of a branch: free on a device of its own, but not on a shared one.
+# How long a pass may take, whatever was asked for; and how long, if streams have to wait for a prompt to be read.
+LONGEST_PASS_SECONDS, BUSY_PREFILL_SECONDS = 1.5, 0.4
+PASS_ROWS = (12, 512)
 START_GAIN, STOP_GAIN = 1.1, 1.03  # Apart, because each start makes the drafter read the texts so far.
 
 
@@ -30,6 +33,7 @@ class Controller:
         self._exposure = Average()  # The time that the target waits, as a share of the time that drafting takes.
         self._rate = 1 / costs(1)  # Tokens per second, all requests together.
         self._overhead = 0.0  # Seconds of waiting for each pass.
+        self._prefill_slowdown = 1.0
         self._batch = 1
         self._total_acceptance = 0.0
 
@@ -87,16 +91,19 @@ class Controller:
     def trim(self, offers: Mapping[Sequence, Window], other_rows: int) -> dict[Sequence, Window]:
         """What to verify: the likeliest guesses of all requests, for as long as they pay for their rows."""
         windows, rows, tokens = {}, other_rows + len(offers), float(other_rows + len(offers))
+        longest = max(self.costs.rows_within(LONGEST_PASS_SECONDS, *PASS_ROWS) // max(len(offers), 1) - 1, 1)
         extras: list[tuple[float, Sequence, int | None, Guess]] = []  # Each adds its chance to the expected tokens.
         for sequence, offer in offers.items():
             # A rule that wants a proposal everywhere gets no token from the row after its last one.
             lag, reaches = int(sequence.needs_proposals), offer.reaches()
-            given = min(lag, len(offer.line)) if sequence.mode == Mode.AUTO else len(offer.line)
+            given = min(lag if sequence.mode == Mode.AUTO else longest, len(offer.line))
             windows[sequence] = Window(offer.line[:given])
             rows += max(given - lag, 0)
             tokens += sum(reaches[1 : given + 1 - lag])
+            if sequence.mode != Mode.AUTO:
+                continue
             extras += [(reaches[i + 1 - lag], sequence, None, offer.line[i]) for i in range(given, len(offer.line))]
-            if sequence.mode == Mode.AUTO and not lag:
+            if not lag:
                 extras += [(reaches[i] * guess.confidence, sequence, i, guess) for i, guess in offer.runners_up]
         extras.sort(key=lambda extra: -extra[0])  # Stable, so nothing comes before the proposals that lead to it.
         totals = list(accumulate((extra[0] for extra in extras), initial=tokens))
@@ -110,10 +117,16 @@ class Controller:
                 windows[sequence].runners_up.append((beside, guess))
         return windows
 
-    def observe_pass(self, rows: int | None, seconds: float) -> None:
-        """`rows` is None for a pass with a prefill in it, whose rows are cheaper because they need no logits."""
+    def prefill_rows(self, busy: bool) -> int:
+        seconds = BUSY_PREFILL_SECONDS if busy else LONGEST_PASS_SECONDS
+        return self.costs.rows_within(seconds / self._prefill_slowdown, *PASS_ROWS)
+
+    def observe_pass(self, rows: int, seconds: float, prefill: bool) -> None:
+        """A prompt's rows are kept out of the table: they need no logits, but cost more the deeper they lie."""
         self.passes += 1
-        if rows:
+        if prefill:
+            self._prefill_slowdown = max(seconds / self.costs(rows), 1)
+        else:
             self.costs.observe(rows, seconds)
 
     def observe_wait(self, seconds: float, offers: Collection[Window]) -> None:

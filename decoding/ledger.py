@@ -1,19 +1,19 @@
 """The replica's record of every open request, from which a new target resumes them.
 
 A crash does not say which request caused it, if any did. After one, everything is simply replayed. Requests that
-have been through two are put on trial: one at a time, each decodes a few tokens with the target to itself, and the
-one that takes the target down alone is failed.
+have got nowhere between two crashes are put on trial: one at a time, each decodes a few tokens with the target to
+itself, and the one that takes the target down alone is failed.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from foredraft.decoding.admission import LOOKAHEAD
 from foredraft.decoding.output import Delta, Finish, Stats
 from foredraft.decoding.request import Request
 
-SUSPECT_AFTER = 2
 GIVE_UP_AFTER = 6  # For crashes that no request causes alone.
-TRIAL_TOKENS = 32  # More than a window, and than what may have been decoded but not delivered before a crash.
+TRIAL_TOKENS = 20  # More than a pass gives, so it covers what was decoded but not delivered before a crash.
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,12 @@ class _Entry:
     earlier: Stats = field(default_factory=Stats)  # Of the attempts that have ended.
     stats: Stats = field(default_factory=Stats)
     crashes: int = 0
+    length_at_crash: int = 0  # Of the output, at the last one.
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, max_running: int) -> None:
+        self._max_running = max_running
         self._entries: dict[str, _Entry] = {}
         self._unsent: dict[str, None] = {}  # Ordered, as are the suspects.
         self._suspects: dict[str, None] = {}
@@ -86,11 +88,13 @@ class Ledger:
         if self._on_trial:
             failed += self.fail([self._on_trial], "this request crashed the target model repeatedly")
             self._suspects.clear()
-        present = {key: entry for key, entry in self._entries.items() if key not in self._unsent}
+        # The target admits roughly in order, so a request that is far down and has no output was only queued.
+        sent = [(key, entry) for key, entry in self._entries.items() if key not in self._unsent]
+        present = {key: e for place, (key, e) in enumerate(sent) if e.output or place < self._max_running + LOOKAHEAD}
         for request_id, entry in present.items():
-            entry.crashes += 1
-            if entry.crashes >= SUSPECT_AFTER:
+            if entry.crashes and len(entry.output) < entry.length_at_crash + TRIAL_TOKENS:
                 self._suspects[request_id] = None
+            entry.crashes, entry.length_at_crash = entry.crashes + 1, len(entry.output)
         self._unsent = dict.fromkeys(self._entries)
         hopeless = [request_id for request_id, entry in present.items() if entry.crashes >= GIVE_UP_AFTER]
         return failed + self.fail(hopeless, f"the target model crashed {GIVE_UP_AFTER} times during this request")

@@ -23,9 +23,6 @@ from foredraft.decoding.window import Window
 # How long a request that asked for drafts waits for them before the target goes on alone.
 DEADLINE_SECONDS = 1.0
 PROPOSAL_DEADLINE_SECONDS = 5.0  # Longer, where going on alone changes the text.
-# How long a pass with prefill may take: with streams waiting for it, and without.
-CHUNK_SECONDS_BUSY, CHUNK_SECONDS_IDLE = 0.4, 1.5
-CHUNK_ROWS = (16, 512)
 
 
 class Scheduler:
@@ -101,8 +98,10 @@ class Scheduler:
         return self.liaison.sync(orders, now)
 
     def record(self, jobs: list[Job], verdicts: list[Verdict], seconds: float) -> list[Delta]:
-        rows = None if any(job.sequence.prefilling for job in jobs) else sum(job.rows for job in jobs)
-        self.controller.observe_pass(rows, seconds)
+        prefill = any(job.sequence.prefilling for job in jobs)
+        self.controller.observe_pass(sum(job.rows for job in jobs), seconds, prefill)
+        if prefill:
+            self.admission.reconsider()  # What it published may be the prefix of a prompt that did not fit.
         deltas = []
         for job, verdict in zip(jobs, verdicts, strict=True):
             sequence = job.sequence
@@ -182,7 +181,7 @@ class Scheduler:
         """The shortest prompts go first. Every other pass the oldest does, so that a huge one gets its turn too."""
         if not sequences:
             return []
-        budget = self.controller.costs.rows_within(CHUNK_SECONDS_BUSY if busy else CHUNK_SECONDS_IDLE, *CHUNK_ROWS)
+        budget = self.controller.prefill_rows(busy)
         oldest = sequences[0] if self.controller.passes % 2 else None
         jobs = []
         for sequence in sorted(sequences, key=lambda sequence: (sequence is not oldest, sequence.table.pending)):

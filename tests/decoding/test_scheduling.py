@@ -165,3 +165,29 @@ def test_deltas_that_wait_are_joined():
         Delta("b", (Token(9),), Stats()),
     )
     assert not outbox
+
+
+def longest_gap(stream):
+    return max(later - earlier for earlier, later in pairwise(stream.times))
+
+
+@pytest.mark.parametrize(("count", "gap"), [(8, 4), (40, 12)])
+def test_two_unrelated_crashes_put_only_the_head_of_the_queue_on_trial(count, gap):
+    simulation = simulate(replace(CPU, max_running=8), drafter=None)
+    for when in (3, 12):
+        simulation.at(when, simulation.kill_target)
+    streams = simulation.run([request(str(n), max_tokens=100) for n in range(count)])
+    assert longest_gap(streams[0]) < gap
+    assert all(stream.last.finish == Finish.LENGTH for stream in streams)
+
+
+def test_long_fixed_windows_cannot_hold_a_neighbour_up():
+    greedy = [replace(request(str(n), max_tokens=60), speculation=Speculation(Mode.PIPELINED, 16)) for n in range(20)]
+    neighbour, *_ = simulate(CPU).run([request("neighbour", max_tokens=20), *greedy])
+    assert longest_gap(neighbour) < 2.5
+
+
+def test_a_prompt_is_admitted_as_soon_as_its_prefix_is_cached():
+    simulation = simulate(replace(CPU, target_pages=110), drafter=None)
+    streams = simulation.run([replace(request("same", 1000, 100), id=str(n), choice=n) for n in range(3)])
+    assert max(stream.times[0] for stream in streams) < streams[0].times[10]

@@ -181,7 +181,7 @@ class Simulation:
         self.make_sampler, self.random = make_sampler, random.Random(seed)
         self.poisonous = lambda job: False
         self.now, self.device_free_at, self._events, self._order = 0.0, 0.0, [], count()
-        self.ledger, self.streams = Ledger(), defaultdict(lambda: Stream([], []))
+        self.ledger, self.streams = Ledger(self.world.max_running), defaultdict(lambda: Stream([], []))
         self.seen, self.passes = Counter(), []
         self.target = TargetHost(self, 0)
         self.drafter = drafter_runner and DrafterHost(self, 0)
