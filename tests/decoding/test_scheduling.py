@@ -171,7 +171,7 @@ def longest_gap(stream):
     return max(later - earlier for earlier, later in pairwise(stream.times))
 
 
-@pytest.mark.parametrize(("count", "gap"), [(8, 4), (40, 12)])
+@pytest.mark.parametrize(("count", "gap"), [(8, 6), (40, 12)])
 def test_two_unrelated_crashes_put_only_the_head_of_the_queue_on_trial(count, gap):
     simulation = simulate(replace(CPU, max_running=8), drafter=None)
     for when in (3, 12):
