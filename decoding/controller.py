@@ -15,6 +15,7 @@ DEFAULT_WINDOW = 4  # For a request that names its mode but not its window.
 ROUND_TRIP = 0.001  # Seconds to the drafter and back. An error here is made up for by the measured exposure.
 HOPEFUL_ACCEPTANCE = 0.9
 PREDICTED_ACCEPTANCE = 0.95
+READING_COST = 1.5  # On shared cores the target loses more time than the drafter uses.
 LEAST_CHANCE, LEAST_CHANCE_SHARED = 0.003, 0.08  # Of a branch: free on a device of its own, but not on a shared one.
 # How long a pass may take, whatever was asked for; and how long, if streams have to wait for a prompt to be read.
 LONGEST_PASS_SECONDS, BUSY_PREFILL_SECONDS = 1.5, 0.4
@@ -34,6 +35,7 @@ class Controller:
         self._rate = 1 / costs(1)  # Tokens per second, all requests together.
         self._overhead = 0.0  # Seconds of waiting for each pass.
         self._prefill_slowdown = 1.0
+        self._saving = 0.0  # Seconds for each token, against not drafting.
         self._batch = 1
         self._total_acceptance = 0.0
 
@@ -51,6 +53,9 @@ class Controller:
                 best, overhead = rate, waited
         self.drafting = best > plain * (STOP_GAIN if self.drafting else START_GAIN)
         self._rate, self._overhead = (best, overhead) if self.drafting else (plain, 0.0)
+        # A pass with a prompt in it has no rows to spare, so drafts for it would only take time from the target.
+        crowded = self._shares_device and batch > 1 and any(sequence.prefilling for sequence in sequences)
+        self._saving = 0.0 if crowded else 1 / plain - 1 / self._rate
 
     def order(self, sequence: Sequence, room: int) -> Order:
         """`room` is how many more proposals can be of use."""
@@ -58,7 +63,7 @@ class Controller:
         if mode == Mode.OFF:
             return Order()
         if mode == Mode.AUTO:
-            floors = self._floors(sequence, min(room, most or MAX_DRAFT_TOKENS)) if self.drafting else []
+            floors = self._floors(sequence, min(room, most or MAX_DRAFT_TOKENS)) if self._pays(sequence) else []
             floors[:1] = [0.0] if sequence.needs_proposals and room else floors[:1]
         else:
             floors = [0.0] * min(room, most or DEFAULT_WINDOW)
@@ -148,6 +153,12 @@ class Controller:
 
     def _exposed(self, seconds: float) -> float:
         return seconds * self._exposure.estimate(1.0 if self._shares_device else 0.3, 2, self.passes)
+
+    def _pays(self, sequence: Sequence) -> bool:
+        """Whether the rest of the request can make up for the time that the drafter needs to read it."""
+        free = not self._shares_device or sequence.draft or sequence.request.prediction
+        unread = 0 if free else len(sequence.tokens) - sequence.stats.cached_tokens
+        return self._saving * sequence.remaining > READING_COST * self.pace.row * unread
 
     def _floors(self, sequence: Sequence, most: int) -> list[float]:
         # One more token costs a draft step for sure, and a row of the pass only if the drafter is confident of it.

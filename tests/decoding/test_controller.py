@@ -77,6 +77,17 @@ def test_it_stops_drafting_under_load_and_resumes_after():
     assert share_accepted(stream.tokens) > 0.5
 
 
+def test_the_drafter_does_not_read_a_long_prompt_for_a_short_answer():
+    def drafter_steps(max_tokens):
+        simulation = Simulation(toy.ToyRunner(MODEL), toy.ToyRunner(GOOD), CPU)
+        simulation.run(requests(1, 5))
+        before = len(simulation.drafter.spans)
+        simulation.run([Request("long", tuple(range(200)) * 5, max_tokens, GREEDY)])
+        return len(simulation.drafter.spans) - before
+
+    assert drafter_steps(max_tokens=4) == 0 < drafter_steps(max_tokens=100)
+
+
 def test_each_request_gets_its_own_window():
     def partial(context):
         return (MODEL if context[0] == 0 else USELESS)(context)
