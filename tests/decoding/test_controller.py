@@ -123,7 +123,7 @@ def test_the_cost_table_follows_the_passes_that_are_run():
     costs = CostTable({1: 0.1, 4: 0.1, 8: 0.2})
     assert (costs(6), costs(16)) == pytest.approx((0.15, 0.4))
     costs.observe(4, 10.0)
-    assert costs(4) < 0.11
+    assert costs(4) == pytest.approx(0.11)  # A hundredfold hiccup moves it by a tenth.
     for _ in range(60):
         costs.observe(4, 0.2)
     assert costs(4) == pytest.approx(0.2, rel=0.02)
