@@ -16,7 +16,7 @@ ROUND_TRIP = 0.001  # Seconds to the drafter and back. An error here is made up 
 HOPEFUL_ACCEPTANCE = 0.9
 PREDICTED_ACCEPTANCE = 0.95
 READING_COST = 1.5  # On shared cores the target loses more time than the drafter uses.
-LEAST_CHANCE, LEAST_CHANCE_SHARED = 0.003, 0.08  # Of a branch: free on a device of its own, but not on a shared one.
+LEAST_CHANCE = (0.003, 0.08)  # Of a branch: where it is free, and where it takes time from the target.
 # How long a pass may take, whatever was asked for; and how long, if streams have to wait for a prompt to be read.
 LONGEST_PASS_SECONDS, BUSY_PREFILL_SECONDS = 1.5, 0.4
 PASS_ROWS = (12, 512)
@@ -70,8 +70,7 @@ class Controller:
         runs_ahead = mode == Mode.PIPELINED or (mode == Mode.AUTO and not self._shares_device)
         if not runs_ahead:
             return Order(tuple(floors))
-        least_chance = LEAST_CHANCE_SHARED if self._shares_device else LEAST_CHANCE
-        return Order(tuple(floors), branches=self._branches(), least_chance=least_chance)
+        return Order(tuple(floors), branches=self._branches(), least_chance=self._least_chance())
 
     def worth_waiting(self, offers: Mapping[Sequence, Window], late: Collection[Sequence]) -> bool:
         """Whether to hold the pass back for the windows of `late`, rather than run what is there now."""
@@ -176,3 +175,9 @@ class Controller:
     def _branches(self) -> int:
         """As many rows as make a draft step twice as slow, shared among the requests."""
         return min(max(int(self.pace.step / max(self.pace.row, 1e-9) / self._batch), 2), 16)
+
+    def _least_chance(self) -> float:
+        """A drafter whose rows are not free is on a CPU, and shares the memory bus even if it has its own cores."""
+        free, dear = LEAST_CHANCE
+        row_share = self.pace.row / max(self.pace.step + self.pace.row, 1e-9)
+        return dear if self._shares_device or row_share > 0.1 else free
