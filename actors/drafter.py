@@ -66,7 +66,8 @@ class Drafter:
 
     def poll(self, timeout: float) -> Report:
         time.sleep(timeout)
-        return Report(self._loop.stuck_seconds, self._planner.pool.used, len(self._planner.trees))
+        loop, planner = self._loop, self._planner
+        return Report(loop.stuck_seconds, planner.pool.used, len(planner.trees), busy_seconds=loop.busy_seconds)
 
     def spans(self) -> list[Span]:
         return list(self._loop.spans)

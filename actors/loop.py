@@ -32,6 +32,7 @@ class Loop:
 
     def __init__(self, step: Callable[[], float]) -> None:
         self.spans: deque[Span] = deque(maxlen=20_000)
+        self.busy_seconds = 0.0
         self._step = step
         self._posted: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._beat = time.monotonic()
@@ -53,6 +54,7 @@ class Loop:
         start = time.time()
         yield
         self.spans.append(Span(name, start, time.time() - start, rows))
+        self.busy_seconds += max(self.spans[-1].seconds, 0)
 
     def _run(self) -> None:
         try:

@@ -25,3 +25,7 @@ class Report:
     running: int = 0
     queued: int = 0
     deltas: tuple[Delta, ...] = ()
+    # Totals since this incarnation began:
+    busy_seconds: float = 0.0  # Spent running the model.
+    judged: tuple[int, ...] = ()  # Proposals that the target judged, by their position in the window,
+    kept: tuple[int, ...] = ()  # and those of them that it kept.

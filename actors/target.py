@@ -92,9 +92,10 @@ class Target:
         with self._news:
             self._news.wait_for(lambda: self._outbox, timeout)
             deltas = self._outbox.take()
-        admission = self._scheduler.admission
-        load = (self._scheduler.pool.used, len(admission.running), len(admission.waiting))
-        return Report(self._loop.stuck_seconds, *load, deltas)
+        scheduler, admission = self._scheduler, self._scheduler.admission
+        load = (scheduler.pool.used, len(admission.running), len(admission.waiting))
+        totals = (self._loop.busy_seconds, tuple(scheduler.judged), tuple(scheduler.kept))
+        return Report(self._loop.stuck_seconds, *load, deltas, *totals)
 
     def spans(self) -> list[Span]:
         return list(self._loop.spans)

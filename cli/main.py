@@ -1,6 +1,7 @@
 """The `foredraft` command. Each subcommand is a module with a docstring, `add_arguments` and `run`.
 
 A module imports Ray, torch and the hub's client only inside `run`, so that `--help` is quick.
+`run` may return an exit status.
 """
 
 import argparse
@@ -59,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger = logging.getLogger("foredraft")
     logger.handlers = [_NoteHandler()]
     try:
-        arguments.run(arguments)
+        return int(arguments.run(arguments) or 0)
     except (ForedraftError, ClientError) as error:
         note(f"error: {error}")
         return 1
@@ -68,4 +69,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Else the flush at exit fails too.
         return 128 + signal.SIGPIPE
-    return 0

@@ -12,6 +12,7 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.grpc_front import GrpcFront
 from foredraft.cluster.grpc_status import keep_aborts_out_of_the_log
 from foredraft.cluster.loopback import HOST_VARIABLE
+from foredraft.cluster.placement import replica_options
 from foredraft.decoding.errors import StartupError
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ def application(config: Config) -> serve.Application:
         graceful_shutdown_timeout_s=config.drain_seconds + _CLOSE_SECONDS,
         max_constructor_retry_count=1,  # A wrong model stays wrong.
         logging_config=LOGGING,
+        **replica_options(config),
     )
     return deployment.bind(config)
 

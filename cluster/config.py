@@ -19,7 +19,20 @@ class Config(BaseModel):
     grpc_port: int = Field(9000, ge=1, le=65535, description="the gRPC port")
     http_port: int = Field(8000, ge=1, le=65535, description="the HTTP port")
 
-    device: Literal["cpu", "cuda"] = Field("cpu", description="where both models run")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="where both models run; 'auto' takes GPUs if the cluster has any"
+    )
+    kernels: Literal["invariant", "vendor"] = Field(
+        "invariant", description="'vendor' takes torch's own kernels, and then replies promise only the distribution"
+    )
+    tensor_parallel: int = Field(1, ge=1, le=64, description="how many GPUs, or CPU processes, share the target")
+    share_gpu: bool = Field(False, description="put the drafter on the target's GPU, even if another is free")
+    one_node: bool = Field(False, description="keep all actors of a replica on one node")
+    target_gpu_type: str | None = Field(None, description="Ray's name for the target's kind of GPU, such as H100")
+    drafter_gpu_type: str | None = Field(None, description="Ray's name for the drafter's kind of GPU, such as L4")
+    placement_seconds: float = Field(
+        30.0, ge=0, description="how long a replica waits for GPUs that the cluster does not have yet"
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="the type of the target's weights; 'auto' keeps the checkpoint's and rounds nothing"
     )

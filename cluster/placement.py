@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -27,7 +28,7 @@ def place(config: Config, cores: int, gpus: float) -> Placement:
     drafter = config.drafter_threads or (cores if cores < CORES_TO_DIVIDE else min(cores // 4, 8))
     divided = config.draft_model and cores >= CORES_TO_DIVIDE and drafter < cores
     target = config.target_threads or (cores - drafter if divided else cores)
-    if config.device == "cpu":
+    if config.device == "cpu" or (config.device == "auto" and not gpus):
         return Placement(target, drafter, 0, 0, shares_device=target + drafter > cores)
     if gpus < 1:
         raise StartupError("the device is cuda, but Ray sees no GPU")
@@ -35,6 +36,11 @@ def place(config: Config, cores: int, gpus: float) -> Placement:
         return Placement(target, drafter, 1, 0, shares_device=False)
     share = 0.5 if gpus < 2 else 1
     return Placement(target, drafter, share, share, shares_device=gpus < 2)
+
+
+def replica_options(config: Config) -> dict[str, Any]:
+    """What Serve has to know to place a replica: options of its deployment."""
+    return {}
 
 
 def usable_cores() -> int:

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Protocol
 
+from foredraft.actors.reports import TargetInfo
 from foredraft.cluster.choice import Choice, join
 from foredraft.cluster.config import Config
 from foredraft.cluster.intake import Intake
@@ -11,23 +12,6 @@ from foredraft.cluster.query import Chat, Chunk, Query
 from foredraft.decoding.output import Delta
 from foredraft.decoding.request import Request
 from foredraft.text.tokenizer import Tokenizer
-
-
-class TargetInfo(Protocol):
-    @property
-    def vocab_size(self) -> int: ...
-    @property
-    def context_length(self) -> int: ...
-    @property
-    def fingerprint(self) -> str: ...
-    @property
-    def invariant(self) -> bool: ...
-    @property
-    def device(self) -> str: ...
-    @property
-    def dtype(self) -> str: ...
-    @property
-    def kernels(self) -> str: ...
 
 
 class TokenSource(Protocol):

@@ -40,6 +40,7 @@ class Supervisor:
         self._config = config
         self._listener = listener
         self._placement = place(config, usable_cores(), ray.cluster_resources().get("GPU", 0))
+        self._device = "cuda" if self._placement.target_gpus else "cpu"
         self.target = Child("target", TargetActor, self._placement.target_gpus, config.stall_seconds)
         self.drafter = Child("drafter", DrafterActor, self._placement.drafter_gpus, config.stall_seconds)
         self._watchers: list[asyncio.Task[None]] = []
@@ -79,10 +80,10 @@ class Supervisor:
 
     async def _load_target(self) -> None:
         config = self._config
-        await self.target.spawn(config.target, config.device, config.dtype, self._placement.target_threads)
+        await self.target.spawn(config.target, self._device, config.dtype, self._placement.target_threads)
 
     async def _load_drafter(self) -> None:
-        await self.drafter.spawn(self._config.draft_model, self._config.device, self._placement.drafter_threads)
+        await self.drafter.spawn(self._config.draft_model, self._device, self._placement.drafter_threads)
 
     async def _start_target(self, kv_cache_tokens: int | None) -> TargetInfo:
         arguments = (self._config.max_running, kv_cache_tokens, self._placement.shares_device)

@@ -16,7 +16,7 @@ from foredraft.decoding.liaison import Liaison
 from foredraft.decoding.output import Delta, Token
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import Drafts, Order, Sync
-from foredraft.decoding.request import Mode, Request
+from foredraft.decoding.request import MAX_DRAFT_TOKENS, Mode, Request
 from foredraft.decoding.sequence import Sequence
 from foredraft.decoding.window import Window
 
@@ -31,6 +31,7 @@ class Scheduler:
         self.controller = controller
         self.admission = Admission(pool, max_running)
         self.liaison = Liaison(incarnation)
+        self.judged, self.kept = [0] * MAX_DRAFT_TOKENS, [0] * MAX_DRAFT_TOKENS  # Proposals, by place in the window.
         self._keys = count()
         self._retry_at = inf
         self._awaited: set[Sequence] = set()  # Whose drafts the target is idle for, and since when.
@@ -124,6 +125,11 @@ class Scheduler:
             self.controller.observe_proposal(sequence, guess.token == token.id)
             if guess.token != token.id:
                 break
+        for place, (guess, token) in enumerate(zip(job.window.line, tokens, strict=False)):
+            self.judged[place] += 1
+            if guess.token != token.id:
+                break
+            self.kept[place] += 1
         sequence.tokens += [token.id for token in tokens]
         sequence.table.advance(len(sequence.tokens) - 1)
         sequence.table.shrink(len(sequence.tokens))

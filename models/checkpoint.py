@@ -12,6 +12,7 @@ from safetensors import safe_open
 
 from foredraft.decoding.errors import StartupError
 from foredraft.models.families import check_architecture, check_options
+from foredraft.models.group import Group
 from foredraft.text.hub import fetch
 
 _STORED_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -40,7 +41,7 @@ class Checkpoint:
         parts = [json.dumps(settings, sort_keys=True), *map(_sha256, self._weight_files())]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
-    def read(self, dtype: str) -> Any:
+    def read(self, dtype: str, group: Group | None = None) -> Any:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         auto_model: Any = transformers.AutoModelForCausalLM

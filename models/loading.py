@@ -17,6 +17,7 @@ from foredraft.decoding.errors import StartupError
 from foredraft.models import selfcheck
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.cpu.runner import CpuRunner, obstacle
+from foredraft.models.group import Group
 from foredraft.models.noise import SAMPLER_VERSION
 from foredraft.models.plain import PlainRunner
 from foredraft.models.runner import Runner
@@ -37,12 +38,21 @@ class Target:
     warning: str | None  # Why the tuned kernels are not in use.
 
 
-def load_target(name: str, device: str = "cpu", dtype: str = "auto", threads: int = 1) -> Target:
+def load_target(
+    name: str,
+    device: str = "cpu",
+    dtype: str = "auto",
+    threads: int = 1,
+    kernels: str = "invariant",
+    group: Group | None = None,
+) -> Target:
+    """With a `group`, every rank makes this call at once, and gets a runner for its own shard."""
     with _loading(name, threads):
         checkpoint = Checkpoint(name)
         dtype = checkpoint.stored_dtype() if dtype == "auto" else dtype
-        model = checkpoint.read(dtype)
-        runner, problem = _checked_cpu_runner(model, threads) if device == "cpu" else (None, None)
+        model = checkpoint.read(dtype, group)
+        tuned = device == "cpu" and kernels == "invariant"
+        runner, problem = _checked_cpu_runner(model, threads, group) if tuned else (None, None)
         invariant = runner is not None
         runner = runner or PlainRunner(model, device)
         del model
@@ -83,10 +93,10 @@ def time_passes(runner: Runner) -> dict[int, float]:
     return timings
 
 
-def _checked_cpu_runner(model: Any, threads: int) -> tuple[Runner | None, str | None]:
+def _checked_cpu_runner(model: Any, threads: int, group: Group | None) -> tuple[Runner | None, str | None]:
     if problem := obstacle(model.config):
         return None, problem
-    runner = CpuRunner(model, threads)
+    runner = CpuRunner(model, threads, group=group)
     logits = selfcheck.probe_logits(runner)
     if not selfcheck.agrees_with_transformers(runner, logits, model):
         return None, "their logits differ from transformers'"

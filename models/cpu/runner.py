@@ -15,6 +15,7 @@ from foredraft.models.cpu.packing import allocate, padded, unpack_rows
 from foredraft.models.cpu.team import Team
 from foredraft.models.cpu.translate import ACTIVATIONS, activation_name, translate
 from foredraft.models.families import FAMILIES, Shape, find
+from foredraft.models.group import Group
 from foredraft.models.runner import flatten
 
 
@@ -30,7 +31,7 @@ def obstacle(config: Any) -> str | None:
 class CpuRunner:
     """Computes in float32 whatever the weights' type. It keeps no reference to `model`."""
 
-    def __init__(self, model: Any, threads: int, quantize: bool = False) -> None:
+    def __init__(self, model: Any, threads: int, quantize: bool = False, group: Group | None = None) -> None:
         self.shape = shape = Shape.of(model.config)
         self.kernels = f"{INSTRUCTION_SET}-int8" if quantize else f"{INSTRUCTION_SET}"
         self._decoder = translate(model, quantize)
@@ -45,10 +46,10 @@ class CpuRunner:
         learned = find(model, FAMILIES[model.config.model_type].position_embedding)
         self._position_embedding = None if learned is None else learned.weight.detach().float().numpy().copy()
 
-        group = model.config.num_attention_heads // shape.kv_heads
-        self._rows_per_run = max(QUERIES_PER_TASK // group, 1)
+        sharing = model.config.num_attention_heads // shape.kv_heads
+        self._rows_per_run = max(QUERIES_PER_TASK // sharing, 1)
         widths = (shape.head_size, padded(shape.context_length) + LANES, padded(shape.head_size))
-        self._workspace = Workspace(*(np.zeros((threads, self._rows_per_run * group, w), np.float32) for w in widths))
+        self._workspace = Workspace(*(np.zeros((threads, self._rows_per_run * sharing, w), np.float32) for w in widths))
         self._activations = self._make_activations(1)
         # The spare plane keeps the pages' stride off a power of two, which would crowd them into a few cache sets.
         self._page_shape = (shape.layers * shape.kv_heads + 1, 2, PAGE_SIZE * padded(shape.head_size))

@@ -51,7 +51,7 @@ def test_flags_override_the_file(tmp_path):
         ("max_runing: 3", "server.yaml: 'max_runing' is not a setting"),
         ("max_running: many", "server.yaml: max_running is 'many', but it should be a valid integer"),
         ("max_running: yes", "server.yaml: max_running is True"),
-        ("device: tpu", "'cpu' or 'cuda'"),
+        ("device: tpu", "'auto', 'cpu' or 'cuda'"),
         ("- target", "lines of the form"),
         ("a: 1\nb: [", "not valid YAML, at line 2"),
     ],

@@ -1,0 +1,1 @@
+"""check a receipt, or test whether a provider serves the model that it names"""
