@@ -1,0 +1,159 @@
+"""The flags of `foredraft pair`, and the plan that they make."""
+
+import argparse
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from foredraft.cli.bench.command import _distinct, _listed, _ranged
+from foredraft.cli.bench.prompts import read_prompts, select
+from foredraft.cli.pair.errors import PairError
+from foredraft.cli.pair.plan import BASELINE, Plan, parse_rule
+from foredraft.cli.pair.prompts import DEFAULT_PROMPTS
+from foredraft.cluster import limits
+from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET, LOOKUP_DRAFTER, NO_DRAFTER
+
+# The flags that make a plan. argparse is not told their defaults, so that `--load` can see which ones were given.
+_DEFAULTS: dict[str, Any] = {
+    "target": DEFAULT_TARGET,
+    "drafter": DEFAULT_DRAFTER,
+    "prompts": None,
+    "per_category": None,
+    "max_prompt_chars": None,
+    "raw": False,
+    "temperature": [[0.0, 0.7, 1.0, 2.0, 4.0]],
+    "top_k": [[0, 40]],
+    "rule": [["rejection", "top_k=5", "margin=2"]],
+    "max_tokens": 40,
+    "repeats": 1,
+    "seed": 1,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count = _ranged(int, 1, 1_000_000)
+
+    add = parser.add_argument_group("models", "They are loaded into this process. No server is needed.").add_argument
+    add("--target", metavar="M", help=f"a hub name or a folder (default: {DEFAULT_TARGET})")
+    add("--drafter", metavar="M", help=f"a hub name, a folder or '{LOOKUP_DRAFTER}' (default: {DEFAULT_DRAFTER})")
+    add("--device", choices=("auto", "cpu", "cuda"), help="where both run (default: auto, a GPU if there is one)")
+    add("--threads", type=_ranged(int, 1, 1024), metavar="N", help="CPU threads (default: one for each core)")
+
+    add = parser.add_argument_group("prompts", "Replies in the category 'python' are parsed, never run.").add_argument
+    add("--prompts", type=Path, metavar="FILE", help="Spec-Bench JSONL, or a prompt a line (default: 24 of ours)")
+    add("--per-category", type=count, metavar="N", help="take the first N of each category")
+    add("--max-prompt-chars", type=count, metavar="N", help="leave out longer prompts")
+    add("--raw", action="store_true", default=None, help="take each as a plain prompt, with no chat template")
+
+    add = parser.add_argument_group("settings", "A LIST is separated by commas or spaces.").add_argument
+    for name, parse, meaning in (
+        ("temperature", _listed(_ranged(float, 0, limits.MAX_TEMPERATURE)), "0 is greedy"),
+        ("top_k", _listed(_ranged(int, 0, 2**31 - 1)), "the sampler's filter; 0 keeps every token"),
+        ("rule", _rules, "rejection, top_k=K or margin=DELTA, beside exact, which is always run"),
+    ):
+        text = f"{meaning} (default: {','.join(map(str, _DEFAULTS[name][0]))})"
+        add(_flag(name), type=parse, nargs="+", action="extend", metavar="LIST", help=text)
+    add("--max-tokens", type=count, metavar="N", help=f"the longest reply (default: {_DEFAULTS['max_tokens']})")
+    add("--repeats", type=count, metavar="N", help="seeds for each prompt and setting (default: 1)")
+    add("--seed", type=_ranged(int, 0, 2**53), metavar="N", help="of the first repeat (default: 1)")
+
+    add = parser.add_argument_group("results", "The tables go to standard output in any case.").add_argument
+    add("--json", type=Path, metavar="FILE", help="the plan, the costs, the figures and every reply")
+    add("--plot", type=Path, metavar="FILE", help="the figures against temperature, as .png or .svg")
+    add("--load", type=Path, metavar="FILE", help="take the replies from a saved --json instead of writing new ones")
+    add("--retime", action="store_true", help="with --load: time the models' passes again, here and now")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from foredraft.cli.bench.report import check_outputs
+
+    check_outputs(arguments.json, arguments.plot, arguments.prompts)
+    if arguments.load:
+        _report_saved(arguments)
+    else:
+        _measure(arguments)
+
+
+def _measure(arguments: argparse.Namespace) -> None:
+    plan = _read_plan(arguments)
+
+    from foredraft.cli.pair.measure import measure
+    from foredraft.cli.pair.models import Pair
+    from foredraft.cli.pair.records import Results
+    from foredraft.cli.pair.report import report
+
+    pair = Pair(plan, arguments.device, arguments.threads)
+    results = Results(plan, pair.fingerprint, pair.time_passes(), replies=[])
+    try:
+        measure(plan, pair, results.replies.extend)
+    finally:
+        if results.replies:
+            report(results, arguments.json, arguments.plot)
+
+
+def _report_saved(arguments: argparse.Namespace) -> None:
+    from foredraft.cli.pair.records import read_results
+    from foredraft.cli.pair.report import report
+
+    if given := _given(arguments):
+        raise PairError(f"{_flag(next(iter(given)))} cannot go with --load, whose replies are already written")
+    if not arguments.retime and (arguments.device or arguments.threads):
+        raise PairError("with --load, --device and --threads need --retime")
+    if os.path.realpath(arguments.load) in (os.path.realpath(p) for p in (arguments.json, arguments.plot) if p):
+        raise PairError("--json and --plot must not overwrite the file of --load")
+    results = read_results(arguments.load)
+    if arguments.retime:
+        from foredraft.cli.pair.models import Pair
+
+        results = replace(results, costs=Pair(results.plan, arguments.device, arguments.threads).time_passes())
+    report(results, arguments.json, arguments.plot)
+
+
+def _read_plan(arguments: argparse.Namespace) -> Plan:
+    if arguments.retime:
+        raise PairError("--retime needs --load")
+    flags = argparse.Namespace(**_DEFAULTS | _given(arguments))
+    rules = tuple(dict.fromkeys([BASELINE, *(rule for rules in flags.rule for rule in rules)]))
+    if flags.drafter == NO_DRAFTER:
+        raise PairError("--drafter none proposes nothing, so there is nothing to measure")
+    if flags.drafter == LOOKUP_DRAFTER:
+        if arguments.rule and len(rules) > 1:
+            raise PairError(f"the rule {rules[1]} needs a draft model; ngram lookup works with exact alone")
+        rules = (BASELINE,)
+    temperatures = tuple(sorted(_distinct(flags.temperature)))
+    if any(0 < temperature < limits.MIN_TEMPERATURE for temperature in temperatures):
+        raise PairError(f"a temperature must be 0 (greedy) or at least {limits.MIN_TEMPERATURE}")
+    prompts = read_prompts(flags.prompts) if flags.prompts else DEFAULT_PROMPTS
+    if any(prompt.prediction for prompt in prompts):
+        raise PairError(f"{flags.prompts} has predictions, which are not measured here: remove them, or use bench")
+    return Plan(
+        target=flags.target,
+        drafter=flags.drafter,
+        prompts=tuple(select(prompts, flags.per_category, flags.max_prompt_chars)),
+        raw=flags.raw,
+        temperatures=temperatures,
+        top_ks=tuple(sorted(_distinct(flags.top_k))),
+        rules=rules,
+        max_tokens=flags.max_tokens,
+        repeats=flags.repeats,
+        seed=flags.seed,
+    )
+
+
+def _given(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in _DEFAULTS if (value := getattr(arguments, name)) is not None}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _rules(text: str) -> list[str]:
+    names = [name.strip() for name in text.removesuffix(",").split(",")]
+    try:
+        for name in names:
+            parse_rule(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return names
