@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+import uuid
 from collections.abc import Iterator
 
 from foredraft.cli import answer, servers
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     options = answer.read_options(arguments)
+    options["session"] = uuid.uuid4().hex  # Each turn goes to the replica that has the turns before it.
     history = answer.opening_messages(arguments)
     with servers.connect(arguments) as client:
         client.tokenize([{"role": "user", "content": "Hello"}])  # Fails at once with no server, key or chat template.

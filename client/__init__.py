@@ -8,6 +8,7 @@
 from foredraft.client.clients import AsyncClient, Client
 from foredraft.client.errors import (
     AuthenticationError,
+    ChangedModelError,
     ClientError,
     DeadlineError,
     InvalidRequestError,
@@ -21,6 +22,7 @@ from foredraft.client.request import Input, Options
 __all__ = [
     "AsyncClient",
     "AuthenticationError",
+    "ChangedModelError",
     "Client",
     "ClientError",
     "DeadlineError",

@@ -1,19 +1,30 @@
 """The blocking client and its asyncio twin."""
 
+import asyncio
 import os
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+import time
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from types import ModuleType
 from typing import Any, Self, Unpack
 
 import grpc
 
-from foredraft.client.errors import AuthenticationError, typed_errors
+from foredraft.client.errors import AuthenticationError, InvalidRequestError
+from foredraft.client.recovery import Attempts, Bookmark, Peer
 from foredraft.client.reply import Reply
 from foredraft.client.request import Input, Messages, Options, generate_request, tokenize_request
 from foredraft.protos import decoder_pb2 as pb
 from foredraft.protos.decoder_pb2_grpc import DecoderStub
 
 DEFAULT_ADDRESS = "127.0.0.1:9000"
+DEFAULT_RETRY_SECONDS = 300.0  # A replica's successor has to load its models.
+
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_reconnect_backoff_ms", 5_000),
+    # Notices a host that vanished without closing its sockets. A gRPC server hangs up on pings under 5 minutes apart.
+    ("grpc.keepalive_time_ms", 310_000),
+)
 
 
 class _Connection:
@@ -25,9 +36,13 @@ class _Connection:
         *,
         api_key: str | None = None,
         timeout: float | None = None,
+        retry_seconds: float = DEFAULT_RETRY_SECONDS,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
         """`api_key` defaults to $FOREDRAFT_API_KEY. `timeout` is in seconds, for each whole call.
+
+        A call that loses its replica is made again, and a stream goes on where it broke off. After `retry_seconds`
+        with no answer the client gives up; at 0 it never calls twice.
 
         `credentials` are for a server behind a proxy that speaks TLS.
         """
@@ -35,14 +50,22 @@ class _Connection:
         if not (key.isascii() and key.isprintable()):  # Else gRPC would quote it in an error.
             raise AuthenticationError("the API key must be printable ASCII", grpc.StatusCode.UNAUTHENTICATED)
         local = address.startswith(("127.", "localhost:", "[::1]:"))
-        options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", int(not local))]
+        options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local))]
         self.address = address
-        self._call = {"timeout": timeout, "metadata": (("authorization", f"Bearer {key}"),) if key else ()}
+        self._peer = Peer(address, timeout, retry_seconds)
+        self._authorization = (("authorization", f"Bearer {key}"),) if key else ()
         if credentials is None:
             self._channel = self._grpc.insecure_channel(address, options)
         else:
             self._channel = self._grpc.secure_channel(address, credentials, options)
         self._stub = DecoderStub(self._channel)
+
+    def _metadata(self, session: str | None) -> tuple[tuple[str, str], ...]:
+        if not session:
+            return self._authorization
+        if not (isinstance(session, str) and session.isascii() and session.isprintable() and len(session) <= 256):
+            raise InvalidRequestError("session must be at most 256 characters of printable ASCII")
+        return (*self._authorization, ("session_id", session))
 
 
 class Client(_Connection):
@@ -51,28 +74,36 @@ class Client(_Connection):
     _grpc = grpc
 
     def generate(self, input: Input, **options: Unpack[Options]) -> Reply:
-        with typed_errors(self.address):
-            return Reply.from_message(self._stub.Generate(generate_request(input, options), **self._call))
+        request = generate_request(input, options)
+        return Reply.from_message(self._call(self._stub.Generate, request, options.get("session")))
 
     def stream(self, input: Input, **options: Unpack[Options]) -> Generator[Reply, None, None]:
         """The request is sent when iteration starts. Closing the generator cancels it."""
-        call = self._stub.GenerateStream(generate_request(input, options), **self._call)
-        try:
-            with typed_errors(self.address):
+        bookmark, metadata = Bookmark(generate_request(input, options)), self._metadata(options.get("session"))
+        attempts = Attempts(self._peer)
+        while True:
+            call = self._stub.GenerateStream(bookmark.request, timeout=attempts.timeout, metadata=metadata)
+            try:
                 for message in call:
+                    attempts.answered()
+                    bookmark.advance(message)
                     yield Reply.from_message(message)
-        finally:
-            call.cancel()
+                return
+            except grpc.RpcError as failure:
+                if bookmark.finished:
+                    return
+                time.sleep(attempts.pause_after(failure))
+            finally:
+                call.cancel()
 
     def tokenize(self, input: str | Messages, *, tools: Iterable[Mapping[str, Any]] = ()) -> list[int]:
-        with typed_errors(self.address):
-            return list(self._stub.Tokenize(tokenize_request(input, tools), **self._call).token_ids)
+        return list(self._call(self._stub.Tokenize, tokenize_request(input, tools)).token_ids)
 
     def info(self) -> pb.GetModelInfoResponse:
-        with typed_errors(self.address):
-            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call)
+        return self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest())
 
     def close(self) -> None:
+        self._peer.closed = True
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -81,6 +112,17 @@ class Client(_Connection):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _call(self, method: Callable[..., Any], request: object, session: str | None = None) -> Any:
+        attempts, metadata = Attempts(self._peer), self._metadata(session)
+        while True:
+            try:
+                response = method(request, timeout=attempts.timeout, metadata=metadata)
+            except grpc.RpcError as failure:
+                time.sleep(attempts.pause_after(failure))
+            else:
+                attempts.answered()
+                return response
+
 
 class AsyncClient(_Connection):
     """Make it on the event loop that will use it. Cancelling a task cancels its request."""
@@ -88,28 +130,36 @@ class AsyncClient(_Connection):
     _grpc = grpc.aio
 
     async def generate(self, input: Input, **options: Unpack[Options]) -> Reply:
-        with typed_errors(self.address):
-            return Reply.from_message(await self._stub.Generate(generate_request(input, options), **self._call))
+        request = generate_request(input, options)
+        return Reply.from_message(await self._call(self._stub.Generate, request, options.get("session")))
 
     async def stream(self, input: Input, **options: Unpack[Options]) -> AsyncGenerator[Reply, None]:
         """The request is sent when iteration starts. Closing the generator cancels it."""
-        call = self._stub.GenerateStream(generate_request(input, options), **self._call)
-        try:
-            with typed_errors(self.address):
+        bookmark, metadata = Bookmark(generate_request(input, options)), self._metadata(options.get("session"))
+        attempts = Attempts(self._peer)
+        while True:
+            call = self._stub.GenerateStream(bookmark.request, timeout=attempts.timeout, metadata=metadata)
+            try:
                 async for message in call:
+                    attempts.answered()
+                    bookmark.advance(message)
                     yield Reply.from_message(message)
-        finally:
-            call.cancel()
+                return
+            except grpc.RpcError as failure:
+                if bookmark.finished:
+                    return
+                await asyncio.sleep(attempts.pause_after(failure))
+            finally:
+                call.cancel()
 
     async def tokenize(self, input: str | Messages, *, tools: Iterable[Mapping[str, Any]] = ()) -> list[int]:
-        with typed_errors(self.address):
-            return list((await self._stub.Tokenize(tokenize_request(input, tools), **self._call)).token_ids)
+        return list((await self._call(self._stub.Tokenize, tokenize_request(input, tools))).token_ids)
 
     async def info(self) -> pb.GetModelInfoResponse:
-        with typed_errors(self.address):
-            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call)
+        return await self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest())
 
     async def close(self) -> None:
+        self._peer.closed = True
         await self._channel.close()
 
     async def __aenter__(self) -> Self:
@@ -117,3 +167,14 @@ class AsyncClient(_Connection):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    async def _call(self, method: Callable[..., Any], request: object, session: str | None = None) -> Any:
+        attempts, metadata = Attempts(self._peer), self._metadata(session)
+        while True:
+            try:
+                response = await method(request, timeout=attempts.timeout, metadata=metadata)
+            except grpc.RpcError as failure:
+                await asyncio.sleep(attempts.pause_after(failure))
+            else:
+                attempts.answered()
+                return response

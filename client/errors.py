@@ -1,8 +1,5 @@
 """What a call can raise. Each message is one line that names the cause."""
 
-import contextlib
-from collections.abc import Iterator
-
 import grpc
 
 
@@ -27,7 +24,11 @@ class OverloadedError(ClientError):
 
 
 class UnavailableError(ClientError):
-    """The server cannot be reached, is stopping, or could not restart its target."""
+    """The server cannot be reached, is stopping, or lost the replica, and calling again did not help."""
+
+
+class ChangedModelError(ClientError):
+    """A stream broke off, and the server that took it over has another model, or reads the request another way."""
 
 
 class DeadlineError(ClientError):
@@ -44,19 +45,29 @@ _ERRORS = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: OverloadedError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineError,
+    grpc.StatusCode.FAILED_PRECONDITION: ChangedModelError,
+    # The rest come from what stands between the client and a replica.
+    grpc.StatusCode.INTERNAL: UnavailableError,  # Serve's proxy lost the replica, or a gateway reset the stream.
+    grpc.StatusCode.UNKNOWN: UnavailableError,
+    grpc.StatusCode.CANCELLED: UnavailableError,  # The proxy is stopping.
+    grpc.StatusCode.NOT_FOUND: UnavailableError,  # A new proxy has no routes yet.
 }
+_SERVERS_OWN_FAILURE = "the request failed: "
+_NO_CONNECTION = ("failed to connect", "errors resolving", "DNS resolution failed")
 
 
-@contextlib.contextmanager
-def typed_errors(address: str) -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        code, details = error.code(), error.details() or error.code().name
-        kind = _ERRORS.get(code, ServerError)
-        if kind is OverloadedError and "larger than max" in details:  # gRPC's own refusal, which a retry cannot cure.
-            kind = InvalidRequestError
-        if kind is UnavailableError:
-            refused = details.startswith("failed to connect")
-            details = f"cannot connect to {address}" if refused else f"{address} is unavailable: {details}"
-        raise kind(details, code) from None
+def typed_error(failure: grpc.RpcError, address: str) -> ClientError:
+    code, details = failure.code(), (failure.details() or failure.code().name).partition("\n")[0]
+    kind = ServerError if details.startswith(_SERVERS_OWN_FAILURE) else _ERRORS.get(code, ServerError)
+    if kind is OverloadedError and "larger than max" in details:  # gRPC's own refusal, which a retry cannot cure.
+        kind = InvalidRequestError
+    if kind is UnavailableError:
+        refused = details.startswith(_NO_CONNECTION)
+        details = f"cannot connect to {address}" if refused else f"{address} is unavailable: {details}"
+    return kind(details, code)
+
+
+def is_from_no_server(failure: grpc.RpcError) -> bool:
+    """Whether the failure leaves it open that there is a Foredraft at the address at all."""
+    unanswered = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.DEADLINE_EXCEEDED)
+    return failure.code() in unanswered or (failure.details() or "").startswith(_NO_CONNECTION)

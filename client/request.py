@@ -46,6 +46,8 @@ class Options(TypedDict, total=False):
     model: str | None
     cache_salt: str | None
 
+    session: str | None  # Calls with the same one go to the same replica, which has their prefix. Printable ASCII.
+
 
 _MODES = {"auto": pb.MODE_UNSPECIFIED, "off": pb.MODE_OFF, "serial": pb.MODE_SERIAL, "pipelined": pb.MODE_PIPELINED}
 _RULE_PARAMETERS = {"exact": set(), "rejection": set(), "top_k": {"k"}, "margin": {"delta"}}
@@ -55,6 +57,7 @@ def generate_request(input: Input, options: Options) -> pb.GenerateRequest:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unknown option {min(unknown)!r}")
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    given.pop("session", None)  # It travels as metadata, where Serve's router can see it.
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
     if "json_schema" in given:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from foredraft.cluster.query import Chat, Chunk, Logprob, Query, Summary
+from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Delta, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Guarantee, Request
 from foredraft.text.detokenizer import Detokenizer
@@ -23,6 +24,9 @@ class Choice:
         self._detokenizer = Detokenizer(tokenizer, starts_text=not continues_prompt and request.grammar is None)
         self._stops = StopScanner(query.stop)
         self._origins: Counter[Origin] = Counter()
+        self._earlier = Stats()  # Of the tokens that a resumed call brought.
+        if query.resume and request.output:
+            self._catch_up(query.resume.choices[request.choice].origins)
 
     def take(self, delta: Delta) -> Chunk:
         """A chunk with a summary is the last, whether or not `delta` was."""
@@ -45,8 +49,16 @@ class Choice:
             token_ids=tuple(token.id for token in tokens),
             origins=tuple(token.origin for token in tokens),
             logprobs=self._logprobs(tokens),
-            summary=None if finish is None else self._summary(finish, delta.stats),
+            summary=None if finish is None else self._summary(finish, self._earlier + delta.stats),
         )
+
+    def _catch_up(self, origins: Sequence[Origin]) -> None:
+        """The caller has the text that this lets through. What it holds back, the lost replica held back too."""
+        request = self._request
+        if self.take(Delta(request.id, tuple(map(Token, request.output, origins)), Stats())).summary:
+            raise InvalidRequestError(f"choice {request.choice} of resume has a stop string that would have ended it")
+        alone, corrected = self._origins[Origin.ALONE], self._origins[Origin.CORRECTED]
+        self._earlier = Stats(target_passes=alone + corrected, drafted_tokens=len(origins) - alone)
 
     def _scan(self, piece: str) -> tuple[str, bool]:
         # As with an end token, none of the first `min_tokens` tokens may end the text.

@@ -138,5 +138,7 @@ async def _read(reader: Callable[[bytes], T], wire: bytes) -> T:
 
 
 def _stamped(response: pb.GenerateResponse, reply: "Reply") -> pb.GenerateResponse:
-    response.seed, response.fingerprint = reply.seed, reply.fingerprint
+    if response.index not in reply.begun:
+        response.seed, response.fingerprint = reply.seed, reply.fingerprint
+        response.request_digest = reply.request_digest
     return response

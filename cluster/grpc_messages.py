@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from foredraft.cluster.query import Chat, Chunk, JsonSchema, Logprob, Query, Regex, Summary
+from foredraft.cluster.query import Chat, Chunk, JsonSchema, Logprob, Progress, Query, Regex, Resume, Summary
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Finish, Origin
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
@@ -23,6 +23,7 @@ _MODES = {
     pb.MODE_PIPELINED: Mode.PIPELINED,
 }
 _ORIGINS = {origin: pb.Origin.Value(f"ORIGIN_{origin.name}") for origin in Origin}
+_ORIGINS_BY_NUMBER = {number: origin for origin, number in _ORIGINS.items()}
 _FINISH_REASONS = {Finish.STOP: pb.FINISH_REASON_STOP, Finish.LENGTH: pb.FINISH_REASON_LENGTH}
 
 
@@ -60,6 +61,7 @@ def read_query(wire: bytes) -> Query:
         logprobs=_optional(request, "logprobs"),
         constraint=_constraint(request.constraint),
         cache_salt=request.cache_salt,
+        resume=_resume(request.resume) if request.HasField("resume") else None,
     )
 
 
@@ -143,6 +145,22 @@ def _constraint(constraint: pb.Constraint) -> JsonSchema | Regex | None:
     if constraint.HasField("json_schema"):
         return JsonSchema(constraint.json_schema)
     return Regex(constraint.regex) if constraint.HasField("regex") else None
+
+
+def _resume(resume: pb.Resume) -> Resume:
+    choices = {
+        each.index: Progress(tuple(each.token_ids), read_origins(each.origins), each.finished)
+        for each in resume.choices
+    }
+    if len(choices) < len(resume.choices):
+        raise InvalidRequestError("resume lists a choice twice")
+    return Resume(resume.fingerprint, resume.request_digest, choices)
+
+
+def read_origins(numbers: Sequence[int]) -> tuple[Origin, ...]:
+    if unknown := set(numbers) - _ORIGINS_BY_NUMBER.keys():
+        raise InvalidRequestError(f"{min(unknown)} is not an origin that this server knows")
+    return tuple(_ORIGINS_BY_NUMBER[number] for number in numbers)
 
 
 def write_chunk(chunk: Chunk) -> pb.GenerateResponse:

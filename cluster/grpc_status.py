@@ -8,6 +8,7 @@ from grpc import StatusCode
 from ray.serve.exceptions import gRPCStatusError
 from ray.serve.grpc_util import RayServegRPCContext
 
+from foredraft.cluster.resumption import ChangedModelError
 from foredraft.decoding.errors import ForedraftError, InvalidRequestError, OverloadedError, UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -16,7 +17,10 @@ _CODES = {
     InvalidRequestError: StatusCode.INVALID_ARGUMENT,
     OverloadedError: StatusCode.RESOURCE_EXHAUSTED,
     UnavailableError: StatusCode.UNAVAILABLE,
+    ChangedModelError: StatusCode.FAILED_PRECONDITION,
 }
+# Serve reports a lost replica as INTERNAL too. This is how a client tells the failures that another call would repeat.
+_OUR_FAILURE = "the request failed: "
 
 
 class Abort(Exception):
@@ -25,7 +29,7 @@ class Abort(Exception):
 
 def abort(context: RayServegRPCContext, code: StatusCode, details: str) -> Abort:
     context.set_code(code)
-    context.set_details(details)
+    context.set_details(_OUR_FAILURE + details if code is StatusCode.INTERNAL else details)
     return Abort(code.name)
 
 
@@ -39,7 +43,7 @@ def reporting_errors(context: RayServegRPCContext) -> Iterator[None]:
         raise abort(context, code, str(error)) from None
     except Exception:
         logger.exception("a gRPC call failed")
-        raise abort(context, StatusCode.INTERNAL, "the server failed; its log says why") from None
+        raise abort(context, StatusCode.INTERNAL, "the server's log says why") from None
 
 
 def keep_aborts_out_of_the_log() -> None:

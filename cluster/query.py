@@ -27,6 +27,22 @@ class Regex:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """What the caller has of one choice."""
+
+    token_ids: tuple[int, ...] = ()
+    origins: tuple[Origin, ...] = ()
+    finished: bool = False
+
+
+@dataclass(frozen=True)
+class Resume:
+    fingerprint: str
+    request_digest: str
+    choices: Mapping[int, Progress]
+
+
+@dataclass(frozen=True)
 class Query:
     """A call as the user made it: nothing is checked yet, and None means unset."""
 
@@ -52,6 +68,7 @@ class Query:
     logprobs: int | None = None
     constraint: JsonSchema | Regex | None = None
     cache_salt: str = ""
+    resume: Resume | None = None
 
 
 @dataclass(frozen=True)

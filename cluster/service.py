@@ -1,14 +1,17 @@
 """What both fronts call: a query goes in, and chunks of text come out."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import cached_property
 from typing import Protocol
 
 from foredraft.actors.reports import TargetInfo
 from foredraft.cluster.choice import Choice, join
 from foredraft.cluster.config import Config
 from foredraft.cluster.intake import Intake
-from foredraft.cluster.query import Chat, Chunk, Query
+from foredraft.cluster.query import Chat, Chunk, Query, Resume
+from foredraft.cluster.resumption import check_resumable, request_digest, resumed
 from foredraft.decoding.output import Delta
 from foredraft.decoding.request import Request
 from foredraft.text.tokenizer import Tokenizer
@@ -36,11 +39,16 @@ class Reply:
     def __init__(self, query: Query, requests: Sequence[Request], tokenizer: Tokenizer, engine: TokenSource) -> None:
         self.seed = requests[0].sampling.seed
         self.fingerprint = engine.info.fingerprint
+        self.begun = frozenset(request.choice for request in requests if request.output)  # By another replica.
         self.guarantee = query.speculation.guarantee(engine.info.invariant)
         self.choices = len(requests)
         self._requests = requests
         self._engine = engine
         self._choices = {request.id: Choice(query, request, tokenizer, self.guarantee) for request in requests}
+
+    @cached_property
+    def request_digest(self) -> str:
+        return request_digest(self._requests[0])
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
         """The choices' chunks, interleaved. Closing it cancels the call."""
@@ -54,11 +62,11 @@ class Reply:
 
     async def collect(self) -> list[Chunk]:
         """One whole chunk for each choice, in order."""
-        by_choice: list[list[Chunk]] = [[] for _ in range(self.choices)]
+        by_choice: dict[int, list[Chunk]] = {request.choice: [] for request in self._requests}
         async with aclosing(self.chunks()) as chunks:
             async for chunk in chunks:
                 by_choice[chunk.index].append(chunk)
-        return [join(chunks) for chunks in by_choice]
+        return [join(chunks) for chunks in by_choice.values()]
 
 
 class Service:
@@ -72,10 +80,19 @@ class Service:
         """Does all the checking, so that a refusal comes before anything is streamed."""
         self.engine.check_room(1)  # A full server spends nothing on tokenising.
         info = self.engine.info
+        if query.resume:
+            check_resumable(query, query.resume, info.fingerprint)
         requests = await self._intake.requests(query, info.vocab_size, info.context_length)
-        self.engine.check_room(len(requests))
-        return Reply(query, requests, self.tokenizer, self.engine)
+        if query.resume:  # Reading the outputs so far can take long enough to hold up other streams.
+            reply = await asyncio.to_thread(self._resumed, query, query.resume, requests)
+        else:
+            reply = Reply(query, requests, self.tokenizer, self.engine)
+        self.engine.check_room(reply.choices)
+        return reply
 
     async def tokenize(self, input: str | Chat) -> list[int]:
         """The ids that this input would have as a prompt."""
         return await self._intake.tokenize(input)
+
+    def _resumed(self, query: Query, resume: Resume, requests: Sequence[Request]) -> Reply:
+        return Reply(query, resumed(requests, resume, self.engine.info.vocab_size), self.tokenizer, self.engine)

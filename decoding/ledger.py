@@ -31,6 +31,10 @@ class _Entry:
     crashes: int = 0
     length_at_crash: int = 0  # Of the output, at the last one.
 
+    @property
+    def begun(self) -> bool:
+        return len(self.output) > len(self.request.output)
+
 
 class Ledger:
     def __init__(self, max_running: int) -> None:
@@ -47,7 +51,7 @@ class Ledger:
         return request_id in self._entries
 
     def open(self, request: Request) -> None:
-        self._entries[request.id] = _Entry(request)
+        self._entries[request.id] = _Entry(request, list(request.output))
         self._unsent[request.id] = None
 
     def close(self, request_id: str) -> bool:
@@ -88,9 +92,9 @@ class Ledger:
         if self._on_trial:
             failed += self.fail([self._on_trial], "this request crashed the target model repeatedly")
             self._suspects.clear()
-        # The target admits roughly in order, so a request that is far down and has no output was only queued.
+        # The target admits roughly in order, so a request that is far down and has not begun was only queued.
         sent = [(key, entry) for key, entry in self._entries.items() if key not in self._unsent]
-        present = {key: e for place, (key, e) in enumerate(sent) if e.output or place < self._max_running + LOOKAHEAD}
+        present = {key: e for place, (key, e) in enumerate(sent) if e.begun or place < self._max_running + LOOKAHEAD}
         for request_id, entry in present.items():
             if entry.crashes and len(entry.output) < entry.length_at_crash + TRIAL_TOKENS:
                 self._suspects[request_id] = None

@@ -96,6 +96,7 @@ class Request:
     grammar: str | None = None  # An llguidance grammar, known to compile.
     prediction: tuple[int, ...] = ()  # What the caller expects the output to be. It affects only the speed.
     cache_salt: str = ""
+    output: tuple[int, ...] = ()  # What another replica has written. It is short of `max_tokens`, with no end token.
 
     @property
     def max_length(self) -> int:

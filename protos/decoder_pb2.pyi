@@ -52,7 +52,7 @@ SAME_DISTRIBUTION: Guarantee
 APPROXIMATE: Guarantee
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "tokens", "chat", "sampling", "stopping", "speculation", "logprobs", "constraint", "model", "n", "cache_salt")
+    __slots__ = ("prompt", "tokens", "chat", "sampling", "stopping", "speculation", "logprobs", "constraint", "model", "n", "cache_salt", "resume")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,7 @@ class GenerateRequest(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     N_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     tokens: Tokens
     chat: Chat
@@ -75,7 +76,30 @@ class GenerateRequest(_message.Message):
     model: str
     n: int
     cache_salt: str
-    def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., speculation: _Optional[_Union[Speculation, _Mapping]] = ..., logprobs: _Optional[int] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., model: _Optional[str] = ..., n: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    resume: Resume
+    def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., speculation: _Optional[_Union[Speculation, _Mapping]] = ..., logprobs: _Optional[int] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., model: _Optional[str] = ..., n: _Optional[int] = ..., cache_salt: _Optional[str] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("fingerprint", "request_digest", "choices")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: str
+    request_digest: str
+    choices: _containers.RepeatedCompositeFieldContainer[Progress]
+    def __init__(self, fingerprint: _Optional[str] = ..., request_digest: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("index", "token_ids", "origins", "finished")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    origins: _containers.RepeatedScalarFieldContainer[Origin]
+    finished: bool
+    def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., origins: _Optional[_Iterable[_Union[Origin, str]]] = ..., finished: _Optional[bool] = ...) -> None: ...
 
 class Tokens(_message.Message):
     __slots__ = ("ids",)
@@ -215,7 +239,7 @@ class Constraint(_message.Message):
     def __init__(self, json_schema: _Optional[str] = ..., regex: _Optional[str] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("index", "text", "token_ids", "logprobs", "origins", "seed", "fingerprint", "finish_reason", "guarantee", "usage", "speculation", "other_choices")
+    __slots__ = ("index", "text", "token_ids", "logprobs", "origins", "seed", "fingerprint", "request_digest", "finish_reason", "guarantee", "usage", "speculation", "other_choices")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +247,7 @@ class GenerateResponse(_message.Message):
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     GUARANTEE_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
@@ -235,12 +260,13 @@ class GenerateResponse(_message.Message):
     origins: _containers.RepeatedScalarFieldContainer[Origin]
     seed: int
     fingerprint: str
+    request_digest: str
     finish_reason: FinishReason
     guarantee: Guarantee
     usage: Usage
     speculation: SpeculationStats
     other_choices: _containers.RepeatedCompositeFieldContainer[GenerateResponse]
-    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, str]]] = ..., seed: _Optional[int] = ..., fingerprint: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., guarantee: _Optional[_Union[Guarantee, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., speculation: _Optional[_Union[SpeculationStats, _Mapping]] = ..., other_choices: _Optional[_Iterable[_Union[GenerateResponse, _Mapping]]] = ...) -> None: ...
+    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, str]]] = ..., seed: _Optional[int] = ..., fingerprint: _Optional[str] = ..., request_digest: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., guarantee: _Optional[_Union[Guarantee, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., speculation: _Optional[_Union[SpeculationStats, _Mapping]] = ..., other_choices: _Optional[_Iterable[_Union[GenerateResponse, _Mapping]]] = ...) -> None: ...
 
 class Logprob(_message.Message):
     __slots__ = ("token_id", "piece", "logprob", "top")

@@ -1,7 +1,7 @@
 """An engine that plays back given tokens, for testing what stands in front of the real one."""
 
 import asyncio
-from itertools import cycle
+from itertools import cycle, islice
 from types import SimpleNamespace
 
 from foredraft.cluster.config import Config
@@ -63,7 +63,8 @@ class ScriptedEngine:
 
     def _deltas(self, request):
         ids = cycle(self.script(request) if callable(self.script) else self.script)
-        length = drafted = 0
+        length, drafted = len(request.output), 0
+        ids = islice(ids, length, None)
         for passes, size in enumerate(cycle(self.sizes), start=1):
             tokens, finish = [], None
             while len(tokens) < size and finish is None:

@@ -31,7 +31,7 @@ def scripted_front(tokenizer, script, api_key=None, **settings):
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(_serving(front)) as address,
-        Client(address, api_key=api_key or "", timeout=120) as client,
+        Client(address, api_key=api_key or "", timeout=120, retry_seconds=0) as client,
         grpc.insecure_channel(address) as channel,
     ):
         yield SimpleNamespace(address=address, client=client, channel=channel, engine=engine)

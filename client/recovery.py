@@ -1,0 +1,87 @@
+"""Outliving a replica: when to call again, and with what. There is no I/O here, so both clients share it."""
+
+import logging
+import random
+import time
+from dataclasses import dataclass
+
+import grpc
+
+from foredraft.client.errors import ClientError, OverloadedError, UnavailableError, is_from_no_server, typed_error
+from foredraft.protos import decoder_pb2 as pb
+
+logger = logging.getLogger(__name__)
+
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 5.0
+
+
+@dataclass
+class Peer:
+    """What the calls of one client share."""
+
+    address: str
+    timeout: float | None
+    retry_seconds: float
+    reached: bool = False  # Until a server has answered, a failure to connect is more likely a wrong address.
+    closed: bool = False
+
+
+class Attempts:
+    """The attempts of one call."""
+
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+        self._deadline = None if peer.timeout is None else time.monotonic() + peer.timeout
+        self._give_up_at: float | None = None  # Set during an outage.
+        self._pause = FIRST_PAUSE_SECONDS
+
+    @property
+    def timeout(self) -> float | None:
+        """For the next attempt."""
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+
+    def answered(self) -> None:
+        self._peer.reached, self._give_up_at, self._pause = True, None, FIRST_PAUSE_SECONDS
+
+    def pause_after(self, failure: grpc.RpcError) -> float:
+        """Seconds to wait before the next attempt. If there is to be none, raises the typed error."""
+        peer, now = self._peer, time.monotonic()
+        error = typed_error(failure, peer.address)
+        peer.reached = peer.reached or not is_from_no_server(failure)
+        pause = self._pause * random.uniform(0.5, 1)  # Or all the streams of a lost replica would come back at once.
+        give_up_at = now + peer.retry_seconds if self._give_up_at is None else self._give_up_at
+        if not self._may_pass(error) or now + pause >= min(give_up_at, self._deadline or give_up_at):
+            raise error from None
+        if self._give_up_at is None:
+            logger.warning("%s; trying again for up to %g s", error, peer.retry_seconds)
+        self._give_up_at, self._pause = give_up_at, min(2 * self._pause, LONGEST_PAUSE_SECONDS)
+        return pause
+
+    def _may_pass(self, error: ClientError) -> bool:
+        if isinstance(error, OverloadedError):  # A new call is told at once. One that lost its replica waits for room.
+            return self._give_up_at is not None
+        return isinstance(error, UnavailableError) and self._peer.reached and not self._peer.closed
+
+
+class Bookmark:
+    """How far a stream has come. Its `request` always asks for just the rest."""
+
+    def __init__(self, request: pb.GenerateRequest) -> None:
+        self.request = request
+        self._choices: dict[int, pb.Progress] = {}
+
+    @property
+    def finished(self) -> bool:
+        return sum(choice.finished for choice in self._choices.values()) == (self.request.n or 1)
+
+    def advance(self, message: pb.GenerateResponse) -> None:
+        resume = self.request.resume
+        if not self._choices:
+            self.request.sampling.seed = message.seed
+            resume.fingerprint, resume.request_digest = message.fingerprint, message.request_digest
+        if message.index not in self._choices:
+            self._choices[message.index] = resume.choices.add(index=message.index)
+        choice = self._choices[message.index]
+        choice.token_ids.extend(message.token_ids)
+        choice.origins.extend(message.origins)
+        choice.finished = message.finish_reason != pb.FINISH_REASON_UNSPECIFIED
