@@ -19,7 +19,7 @@ from foredraft.models.jit import kernel
 
 assert PAGE_SIZE == LANES
 KEYS, VALUES = 0, 1
-ROW, ROWS, FIRST_PAGE, FORK = 0, 1, 2, 3  # Columns of `Rows.runs`.
+ROW, ROWS, FIRST_PAGE, FORK, END = range(5)  # Columns of `Rows.runs`.
 QUERIES_PER_TASK = 24
 
 
@@ -32,6 +32,7 @@ class Attention(NamedTuple):
     key_norm: np.ndarray
     scale: np.ndarray  # float32 [layers]
     window: np.ndarray  # int64 [layers]: how many positions a query sees, its own included
+    causal: np.ndarray  # bool [layers]. If not, a query sees as far ahead as it does back, up to its segment's end.
     rope_kind: np.ndarray  # int64 [layers]
     rope: np.ndarray  # float32 [kinds, positions, cos and sin, head size / 2 or 0]
 
@@ -40,7 +41,8 @@ class Rows(NamedTuple):
     """Where the rows of a pass belong."""
 
     positions: np.ndarray  # int64 [rows]
-    runs: np.ndarray  # int64 [runs, 4]: a few consecutive rows of one segment, its place in `pages`, its fork or -1
+    # int64 [runs, 5]: a few consecutive rows of one segment; its place in `pages`, its fork or -1, and its end
+    runs: np.ndarray
     pages: np.ndarray  # int64: the page tables of all segments, end to end
 
 
@@ -97,7 +99,8 @@ def _attend(
         rowwise.copy(queries[query], qkv[run[ROW] + query // group, (head * group + query % group) * size :][:size])
         _position_head(a, layer, queries[query], a.query_norm[layer], start + query // group)
 
-    end = start + run[ROWS]
+    ahead = 1 if a.causal[layer] else a.window[layer]
+    end = min(start + run[ROWS] - 1 + ahead, run[END])
     first_page, end_page = max(start + 1 - a.window[layer], 0) // PAGE_SIZE, -(-end // PAGE_SIZE)
     table, plane = rows.pages[run[FIRST_PAGE] :], layer * a.kv_heads + head
     for page in range(first_page, end_page):
@@ -110,8 +113,8 @@ def _attend(
         multiply(Format.KV.value, count, 1, operands)
 
     for query in range(count):
-        seen_end = start + query // group + 1
-        seen_start = max(seen_end - a.window[layer], 0)
+        position = start + query // group
+        seen_start, seen_end = max(position + 1 - a.window[layer], 0), min(position + ahead, end)
         rowwise.softmax(scores[query, seen_start:seen_end], a.scale[layer])
         scores[query, first_page * PAGE_SIZE : seen_start] = 0
         scores[query, seen_end:end] = 0
@@ -139,14 +142,18 @@ def _attend(
 
 
 @kernel
+def store(member: Member, a: Attention, layer: int, rows: Rows, qkv: np.ndarray, kv: np.ndarray) -> None:
+    """`kv` is float32 [pages, layers × key heads, keys and values, 16 × padded head size]."""
+    for head in share(member, a.kv_heads):
+        for run in range(len(rows.runs)):
+            _store(a, layer, rows, rows.runs[run], head, qkv, kv)
+
+
+@kernel
 def attend(
     member: Member, a: Attention, layer: int, rows: Rows, qkv: np.ndarray, kv: np.ndarray, w: Workspace, out: np.ndarray
 ) -> None:
-    """`kv` is float32 [pages, layers × key heads, keys and values, 16 × padded head size]."""
     runs = len(rows.runs)
-    for head in share(member, a.kv_heads):
-        for run in range(runs):
-            _store(a, layer, rows, rows.runs[run], head, qkv, kv)
     room = (w.queries[member.rank], w.scores[member.rank], w.mixed[member.rank])
     for task in share(member, a.kv_heads * runs):
         _attend(a, layer, rows, rows.runs[task % runs], task // runs, qkv, kv, room, out)

@@ -52,6 +52,7 @@ def translate(model: Any, quantize: bool) -> Decoder:
             key_norm=norm("k_norm", attentions).weight,
             scale=np.array([module.scaling for module in attentions], np.float32),
             window=np.array(windows, np.int64),
+            causal=np.ones(shape.layers, bool),
             rope_kind=rope_kind,
             rope=rope,
         ),
