@@ -1,0 +1,9 @@
+# Each replica is a pod with two GPUs: one for the target, one for the drafter.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base
+patches:
+  - path: serve-config.yaml
+  - path: worker.yaml
+    target: {kind: RayService}

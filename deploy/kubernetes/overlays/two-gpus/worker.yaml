@@ -1,0 +1,8 @@
+- op: add
+  path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
+  value:
+    limits: {nvidia.com/gpu: "2", cpu: "8", memory: 48Gi}
+- op: add
+  path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/tolerations
+  value:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
