@@ -24,7 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
     # During start-up, there is nothing to drain.
     with contextlib.suppress(_Terminated), servers.start(config, arguments.timeline) as server:
         try:
-            print(f"ready: gRPC on {server.grpc_address}, HTTP on {server.http_url}/v1", flush=True)
+            metrics = f", metrics on {server.metrics_url}" if server.metrics_url else ""
+            print(f"ready: gRPC on {server.grpc_address}, HTTP on {server.http_url}/v1{metrics}", flush=True)
             server.wait()
         except _Terminated:
             note(f"draining for up to {config.drain_seconds:g} s")

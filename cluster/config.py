@@ -18,6 +18,9 @@ class Config(BaseModel):
     host: str = Field("127.0.0.1", description="the address to listen on")
     grpc_port: int = Field(9000, ge=1, le=65535, description="the gRPC port")
     http_port: int = Field(8000, ge=1, le=65535, description="the HTTP port")
+    metrics_port: int | None = Field(
+        None, ge=1, le=65535, description="the port for Prometheus to scrape (default: no metrics)"
+    )
 
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="where both models run; 'auto' takes GPUs if the cluster has any"
@@ -47,7 +50,19 @@ class Config(BaseModel):
     default_max_tokens: int = Field(1024, ge=1, description="max_tokens for a request that gives none")
     allow_lossy: bool = Field(True, description="let requests ask for the top_k and margin rules")
     stall_seconds: float = Field(60.0, gt=0, description="an actor whose loop is stuck for this long is restarted")
-    drain_seconds: float = Field(60.0, ge=0, description="how long open requests may run on after SIGTERM")
+    drain_seconds: float = Field(60.0, ge=0, description="how long open requests may run on when their replica stops")
+
+    min_replicas: int = Field(1, ge=1, description="the fewest replicas on a cluster, each with a target and a drafter")
+    max_replicas: int | None = Field(None, ge=1, description="autoscale up to this many (default: no autoscaling)")
+    scale_at_requests: int | None = Field(
+        None, ge=1, description="add a replica above this many open requests for each (default: half of max_running)"
+    )
+    scale_at_kv_share: float = Field(0.8, gt=0, le=1, description="add a replica above this share of KV cache in use")
+    scale_up_seconds: float = Field(30.0, ge=0, description="how long the load must stay high before one is added")
+    scale_down_seconds: float = Field(600.0, ge=0, description="how long it must stay low before one is removed")
+    surge_percent: int = Field(
+        25, ge=0, le=100, description="extra replicas during an update; 0 stops old ones first, to free their hardware"
+    )
 
     @property
     def draft_model(self) -> str | None:

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from foredraft.cluster import head, loopback
+from foredraft.cluster import head, loopback, scrapes
 from foredraft.cluster.config import Config
 from foredraft.decoding.errors import ForedraftError, StartupError, UnavailableError
 from foredraft.text.hub import fetch
@@ -43,6 +43,11 @@ class EmbeddedServer:
     @property
     def http_url(self) -> str:
         return f"http://{self._address(self._config.http_port)}"
+
+    @property
+    def metrics_url(self) -> str | None:
+        port = self._config.metrics_port
+        return None if port is None else f"http://{self._address(port)}{scrapes.PATH}"
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
@@ -81,10 +86,13 @@ class EmbeddedServer:
         return loopback.address(str(host), port)
 
     def _reserve_ports(self, cleanup: contextlib.ExitStack) -> None:
-        if self._config.grpc_port == self._config.http_port:
-            raise StartupError(f"gRPC and HTTP cannot both use port {self._config.grpc_port}")
-        for port in (self._config.grpc_port, self._config.http_port):
-            cleanup.enter_context(loopback.reserve_port(self._config.host, port))
+        config = self._config
+        uses: dict[int, str] = {}
+        for use, port in (("gRPC", config.grpc_port), ("HTTP", config.http_port), ("metrics", config.metrics_port)):
+            if port is not None and uses.setdefault(port, use) != use:
+                raise StartupError(f"{uses[port]} and {use} cannot both use port {port}")
+        for port in uses:
+            cleanup.enter_context(loopback.reserve_port(config.host, port))
 
     def _spawn_head(self, cleanup: contextlib.ExitStack) -> None:
         parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
@@ -97,7 +105,7 @@ class EmbeddedServer:
             command = f"from {head.__name__} import main; main({theirs.fileno()})"
             self._head = subprocess.Popen(
                 [sys.executable, "-P", "-c", command],
-                env=loopback.private_environment(home, self._config.host),
+                env=loopback.private_environment(home, self._config.host, self._config.metrics_port is not None),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from foredraft.cluster import scrapes
 from foredraft.cluster.config import Config
 from foredraft.decoding.errors import ForedraftError, StartupError, UnavailableError
 
@@ -35,13 +36,13 @@ class Command(Enum):
     TIMELINE = "timeline"
 
 
-def start_ray() -> None:
+def start_ray(metrics: bool = False) -> None:
     """Only ever in `loopback.private_environment`, without which Ray would reach out to the network."""
     import ray
 
     from foredraft.cluster import ray_internals
 
-    ray_internals.skip_cluster_services()
+    ray_internals.skip_cluster_services(metrics)
     ray.init(
         address="local",
         include_dashboard=False,
@@ -59,12 +60,16 @@ class _Head:
         self._loop = asyncio.Runner()  # A handle stays bound to the loop that first used it.
 
     def start_ray(self, config: Config) -> None:
+        import ray
         from ray import serve
 
         from foredraft.cluster import app
 
         self._config = config
-        start_ray()
+        start_ray(metrics=config.metrics_port is not None)
+        if config.metrics_port is not None:
+            (node,) = ray.nodes()
+            scrapes.relay(config.host, config.metrics_port, node["MetricsExportPort"])
         serve.start(
             http_options={"host": config.host, "port": config.http_port},
             grpc_options={"port": config.grpc_port, "grpc_servicer_functions": [app.GRPC_SERVICES]},

@@ -1,4 +1,4 @@
-"""What keeps an embedded Ray to itself: its environment, and the two ports that it shows to the outside."""
+"""What keeps an embedded Ray to itself: its environment, and the ports that it shows to the outside."""
 
 import contextlib
 import ipaddress
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from foredraft.decoding.errors import StartupError
 
-# Set only inside an embedded Ray: the address that its two public ports listen on.
+# Set only inside an embedded Ray: the address that its public ports listen on.
 HOST_VARIABLE = "FOREDRAFT_EMBEDDED_HOST"
 
 _PRIVACY = {
@@ -24,6 +24,7 @@ _PRIVACY = {
 
 # On a small machine, whatever Ray uses while it idles is taken from the models.
 _THRIFT = {
+    "RAY_worker_niceness": "0",  # Else the models would give way to Ray's own processes, and to any other.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
@@ -40,8 +41,15 @@ _THRIFT = {
     "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "0.1",  # There is no load balancer to wait for.
 }
 
+_METRICS = {
+    "RAY_enable_metrics_collection": "1",
+    "RAY_metrics_report_interval_ms": "5000",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_enable_core_worker_ray_event_to_aggregator": "0",
+}
 
-def private_environment(home: Path, host: str) -> dict[str, str]:
+
+def private_environment(home: Path, host: str, metrics: bool = False) -> dict[str, str]:
     """The environment for Ray's processes, which makes the empty folder `home` their home."""
     # Without this file, a Ray head asks the metadata addresses of three clouds where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -56,7 +64,7 @@ def private_environment(home: Path, host: str) -> dict[str, str]:
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    return inherited | _PRIVACY | _THRIFT | own
+    return inherited | _PRIVACY | _THRIFT | (_METRICS if metrics else {}) | own
 
 
 def resolve(host: str) -> str:

@@ -1,11 +1,13 @@
 """Every use of Ray's private names. They serve the embedded start alone; tests/server checks their effects."""
 
+import functools
 import os
 import time
 
 import ray
 from ray._private import utils
 from ray._private.node import Node
+from ray._private.parameter import RayParams
 from ray.serve._private import constants, default_impl, replica
 from ray.serve.context import _get_global_client
 
@@ -18,12 +20,14 @@ def _replace(owner: object, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
-def skip_cluster_services() -> None:
+def skip_cluster_services(metrics: bool) -> None:
     """Call before `ray.init`. One node with no dashboard has no use for these processes, and each of them polls."""
     for starter in ("start_monitor", "start_api_server", "start_log_monitor"):
         _replace(Node, starter, lambda *args, **kwargs: None)
-    # The node's agent must run. As in a minimal install, it then takes no jobs on its fixed port.
-    _replace(utils, "get_dashboard_dependency_error", ImportError)
+    if metrics:  # The node's agent exports them. Its port for jobs is a fixed one, which two servers cannot share.
+        _replace(RayParams, "__init__", functools.partialmethod(RayParams.__init__, dashboard_agent_listen_port=0))
+    else:  # The agent must run all the same. As in a minimal install, it then opens no port.
+        _replace(utils, "get_dashboard_dependency_error", ImportError)
 
 
 def confine_proxy() -> None:

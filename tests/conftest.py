@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from foredraft.text.tokenizer import Tokenizer
 from support import tiny
+from support.cluster import Cluster
 from support.server import Server
 
 settings.register_profile(
@@ -29,5 +30,17 @@ def tiny_tokenizer(tiny_target):
 @pytest.fixture(scope="session")
 def server(tiny_target, tiny_drafter):
     """One real server for all tests. A test leaves it serving, with no request open."""
-    with Server("--target", tiny_target, "--drafter", tiny_drafter) as running:
+    with Server("--target", tiny_target, "--drafter", tiny_drafter, metrics=True) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One real Ray cluster for all tests. A test leaves it with no application and no worker node: see `clear`."""
+    with Cluster() as running:
+        yield running
+
+
+def pytest_collection_modifyitems(items):
+    """An idle cluster takes CPU from every test after it, so its tests come last."""
+    items.sort(key=lambda item: "cluster" in getattr(item, "fixturenames", ()))

@@ -1,6 +1,7 @@
 """`foredraft serve`, or any other command, as a subprocess that is watched from the outside."""
 
 import contextlib
+import http.client
 import os
 import signal
 import subprocess
@@ -23,6 +24,15 @@ def wait_until(condition, what, seconds=180):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.05)
     return value
+
+
+def scrape(host, port, key):
+    with contextlib.closing(http.client.HTTPConnection(host, port, timeout=120)) as connection:
+        connection.request("GET", "/metrics", headers={"Authorization": f"Bearer {key}"} if key else {})
+        response = connection.getresponse()
+        assert response.status == 200, f"the scrape got status {response.status}"
+        time.sleep(0.3)  # A scrape is dear, and tests call this in a loop.
+        return response.read().decode()
 
 
 class Command:
@@ -123,18 +133,23 @@ class Command:
 class Server(Command):
     """`foredraft serve *flags` on free ports. As a context manager, it is ready once entered."""
 
-    def __init__(self, *flags, host="127.0.0.1", api_key=None, environment=None):
+    def __init__(self, *flags, host="127.0.0.1", api_key=None, environment=None, metrics=False):
         self.host, self.api_key = host, api_key
-        self.grpc_port, self.http_port = free_ports(2)
+        self.grpc_port, self.http_port, self.metrics_port = free_ports(3)
         self.grpc_address = f"{host}:{self.grpc_port}"
         self.http_url = f"http://{host}:{self.http_port}"
         addresses = ("--host", host, "--grpc-port", self.grpc_port, "--http-port", self.http_port)
+        addresses += ("--metrics-port", self.metrics_port) if metrics else ()
         key = {"FOREDRAFT_API_KEY": api_key} if api_key else {}
         super().__init__("serve", *addresses, *flags, environment=key | (environment or {}))
 
     @cached_property
     def client(self):
         return self._files.enter_context(Client(self.grpc_address, api_key=self.api_key or "", timeout=120))
+
+    def scrape(self):
+        """What Prometheus would read. It lags by some seconds, so wait for what you expect."""
+        return scrape(self.host, self.metrics_port, self.api_key)
 
     def wait_for_load(self, **expected):
         """For instance `open_requests=0, target_pages_used=0`."""
