@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.actors.reports import TargetInfo
-from foredraft.cluster.config import Config
+from foredraft.cluster.config import NO_DRAFTER, Config
+from foredraft.cluster.metrics import PUBLISH_SECONDS, Metrics
+from foredraft.cluster.request_log import Outcome
 from foredraft.cluster.supervisor import Supervisor
 from foredraft.decoding.errors import GenerationError, OverloadedError, UnavailableError
 from foredraft.decoding.ledger import Ledger
@@ -39,13 +41,17 @@ class Engine:
         self._capacity = config.max_running + config.max_queued
         self._supervisor = Supervisor(config, self)
         self._target = self._supervisor.target
+        self._drafter = None if config.drafter == NO_DRAFTER else self._supervisor.drafter
         self._ledger = Ledger(config.max_running)
         self._calls: dict[str, _Call] = {}  # By request id.
         self._draining = False
         self._given_up: str | None = None
+        self._metrics = Metrics()
+        self._publisher: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         await self._supervisor.start()
+        self._publisher = asyncio.create_task(self._publish_metrics())
 
     async def drain(self, seconds: float) -> None:
         self._draining = True
@@ -55,6 +61,8 @@ class Engine:
 
     async def close(self) -> None:
         self.on_giving_up("the server has stopped")
+        if self._publisher:
+            self._publisher.cancel()  # Or stopping the actors would count as restarts.
         await self._supervisor.close()
 
     @property
@@ -70,10 +78,11 @@ class Engine:
             raise UnavailableError(self._given_up)
 
     def check_room(self, count: int) -> None:
-        self.check()
-        if self._draining:
-            raise UnavailableError("the server is stopping")
+        if self._given_up or self._draining:
+            self._metrics.refuse("unavailable")
+            raise UnavailableError(self._given_up or "the server is stopping")
         if len(self._ledger) + count > self._capacity:
+            self._metrics.refuse("overloaded")
             raise OverloadedError(f"the queue is full: max_running and max_queued allow {self._capacity} requests")
 
     def load(self) -> Load:
@@ -109,6 +118,7 @@ class Engine:
             for request in requests:
                 self._calls[request.id] = call
                 self._ledger.open(request)
+                self._metrics.open(request)
             self._submit()
             while call.unfinished:
                 await call.news.wait()
@@ -126,15 +136,11 @@ class Engine:
                     self.check()
         finally:
             for request in requests:
-                self.cancel(request.id)
+                self._end(request.id, Outcome.FAILED if self._given_up else Outcome.CANCELLED)
 
     def cancel(self, request_id: str) -> None:
-        if call := self._calls.pop(request_id, None):
-            call.unfinished.discard(request_id)
-            call.news.set()
-        if self._ledger.close(request_id) and self._target.up:
-            self._target.tell("cancel", request_id)
-            self._submit()  # It may have been on trial, with others waiting.
+        """Ends a request whose text is complete, as at a stop string."""
+        self._end(request_id, Outcome.COMPLETED)
 
     def on_deltas(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
@@ -156,7 +162,17 @@ class Engine:
         for call in self._calls.values():
             call.news.set()
 
+    def _end(self, request_id: str, outcome: Outcome) -> None:
+        self._metrics.close(request_id, outcome)
+        if call := self._calls.pop(request_id, None):
+            call.unfinished.discard(request_id)
+            call.news.set()
+        if self._ledger.close(request_id) and self._target.up:
+            self._target.tell("cancel", request_id)
+            self._submit()  # It may have been on trial, with others waiting.
+
     def _deliver(self, delta: Delta) -> None:
+        self._metrics.absorb(delta)
         call = self._calls[delta.request_id]
         call.outbox.add([delta])
         call.news.set()
@@ -164,3 +180,8 @@ class Engine:
     def _submit(self) -> None:
         if self._target.up and (submissions := self._ledger.submissions()):
             self._target.tell("submit", submissions)
+
+    async def _publish_metrics(self) -> None:
+        while True:
+            self._metrics.publish(self._target, self._drafter, self.info.pages, len(self._ledger))
+            await asyncio.sleep(PUBLISH_SECONDS)

@@ -1,0 +1,96 @@
+"""One log line for each request. It is made of counts and times, so no prompt or output can reach it."""
+
+import contextvars
+import logging
+from dataclasses import dataclass, field
+from enum import Enum
+from urllib.parse import quote
+
+from ray.serve.context import _get_serve_request_context
+
+from foredraft.decoding.output import Delta, Origin, Stats
+from foredraft.decoding.request import Request
+
+# Below Serve's logger, whose handlers write the replica's log, and not Foredraft's, which reaches a user's terminal.
+logger = logging.getLogger("ray.serve.foredraft")
+logger.setLevel(logging.INFO)
+
+_LONGEST_ID = 128
+
+
+class Outcome(Enum):
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"  # The caller left, or its deadline passed.
+    FAILED = "failed"
+
+
+@dataclass
+class Account:
+    """What one request has had from this replica. The times are seconds on one clock."""
+
+    request: Request
+    call_id: str
+    opened: float
+    first_token: float | None = None
+    last_token: float = 0.0
+    tokens: int = 0
+    accepted_tokens: int = 0
+    cached_tokens: int = 0
+    stats: Stats = field(default_factory=Stats)
+
+    def absorb(self, delta: Delta, now: float) -> None:
+        self.stats = delta.stats
+        if not delta.tokens:
+            return
+        if self.first_token is None:
+            self.first_token = now
+            # A request that is resumed or replayed can find more than its prompt in the cache.
+            self.cached_tokens = min(delta.stats.cached_tokens, len(self.request.prompt))
+        self.last_token = now
+        self.tokens += len(delta.tokens)
+        self.accepted_tokens += sum(token.origin in (Origin.ACCEPTED, Origin.RELAXED) for token in delta.tokens)
+
+    @property
+    def time_to_first_token(self) -> float | None:
+        return None if self.first_token is None else self.first_token - self.opened
+
+    @property
+    def time_per_output_token(self) -> float | None:
+        if self.first_token is None or self.tokens < 2:
+            return None
+        return (self.last_token - self.first_token) / (self.tokens - 1)
+
+
+def call_id() -> str:
+    """Serve's id of the call in hand. A caller can choose it, so it is cut and percent-encoded."""
+    return quote(_get_serve_request_context().request_id[:_LONGEST_ID], safe=":", errors="backslashreplace")
+
+
+def log_request(account: Account, outcome: Outcome, now: float) -> None:
+    _log(
+        request_id=account.call_id,
+        choice=account.request.choice,
+        outcome=outcome.value,
+        prompt_tokens=len(account.request.prompt),
+        cached_tokens=account.cached_tokens,
+        resumed_tokens=len(account.request.output),
+        generated_tokens=account.tokens,
+        drafted_tokens=account.stats.drafted_tokens,
+        accepted_tokens=account.accepted_tokens,
+        target_passes=account.stats.target_passes,
+        first_token_seconds=account.time_to_first_token,
+        seconds=now - account.opened,
+    )
+
+
+def log_refusal(reason: str) -> None:
+    _log(request_id=call_id(), outcome="refused", reason=reason)
+
+
+def _log(**fields: str | float | None) -> None:
+    line = " ".join(
+        f"{name}={value:.3f}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in fields.items()
+        if value is not None
+    )
+    contextvars.Context().run(logger.info, "%s", line)  # In the call's context, Serve would add the id as it came.
