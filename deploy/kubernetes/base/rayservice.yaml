@@ -78,7 +78,7 @@ spec:
       - groupName: replica
         replicas: 1
         minReplicas: 1
-        maxReplicas: 5  # One more than max_replicas, so that an evicted replica's successor can start while it drains.
+        maxReplicas: 5  # Above max_replicas, so that a replica's successor can start before it drains.
         rayStartParams:
           num-cpus: "1"  # A replica claims one, so it gets the whole pod. Its threads follow the container's limit.
           object-store-memory: "268435456"

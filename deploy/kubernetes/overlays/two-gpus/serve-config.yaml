@@ -13,7 +13,6 @@ spec:
           drafter: Qwen/Qwen3-0.6B
           device: cuda
           one_node: true
-          placement_seconds: 600  # Long enough for a new pod, and a new node under it.
           min_replicas: 1
           max_replicas: 4
     http_options:
