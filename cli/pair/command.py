@@ -22,7 +22,7 @@ _DEFAULTS: dict[str, Any] = {
     "per_category": None,
     "max_prompt_chars": None,
     "raw": False,
-    "temperature": [[0.0, 0.7, 1.0, 2.0, 4.0]],
+    "temperature": [[0, 1, 2, 4]],
     "top_k": [[0, 40]],
     "rule": [["rejection", "top_k=5", "margin=2"]],
     "max_tokens": 40,
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=_ranged(int, 1, 1024), metavar="N", help="CPU threads (default: one for each core)")
 
     add = parser.add_argument_group("prompts", "Replies in the category 'python' are parsed, never run.").add_argument
-    add("--prompts", type=Path, metavar="FILE", help="Spec-Bench JSONL, or a prompt a line (default: 24 of ours)")
+    add("--prompts", type=Path, metavar="FILE", help="Spec-Bench JSONL, or a prompt a line (default: 18 of ours)")
     add("--per-category", type=count, metavar="N", help="take the first N of each category")
     add("--max-prompt-chars", type=count, metavar="N", help="leave out longer prompts")
     add("--raw", action="store_true", default=None, help="take each as a plain prompt, with no chat template")
@@ -121,7 +121,7 @@ def _read_plan(arguments: argparse.Namespace) -> Plan:
         if arguments.rule and len(rules) > 1:
             raise PairError(f"the rule {rules[1]} needs a draft model; ngram lookup works with exact alone")
         rules = (BASELINE,)
-    temperatures = tuple(sorted(_distinct(flags.temperature)))
+    temperatures = tuple(sorted(map(float, _distinct(flags.temperature))))
     if any(0 < temperature < limits.MIN_TEMPERATURE for temperature in temperatures):
         raise PairError(f"a temperature must be 0 (greedy) or at least {limits.MIN_TEMPERATURE}")
     prompts = read_prompts(flags.prompts) if flags.prompts else DEFAULT_PROMPTS

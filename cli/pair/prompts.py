@@ -1,5 +1,7 @@
 """What is asked when the user names no file. The two kinds take turns, so that a run cut short has both."""
 
+from itertools import chain
+
 from foredraft.cli.bench.prompts import Prompt
 
 PYTHON = "python"  # The category whose replies are parsed.
@@ -23,19 +25,13 @@ _QUESTIONS = (
     Prompt("Why does bread go stale faster in a refrigerator?", "qa"),
     Prompt("Write the opening of a story about a night-shift baker.", "writing"),
     Prompt("A cyclist rides 45 km in 2.5 hours. How far does she get in 4? Show each step.", "math"),
-    Prompt("How do bees tell each other where flowers are?", "qa"),
     Prompt("Write an email that asks a landlord to mend a leaking tap.", "writing"),
-    Prompt("A coat costs 68 euros after a 15% discount. Work out its old price.", "math"),
-    Prompt("What is the difference between a comet and an asteroid?", "qa"),
-    Prompt("Describe a harbour town at dawn for a travel guide.", "writing"),
-    Prompt("Explain how to find the least common multiple of 12 and 18.", "math"),
     Prompt("How does a canal lock lift a boat?", "qa"),
-    Prompt("Write a toast for a friend who is moving abroad.", "writing"),
     Prompt("Two dice are rolled. Explain how likely it is that they sum to 9.", "math"),
 )
 
-DEFAULT_PROMPTS = tuple(
-    prompt
-    for task, question in zip(_FUNCTIONS, _QUESTIONS, strict=True)
-    for prompt in (Prompt(f"Write a one-line Python function that {task}. No comments or examples.", PYTHON), question)
-)
+_CODE = [
+    Prompt(f"Write a one-line Python function that {task}. No comments or examples.", PYTHON) for task in _FUNCTIONS
+]
+
+DEFAULT_PROMPTS = tuple(chain.from_iterable(zip(_CODE[::2], _QUESTIONS, _CODE[1::2], strict=True)))
