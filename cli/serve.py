@@ -3,10 +3,17 @@
 import argparse
 import contextlib
 import signal
-from typing import NoReturn
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, NoReturn
 
 from foredraft.cli import servers, settings
 from foredraft.cli.terminal import note
+from foredraft.cluster.config import Config
+from foredraft.decoding.errors import StartupError
+
+if TYPE_CHECKING:
+    from foredraft.cluster.embedded import EmbeddedServer
+    from foredraft.cluster.joined import JoinedServer
 
 
 class _Terminated(BaseException):
@@ -14,15 +21,19 @@ class _Terminated(BaseException):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--address", metavar="HOST:PORT|auto", help="deploy on the Ray cluster with this head, rather than start a Ray"
+    )
     settings.add_arguments(parser)
     servers.add_timeline_argument(parser)
+    settings.suggest_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     config = settings.read(arguments)
     signal.signal(signal.SIGTERM, _terminate)
     # During start-up, there is nothing to drain.
-    with contextlib.suppress(_Terminated), servers.start(config, arguments.timeline) as server:
+    with contextlib.suppress(_Terminated), settings.named_as_given(arguments), _server(config, arguments) as server:
         try:
             metrics = f", metrics on {server.metrics_url}" if server.metrics_url else ""
             print(f"ready: gRPC on {server.grpc_address}, HTTP on {server.http_url}/v1{metrics}", flush=True)
@@ -30,6 +41,17 @@ def run(arguments: argparse.Namespace) -> None:
         except _Terminated:
             note(f"draining for up to {config.drain_seconds:g} s")
             server.drain()
+
+
+def _server(config: Config, arguments: argparse.Namespace) -> AbstractContextManager["EmbeddedServer | JoinedServer"]:
+    if arguments.address is None:
+        return servers.start(config, arguments.timeline)
+    if arguments.timeline is not None:
+        raise StartupError("--timeline cannot go with --address: a timeline is of one replica")
+
+    from foredraft.cluster.joined import JoinedServer
+
+    return JoinedServer(config, arguments.address, progress=note)
 
 
 def _terminate(number: int, frame: object) -> NoReturn:

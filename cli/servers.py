@@ -12,7 +12,7 @@ from foredraft.cli.terminal import note
 from foredraft.client import Client
 from foredraft.cluster import loopback
 from foredraft.cluster.auth import API_KEY_VARIABLE, ApiKey
-from foredraft.cluster.config import Config
+from foredraft.cluster.config import CLUSTER_SETTINGS, Config
 from foredraft.decoding.errors import StartupError
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ def add_connection_arguments(parser: argparse.ArgumentParser) -> None:
     """For a command that calls `connect`."""
     group = parser.add_argument_group("server", "Without --server, one is started for as long as the command runs.")
     group.add_argument("--server", metavar="HOST:PORT", help="the gRPC address of a running server")
-    settings.add_arguments(group, without=("host", "grpc_port", "http_port"))
+    settings.add_arguments(group, without=("host", "grpc_port", "http_port", *CLUSTER_SETTINGS))
+    settings.suggest_flags(parser)
     add_timeline_argument(group)
 
 

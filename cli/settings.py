@@ -1,14 +1,15 @@
 """The server's `Config` from flags, which are made from its fields, and from a YAML file."""
 
 import argparse
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
-from pydantic import ValidationError
 
 from foredraft.cluster.config import Config
+from foredraft.cluster.setting_errors import SettingError, nearest
 from foredraft.decoding.errors import StartupError
 
 
@@ -28,7 +29,7 @@ def add_arguments(group: argparse._ActionsContainer, without: Collection[str] = 
         elif get_origin(field.annotation) is Literal:
             shape["metavar"] = "|".join(get_args(field.annotation))
         else:
-            shape["metavar"] = name.upper() if field.annotation is str else "N"
+            shape["metavar"] = name.upper() if field.annotation in (str, str | None) else "N"
         default = "" if field.default is None else f" (default: {field.default})"
         group.add_argument(flag(name), help=f"{field.description}{default}".replace("%", "%%"), **shape)
 
@@ -39,16 +40,32 @@ def given(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def read(arguments: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> Config:
     from_file = _read_file(arguments.config) if arguments.config else {}
-    from_flags = given(arguments)
+    with named_as_given(arguments):
+        return Config.model_validate({**(defaults or {}), **from_file, **given(arguments)})
+
+
+@contextlib.contextmanager
+def named_as_given(arguments: argparse.Namespace) -> Iterator[None]:
+    """Names a wrong setting by its flag, or with its file."""
     try:
-        return Config.model_validate({**(defaults or {}), **from_file, **from_flags})
-    except ValidationError as invalid:
-        error = invalid.errors()[0]
-        name = str(error["loc"][0]) if error["loc"] else "settings"
-        if error["type"] == "extra_forbidden":
-            raise StartupError(f"{arguments.config}: {name!r} is not a setting") from None
-        where = f"{arguments.config}: {name}" if name in from_file.keys() - from_flags.keys() else flag(name)
-        raise StartupError(f"{where} is {error['input']!r}, but {error['msg'].replace('Input', 'it')}") from None
+        yield
+    except SettingError as error:
+        by_flag = error.name in given(arguments) or not arguments.config
+        where = flag(error.name) if by_flag else f"{arguments.config}: {error.name}"
+        raise StartupError(f"{where} {error.problem}") from None
+
+
+def suggest_flags(parser: argparse.ArgumentParser) -> None:
+    """Makes a subcommand name the flag that is nearest to one that it does not know."""
+    parse = parser.parse_known_args
+
+    def parse_or_suggest(*args: Any, **kwargs: Any) -> tuple[argparse.Namespace, list[str]]:
+        arguments, left_over = parse(*args, **kwargs)
+        if unknown := next((word.partition("=")[0] for word in left_over if word.startswith("--")), None):
+            parser.error(f"{unknown} is not a flag; the nearest is {nearest(unknown, parser._option_string_actions)}")
+        return arguments, left_over
+
+    parser.parse_known_args = parse_or_suggest  # type: ignore[method-assign,assignment]
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -61,8 +78,4 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path} is not valid YAML" + (f", at line {mark.line + 1}" if mark else "")) from None
     if not isinstance(settings, dict | None):
         raise StartupError(f"{path} must hold lines of the form 'setting: value'")
-    named = {str(name).replace("-", "_"): value for name, value in (settings or {}).items()}
-    for name, value in named.items():  # Pydantic would take YAML's yes for 1.
-        if isinstance(value, bool) and name in Config.model_fields and Config.model_fields[name].annotation is not bool:
-            raise StartupError(f"{path}: {name} is {value}, but it is not a switch")
-    return named
+    return {str(name).replace("-", "_"): value for name, value in (settings or {}).items()}

@@ -1,93 +1,78 @@
-"""The Serve application: one deployment, whose replica holds both fronts and supervises the two model actors."""
+"""The Serve application: one deployment, built and deployed alike for an embedded Ray and for a cluster."""
 
-import asyncio
-import os
-from typing import TYPE_CHECKING
+import logging
+import re
+from typing import Any
 
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
-from foredraft.cluster import grpc_services, ray_internals
+from foredraft.cluster import autoscaling, grpc_services, routing
 from foredraft.cluster.auth import ApiKey
 from foredraft.cluster.config import Config
-from foredraft.cluster.grpc_front import GrpcFront
-from foredraft.cluster.grpc_status import keep_aborts_out_of_the_log
-from foredraft.cluster.loopback import HOST_VARIABLE
 from foredraft.cluster.placement import replica_options
+from foredraft.cluster.replica import ClusterReplica, Replica
+from foredraft.cluster.setting_errors import SettingError
 from foredraft.decoding.errors import StartupError
 
-if TYPE_CHECKING:
-    from fastapi import FastAPI
-
-    from foredraft.text.tokenizer import Tokenizer
-
+NAME = "foredraft"
 GRPC_SERVICES = f"{grpc_services.__name__}.{grpc_services.add_to_server.__name__}"
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+METRICS_ADVICE = "each node exports its metrics on the port of `ray start --metrics-export-port`"
 
 _SPARE_CALLS = 1024
 _CLOSE_SECONDS = 10
+
+logger = logging.getLogger(__name__)
 
 
 def build(config: Config) -> serve.Application:
     """The application builder for a Serve config, whose `args` are the fields of `Config`."""
     if misplaced := config.model_fields_set & {"host", "grpc_port", "http_port"}:
-        raise StartupError(f"{min(misplaced)} cannot be in args: a Serve config has http_options and grpc_options")
+        raise SettingError(min(misplaced), "cannot be in args: a Serve config has http_options and grpc_options")
+    if config.metrics_port is not None:
+        raise SettingError("metrics_port", f"cannot be in args: {METRICS_ADVICE}")
     return application(config)
 
 
-def application(config: Config) -> serve.Application:
+def application(config: Config, *, embedded: bool = False, api_key: ApiKey | None = None) -> serve.Application:
+    """An `api_key` that is required takes the place of the one in the replicas' environment."""
+    options: dict[str, Any]
+    if embedded:
+        options = {"max_constructor_retry_count": 1}  # A wrong model stays wrong, and someone is waiting.
+    else:  # Serve's own number of tries stays: on a cluster a start can fail by bad luck, and must not end an update.
+        options = {"request_router_config": routing.router_config(), "max_surge_percent": config.surge_percent}
     deployment = serve.deployment(
-        serve.ingress()(Replica),
+        serve.ingress()(Replica if embedded else ClusterReplica),
         name="Decoder",
         # The engine bounds the queue. Serve must let more calls through, or a full engine could answer no health
         # check and refuse no request; its own queue fills only while there is no replica.
         max_ongoing_requests=config.max_running + config.max_queued + _SPARE_CALLS,
         max_queued_requests=_SPARE_CALLS,
         graceful_shutdown_timeout_s=config.drain_seconds + _CLOSE_SECONDS,
-        max_constructor_retry_count=1,  # A wrong model stays wrong.
         logging_config=LOGGING,
-        **replica_options(config),
+        **options | autoscaling.scaling_options(config) | replica_options(config),
     )
-    return deployment.bind(config)
+    return deployment.bind(config, api_key)
 
 
-class Replica(GrpcFront):
-    """Whatever imports torch is imported in a method, so that only the replica's own process pays for it."""
-
-    async def __init__(self, config: Config) -> None:  # type: ignore[misc]
-        from foredraft.cluster.engine import Engine
-
-        if HOST_VARIABLE in os.environ:
-            ray_internals.confine_replica()
-        keep_aborts_out_of_the_log()
-        api_key = ApiKey.from_environment()
-        self._engine = Engine(config)
-        # The actors load while the tokenizers do. If either fails, they die with this process.
-        _, tokenizer = await asyncio.gather(self._engine.start(), asyncio.to_thread(_load_tokenizer, config))
-
-        from foredraft.cluster.service import Service
-
-        super().__init__(Service(config, tokenizer, self._engine), self._engine, api_key)
-
-    def __serve_build_asgi_app__(self) -> "FastAPI":
-        from foredraft.cluster.openai.app import build_app
-
-        return build_app(lambda: self._service, self._api_key)
-
-    async def check_health(self) -> None:
-        self._engine.check()
-
-    async def timeline(self) -> dict[str, object]:
-        return await self._engine.timeline()
-
-    async def __del__(self) -> None:
-        if hasattr(self, "_engine"):  # Serve calls this even if the constructor failed.
-            await self._engine.close()
+def start_serve(host: str, grpc_port: int, http_port: int) -> None:
+    serve.start(
+        http_options={"host": host, "port": http_port},
+        grpc_options={"port": grpc_port, "grpc_servicer_functions": [GRPC_SERVICES]},
+        logging_config=LOGGING,
+    )
 
 
-def _load_tokenizer(config: Config) -> "Tokenizer":
-    from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
-
-    tokenizer = Tokenizer.load(config.target)
-    if config.draft_model:
-        check_same_tokenizer(tokenizer, Tokenizer.load(config.draft_model))
-    return tokenizer
+def deploy(built: serve.Application) -> DeploymentHandle:
+    """Returns once every replica answers."""
+    try:
+        return serve.run(built, name=NAME)
+    except RuntimeError as error:
+        # Serve reports a constructor's exception only as the text of its traceback.
+        status = serve.status().applications.get(NAME)
+        report = "\n".join(each.message for each in status.deployments.values()) if status else ""
+        if causes := re.findall(rf"\.(?:{StartupError.__name__}|{SettingError.__name__}): (.+)", report):
+            raise StartupError(causes[-1]) from None
+        logger.error("%s", report or error)
+        raise StartupError("the server failed to start; the traceback is above") from None

@@ -1,16 +1,24 @@
 """The server's settings. Each field is also a flag of `foredraft serve`, with its description as the help."""
 
-from typing import Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from foredraft.cluster.setting_errors import SettingError, explain
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NO_DRAFTER = "none"
 LOOKUP_DRAFTER = "ngram"
 
+_SCALING = ("scale_at_requests", "scale_at_kv_share", "scale_up_seconds", "scale_down_seconds")
+CLUSTER_SETTINGS = ("min_replicas", "max_replicas", *_SCALING, "surge_percent")
+
 
 class Config(BaseModel):
+    """However it is made, a wrong setting raises `SettingError`. A name may have hyphens, as its flag does."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     target: str = Field(DEFAULT_TARGET, description="the model that decides the text: a hub name or a folder")
@@ -63,6 +71,40 @@ class Config(BaseModel):
     surge_percent: int = Field(
         25, ge=0, le=100, description="extra replicas during an update; 0 stops old ones first, to free their hardware"
     )
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _name_the_fault(cls, settings: Any, validate: Callable[[Any], Self]) -> Self:
+        if isinstance(settings, dict):
+            settings = {str(name).replace("-", "_"): value for name, value in settings.items()}
+            for name, field in cls.model_fields.items():  # Pydantic would take YAML's yes for 1.
+                if isinstance(settings.get(name), bool) and field.annotation is not bool:
+                    raise SettingError(name, f"is {settings[name]}, but it is not a switch")
+        try:
+            config = validate(settings)
+        except ValidationError as invalid:
+            raise explain(invalid, cls.model_fields) from None
+        config._check_replicas()
+        return config
+
+    def _check_replicas(self) -> None:
+        if self.max_replicas is not None and self.max_replicas < self.min_replicas:
+            problem = f"is {self.max_replicas}, but it cannot be below min_replicas; the nearest is {self.min_replicas}"
+            raise SettingError("max_replicas", problem)
+        if not self.autoscales and (name := self.first_changed(_SCALING)):
+            raise SettingError(name, "is set, but nothing scales unless max_replicas is above min_replicas")
+        capacity = self.max_running + self.max_queued
+        if self.scale_at_requests is not None and self.scale_at_requests >= capacity:
+            problem = f"is {self.scale_at_requests}, but max_running and max_queued never let a replica go above that"
+            raise SettingError("scale_at_requests", problem)
+
+    def first_changed(self, names: Iterable[str]) -> str | None:
+        """The first of these settings that is not at its default."""
+        return next((name for name in names if getattr(self, name) != Config.model_fields[name].default), None)
+
+    @property
+    def autoscales(self) -> bool:
+        return self.max_replicas is not None and self.max_replicas > self.min_replicas
 
     @property
     def draft_model(self) -> str | None:

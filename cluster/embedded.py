@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from foredraft.cluster import head, loopback, scrapes
-from foredraft.cluster.config import Config
+from foredraft.cluster.config import CLUSTER_SETTINGS, Config
+from foredraft.cluster.setting_errors import SettingError
 from foredraft.decoding.errors import ForedraftError, StartupError, UnavailableError
 from foredraft.text.hub import fetch
 
@@ -32,6 +33,8 @@ class EmbeddedServer:
     """A context manager: it answers once entered, and has left nothing behind once exited."""
 
     def __init__(self, config: Config, progress: Callable[[str], None] = logger.info) -> None:
+        if name := config.first_changed(n for n in CLUSTER_SETTINGS if n != "max_replicas" or config.autoscales):
+            raise SettingError(name, "is for a Ray cluster, which --address joins: an embedded server is one replica")
         self._config = config.model_copy(update={"host": loopback.resolve(config.host)})
         self._progress = progress
         self._cleanup = contextlib.ExitStack()

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import queue
-import re
 import shutil
 import threading
 import time
@@ -18,7 +17,7 @@ import psutil
 
 from foredraft.cluster import scrapes
 from foredraft.cluster.config import Config
-from foredraft.decoding.errors import ForedraftError, StartupError, UnavailableError
+from foredraft.decoding.errors import ForedraftError, UnavailableError
 
 LOG_PIPE = "log.fifo"  # In the private home.
 _OBJECT_STORE_BYTES = 128 << 20  # Only token ids and requests pass through it.
@@ -61,7 +60,6 @@ class _Head:
 
     def start_ray(self, config: Config) -> None:
         import ray
-        from ray import serve
 
         from foredraft.cluster import app
 
@@ -70,26 +68,12 @@ class _Head:
         if config.metrics_port is not None:
             (node,) = ray.nodes()
             scrapes.relay(config.host, config.metrics_port, node["MetricsExportPort"])
-        serve.start(
-            http_options={"host": config.host, "port": config.http_port},
-            grpc_options={"port": config.grpc_port, "grpc_servicer_functions": [app.GRPC_SERVICES]},
-            logging_config=app.LOGGING,
-        )
+        app.start_serve(config.host, config.grpc_port, config.http_port)
 
     def deploy(self) -> None:
-        from ray import serve
-
         from foredraft.cluster import app
 
-        try:
-            self._replica = serve.run(app.application(self._config), name="foredraft")
-        except RuntimeError:
-            # Serve reports a constructor's exception only as the text of its traceback.
-            (deployment,) = serve.status().applications["foredraft"].deployments.values()
-            if causes := re.findall(rf"\.{StartupError.__name__}: (.+)", deployment.message):
-                raise StartupError(causes[-1]) from None
-            logger.error("%s", deployment.message)
-            raise StartupError("the server failed to start; the traceback is above") from None
+        self._replica = app.deploy(app.application(self._config, embedded=True))
 
     def drain(self) -> None:
         from foredraft.cluster import ray_internals

@@ -1,8 +1,10 @@
-"""Every use of Ray's private names. They serve the embedded start alone; tests/server checks their effects."""
+"""Every use of Ray's private names. tests/server and tests/cluster check their effects."""
 
 import functools
 import os
 import time
+from collections.abc import Callable
+from typing import Any
 
 import ray
 from ray._private import utils
@@ -45,6 +47,23 @@ def confine_proxy() -> None:
 def confine_replica() -> None:
     """Call in the replica's constructor, after which Serve opens a port of its own on every interface."""
     _replace(replica, "add_port_to_grpc_server", lambda server, wildcard: server.add_insecure_port("127.0.0.1:0"))
+
+
+def on_retirement(callback: Callable[[], None]) -> None:
+    """Call in a replica. Serve tells it nothing when it stops routing to it and begins to wait for its open calls."""
+    wait_for_calls = replica.Replica._drain_ongoing_requests
+
+    async def announce_and_wait(*args: Any, **kwargs: Any) -> None:
+        callback()
+        await wait_for_calls(*args, **kwargs)
+
+    _replace(replica.Replica, "_drain_ongoing_requests", announce_and_wait)
+
+
+def serve_details() -> dict[str, Any] | None:
+    """What the dashboard's /api/serve/applications/ would answer, or None if Serve has not been started."""
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return None if client is None else client.get_serve_details()
 
 
 def flush_proxy(seconds: float) -> None:

@@ -31,6 +31,4 @@ applications:
     args:
       target: HuggingFaceTB/SmolLM2-1.7B-Instruct
       drafter: HuggingFaceTB/SmolLM2-135M-Instruct
-    deployments:
-      - name: Decoder
-        num_replicas: 1  # Each has a target and a drafter of its own.
+      min_replicas: 1  # Each has a target and a drafter of its own. Add max_replicas to autoscale.

@@ -48,10 +48,12 @@ def test_flags_override_the_file(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("max_runing: 3", "server.yaml: 'max_runing' is not a setting"),
+        ("max_runing: 3", "server.yaml: 'max_runing' is not a setting; the nearest is 'max_running'"),
         ("max_running: many", "server.yaml: max_running is 'many', but it should be a valid integer"),
         ("max_running: yes", "server.yaml: max_running is True"),
-        ("device: tpu", "'auto', 'cpu' or 'cuda'"),
+        ("device: tpu", "'auto', 'cpu' or 'cuda'; the nearest is 'cpu'"),
+        ("kv_cache: 9", "the nearest is 'kv_cache_tokens'"),
+        ("min_replicas: 2", "server.yaml: min_replicas is for a Ray cluster, which --address joins"),
         ("- target", "lines of the form"),
         ("a: 1\nb: [", "not valid YAML, at line 2"),
     ],
@@ -64,25 +66,41 @@ def test_a_bad_file(foredraft, tmp_path, text, cause):
 @pytest.mark.parametrize(
     ("flags", "status", "cause"),
     [
-        (["--grpc-port", 0], 1, "--grpc-port is '0'"),
+        (["--grpc-port", 0], 1, "--grpc-port is '0', but it should be greater than or equal to 1; the nearest is 1"),
+        (["--dtype", "bf16"], 1, "the nearest is 'bfloat16'"),
+        (["--min-replicas", 3, "--max-replicas", 2], 1, "--max-replicas is 2, but it cannot be below min_replicas"),
+        (["--max-replicas", 2], 1, "--max-replicas is for a Ray cluster"),
+        (["--scale-up-seconds", 5], 1, "nothing scales unless max_replicas is above min_replicas"),
+        (["--metrics-port", 9100, "--http-port", 9100], 1, "HTTP and metrics cannot both use port 9100"),
+        (["--address", "local"], 1, "must be auto or its head's HOST:PORT, not 'local'"),
+        (["--address", "local", "--metrics-port", 9100], 1, "--metrics-port cannot be set on a cluster"),
+        (["--address", "local", "--timeline", "trace.json"], 1, "--timeline cannot go with --address"),
         (["--drain-seconds", "nan"], 1, "--drain-seconds is 'nan'"),
         (["--config", "/no/file"], 1, "cannot read /no/file"),
         (["--timeline", "/no/folder/trace.json"], 1, "cannot write /no/folder/trace.json"),
         (["--grpc-port", 9100, "--http-port", 9100], 1, "cannot both use port 9100"),
         ([], 1, "model '/no/model' is neither a folder"),
-        (["--draft", "none"], 2, "unrecognized arguments: --draft"),
+        (["--draft", "none"], 2, "--draft is not a flag; the nearest is --drafter"),
+        (["--max-runing=3"], 2, "--max-runing is not a flag; the nearest is --max-running"),
     ],
 )
 def test_a_bad_flag(foredraft, flags, status, cause):
     assert_one_line(foredraft("serve", "--target", "/no/model", *ports(), *flags), status, cause)
 
 
-@pytest.mark.parametrize("flag", ["--grpc-port", "--http-port"])
+@pytest.mark.parametrize("flag", ["--grpc-port", "--http-port", "--metrics-port"])
 def test_a_port_in_use(foredraft, flag):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
         result = foredraft("serve", "--target", "/no/model", *ports(), flag, port)
     assert_one_line(result, 1, f"cannot listen on 127.0.0.1:{port}: address already in use")
+
+
+def test_a_cluster_that_is_not_there(foredraft):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        assert_one_line(foredraft("serve", "--address", address), 1, f"no Ray cluster answers at {address}")
 
 
 def test_a_port_is_held_while_its_server_starts():

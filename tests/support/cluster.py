@@ -144,7 +144,7 @@ class Cluster:
             assert status["status"] != "DEPLOY_FAILED", status
             return status["status"] == "RUNNING"
 
-        wait_until(running, "the application runs")
+        wait_until(running, "the application runs", seconds=600)
 
     def delete(self):
         self.call(ray_node.delete_applications)

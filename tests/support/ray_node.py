@@ -1,5 +1,6 @@
 """The process behind one node of `support.cluster`. Only these processes import Ray, in its private environment."""
 
+import json
 import os
 import queue
 import threading
@@ -80,12 +81,9 @@ def delete_applications():
 
 
 def applications():
-    import json
+    from foredraft.cluster.ray_internals import serve_details
 
-    from ray.serve.context import _get_global_client
-
-    client = _get_global_client(raise_if_no_controller_running=False)
-    return json.loads(json.dumps(client.get_serve_details()["applications"], default=str)) if client else {}
+    return json.loads(json.dumps((serve_details() or {}).get("applications", {}), default=str))  # No Ray types.
 
 
 def actors():

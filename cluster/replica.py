@@ -1,0 +1,91 @@
+"""A Serve replica: it holds both fronts, and supervises its own target and drafter."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+from grpc_health.v1.health_pb2 import HealthCheckResponse as Health
+from ray.serve.grpc_util import RayServegRPCContext
+
+from foredraft.cluster import autoscaling, ray_internals, routing
+from foredraft.cluster.auth import ApiKey
+from foredraft.cluster.config import Config
+from foredraft.cluster.grpc_front import GrpcFront
+from foredraft.cluster.grpc_status import keep_aborts_out_of_the_log
+from foredraft.cluster.loopback import HOST_VARIABLE
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from foredraft.text.tokenizer import Tokenizer
+
+
+class Replica(GrpcFront):
+    """Whatever imports torch is imported in a method, so that only the replica's own process pays for it."""
+
+    async def __init__(self, config: Config, api_key: ApiKey | None) -> None:  # type: ignore[misc]
+        from foredraft.cluster.engine import Engine
+
+        if HOST_VARIABLE in os.environ:
+            ray_internals.confine_replica()
+        keep_aborts_out_of_the_log()
+        if api_key is None or not api_key.required:
+            api_key = ApiKey.from_environment()
+        self._engine = Engine(config)
+        # The actors load while the tokenizers do. If either fails, they die with this process.
+        _, tokenizer = await asyncio.gather(self._engine.start(), asyncio.to_thread(_load_tokenizer, config))
+
+        from foredraft.cluster.service import Service
+
+        super().__init__(Service(config, tokenizer, self._engine), self._engine, api_key)
+
+    def __serve_build_asgi_app__(self) -> "FastAPI":
+        from foredraft.cluster.openai.app import build_app
+
+        return build_app(lambda: self._service, self._api_key)
+
+    async def check_health(self) -> None:
+        self._engine.check()
+
+    async def timeline(self) -> dict[str, object]:
+        return await self._engine.timeline()
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_engine"):  # Serve calls this even if the constructor failed.
+            await self._engine.close()
+
+
+class ClusterReplica(Replica):
+    """One of several, which Serve adds, routes between and retires."""
+
+    async def __init__(self, config: Config, api_key: ApiKey | None) -> None:  # type: ignore[misc]
+        await super().__init__(config, api_key)  # type: ignore[func-returns-value,misc]
+        # Serve waits for every open call, and a health watch would never end. Calls that were already on their way
+        # here are still served.
+        ray_internals.on_retirement(lambda: setattr(self, "_drained", True))
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return autoscaling.report(self._engine.load())
+
+    async def record_routing_stats(self) -> dict[str, bool]:
+        config = self._service.config
+        has_room = self._engine.load().open_requests < config.max_running + config.max_queued
+        return routing.report(self._engine.serving, has_room)
+
+    async def Watch(self, wire: bytes, grpc_context: RayServegRPCContext) -> AsyncIterator[Health]:
+        """A replica cannot speak for the others. While it is down it ends the watch, and the next is routed afresh."""
+        async with aclosing(super().Watch(wire, grpc_context)) as changes:  # type: ignore[type-var]
+            yield (health := await anext(changes))
+            if health.status == Health.NOT_SERVING or await anext(changes, None) is not None:
+                await asyncio.sleep(routing.REPORT_SECONDS)  # For the proxies to hear of it.
+
+
+def _load_tokenizer(config: Config) -> "Tokenizer":
+    from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
+
+    tokenizer = Tokenizer.load(config.target)
+    if config.draft_model:
+        check_same_tokenizer(tokenizer, Tokenizer.load(config.draft_model))
+    return tokenizer

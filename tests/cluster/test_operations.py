@@ -1,0 +1,211 @@
+"""The CPU overlay's Serve config on a real cluster. A replica's start is dear, so one story shows it all with four.
+
+The reference is the embedded server's target alone. Until a node is lost, the client never calls twice, so a stream
+that survives was drained and not resumed.
+"""
+
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import openai
+import pytest
+import yaml
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from foredraft.protos import decoder_pb2 as pb
+from foredraft.protos.decoder_pb2_grpc import DecoderStub
+from support import manifests
+from support.server import wait_until
+from support.streams import LONG, hold, inch
+
+PATIENCE = 900
+SETTINGS = {
+    "scale_at_requests": 5,
+    "scale_up_seconds": 1,
+    "scale_down_seconds": 3,
+    # A suspended target keeps its streams open, and a drain that waited for its limit would fail the test.
+    "stall_seconds": 2 * PATIENCE,
+    "drain_seconds": 2 * PATIENCE,
+}
+
+
+@pytest.mark.timeout(2 * PATIENCE)
+def test_streams_outlive_scaling_an_update_and_a_lost_node(cluster, server, tiny_target, tiny_drafter, caplog):
+    try:
+        with cluster.client(retry_seconds=0, timeout=None) as client, grpc.insecure_channel(client.address) as channel:
+            story = Story(cluster, client, channel, server.client)
+            story.deploy(target=tiny_target, drafter=tiny_drafter)
+            story.check_the_metrics()
+            story.scale_up()
+            story.check_that_sessions_stick()
+            story.check_health_with_a_target_down()
+            story.scale_down()
+            story.update(target=tiny_target, drafter="none")
+            story.lose_the_node(caplog)
+    finally:
+        cluster.clear()
+
+
+def overlay_with(**models):
+    config = yaml.safe_load(manifests.serve_config("cpu"))
+    config["applications"][0]["args"] |= models | SETTINGS
+    return config
+
+
+def wait(condition, what):
+    return wait_until(condition, what, PATIENCE)
+
+
+def target_on(node):
+    (process,) = node.processes("ray::TargetActor")
+    return process
+
+
+class Story:
+    def __init__(self, cluster, client, channel, reference):
+        self.cluster, self.client, self.reference = cluster, client, reference
+        self.decoder, self.health = DecoderStub(channel), HealthStub(channel)
+
+    def deploy(self, **models):
+        self.first = self.cluster.add_node(metrics=True)
+        self.cluster.deploy(overlay_with(**models))
+        self.cluster.wait_until_running()
+        options = {"seed": 1, "max_tokens": 40, "ignore_eos": True}
+        reply = self.client.generate("the small", mode="pipelined", **options)
+        assert reply.token_ids == self.reference.generate("the small", mode="off", **options).token_ids
+        assert reply.speculation.accepted_tokens > 0
+
+    def check_the_metrics(self):
+        missing = manifests.metrics_used()
+        assert len(missing) > 10
+        deadline = time.monotonic() + 120
+        while missing and time.monotonic() < deadline:
+            missing -= set(re.findall(r"^\w+", self.cluster.scrape(), re.MULTILINE))
+            time.sleep(1)
+        assert not missing
+
+    def scale_up(self):
+        self.second = self.cluster.add_node()
+        assert self.states() == {self.first: "RUNNING"}
+        self.long, *self.short = hold(target_on(self.first), self.client, [LONG, *[160] * 6])
+        wait(lambda: self.states() == {self.first: "RUNNING", self.second: "RUNNING"}, "there are two replicas")
+        wait(lambda: self.open_requests() == 0, "the proxy knows of the second")
+        assert all(stream.midway for stream in (self.long, *self.short))
+
+    def check_that_sessions_stick(self):
+        """The replicas are told apart by their load: the first has seven requests open, and the second none."""
+        assert {self.open_requests() for _ in range(10)} == {0}  # With no session, the less busy one.
+        found = {f"talk-{number}": {self.open_requests(f"talk-{number}") for _ in range(3)} for number in range(24)}
+        assert {frozenset(loads) for loads in found.values()} == {frozenset({7}), frozenset({0})}
+        self.sessions = {self.first if loads == {7} else self.second: session for session, loads in found.items()}
+
+        turn = self.client.generate("the small model guesses " * 9, max_tokens=8, session=self.sessions[self.second])
+        again = self.client.generate("the small model guesses " * 10, max_tokens=1, session=self.sessions[self.second])
+        assert turn.usage.cached_tokens == 0 < again.usage.cached_tokens
+
+        busy = self.sessions[self.first]
+        with (
+            openai.OpenAI(base_url=f"{self.cluster.http_url}/v1", api_key="none", max_retries=0) as http,
+            ThreadPoolExecutor(2) as pool,
+        ):
+            headers = {"X-Session-Id": busy}
+            model = self.client.info().target
+            calls = [
+                pool.submit(self.client.generate, "x", max_tokens=1, session=busy),
+                pool.submit(http.completions.create, model=model, prompt="x", max_tokens=1, extra_headers=headers),
+            ]
+            wait(lambda: self.open_requests(busy) == 9 or any(call.done() for call in calls), "both have arrived")
+            assert self.open_requests(busy) == 9
+            inch(target_on(self.first), lambda: all(call.done() for call in calls), "both are answered")
+            assert all(call.result() for call in calls)
+
+    def check_health_with_a_target_down(self):
+        session, lost = self.sessions[self.second], target_on(self.second)
+        watch = self.watch(self.second)
+        lost.kill()
+        (reloading,) = wait(lambda: set(self.second.processes("ray::TargetActor")) - {lost}, "it is replaced")
+        reloading.suspend()
+        assert list(watch) == []  # It ends, and never says that the service is down.
+        wait(lambda: self.open_requests(session) > 0, "the session has moved to the first replica")
+        assert {self.health.Check(HealthCheckRequest()).status for _ in range(10)} == {HealthCheckResponse.SERVING}
+        reloading.resume()
+        wait(lambda: self.open_requests(session) == 0, "the session is back")
+
+    def scale_down(self):
+        (other,) = hold(target_on(self.second), self.client, [LONG], self.sessions[self.second])
+        streams = {self.first: self.long, self.second: other}
+        watches = {node: self.watch(node) for node in streams}
+        inch(target_on(self.first), lambda: all(stream.done for stream in self.short), "the load has fallen")
+        leaving = self.wait_for_a_drain()
+        assert list(watches[leaving]) == []
+        assert all(stream.midway for stream in streams.values())
+        self.finish([*streams.values(), *self.short], *streams)
+        (self.survivor,) = set(streams) - {leaving}
+        self.spare = leaving
+        wait(lambda: self.states() == {self.survivor: "RUNNING"}, "one replica is left")
+        wait(lambda: not any(map(leaving.processes, ("ray::Target", "ray::Drafter"))), "its actors have gone")
+        watches[self.survivor].cancel()
+
+    def update(self, **models):
+        streams = hold(target_on(self.survivor), self.client, [LONG] * 3)
+        self.cluster.deploy(overlay_with(**models))
+        (unlucky,) = wait(lambda: self.spare.processes("ray::ServeReplica"), "a new replica starts")
+        unlucky.kill()  # One failed start must not end the update.
+        assert self.client.info().drafter != "none"  # The old replica takes calls until a new one can.
+        assert self.wait_for_a_drain() == self.survivor
+        assert self.states()[self.spare] == "RUNNING"
+        assert self.client.info().drafter == "none"
+        assert all(stream.midway for stream in streams)
+        self.finish(streams, self.survivor)
+        self.cluster.wait_until_running()
+        self.survivor, self.spare = self.spare, self.survivor
+
+    def lose_the_node(self, caplog):
+        with self.cluster.client(retry_seconds=PATIENCE, timeout=None) as client:
+            streams = hold(target_on(self.survivor), client, [LONG] * 3)
+            self.cluster.kill_node(self.survivor)
+            assert all(stream.midway for stream in streams)
+            self.finish(streams)
+        assert caplog.text.count("trying again") >= len(streams)
+        wait(lambda: self.states() == {self.spare: "RUNNING"}, "the replica is on the other node")
+
+    def states(self):
+        """The state of the replica on each node."""
+        status = self.cluster.status()
+        assert status["status"] != "DEPLOY_FAILED", status
+        nodes = {node.id: node for node in self.cluster.workers}
+        return {nodes.get(each["node_id"]): each["state"] for each in status["deployments"]["Decoder"]["replicas"]}
+
+    def open_requests(self, session=None):
+        """Of the replica that this call reaches."""
+        metadata = [("session_id", session)] if session else []
+        return self.decoder.GetModelInfo(pb.GetModelInfoRequest(), metadata=metadata).load.open_requests
+
+    def watch(self, node):
+        watch = self.health.Watch(
+            HealthCheckRequest(), metadata=[("session_id", self.sessions[node])], timeout=PATIENCE
+        )
+        assert next(watch).status == HealthCheckResponse.SERVING
+        return watch
+
+    def wait_for_a_drain(self):
+        def draining():
+            return [node for node, state in self.states().items() if state == "STOPPING" and self.has_target(node)]
+
+        (node,) = wait(draining, "a replica drains")
+        time.sleep(3)  # Serve would stop an idle replica after 2 s.
+        assert self.states()[node] == "STOPPING"
+        return node
+
+    @staticmethod
+    def has_target(node):
+        return node is not None and any(each.status() == "stopped" for each in node.processes("ray::TargetActor"))
+
+    def finish(self, streams, *nodes):
+        for node in nodes:
+            target_on(node).resume()
+        for stream in streams:
+            stream.check_against(self.reference)
