@@ -13,7 +13,7 @@ _STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571)  # For 1 to 5 degrees of freedom
 @dataclass(frozen=True)
 class Estimate:
     value: float
-    low: float | None  # None if there is one prompt only.
+    low: float | None  # None if there is one prompt only, or the prompts do not vary at all.
     high: float | None
 
 
@@ -37,7 +37,7 @@ class Ratio(NamedTuple):
         return float((self.influences**2).sum()) * prompts / (prompts - 1)
 
     def estimate(self, least: float = -inf, most: float = inf) -> Estimate:
-        if (freedom := len(self.influences) - 1) < 1:
+        if (freedom := len(self.influences) - 1) < 1 or not self.influences.any():
             return Estimate(self.value, None, None)
         student = _STUDENT[freedom - 1] if freedom <= len(_STUDENT) else _NORMAL + 2.372 / freedom + 3.3 / freedom**2
         reach = student * sqrt(self.variance())

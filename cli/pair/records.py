@@ -32,7 +32,7 @@ class Reply:
     seed: int
     setting: Setting
     token_ids: list[int]
-    origins: Annotated[str, Field(min_length=1)]  # A `Mark` for each token.
+    origins: Annotated[str, Field(pattern=f"^[{''.join(Mark)}]+$")]  # A `Mark` for each token.
     text: str = ""
     finished: bool = False  # It ended by itself, not at `max_tokens`.
     # Sums over its positions. The last two stay 0 at temperature 0, where nothing is left to chance.

@@ -1,0 +1,102 @@
+"""The theory, the replay, the intervals and the parser, each against something that it does not share code with."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from foredraft.cli.pair import speed, theory
+from foredraft.cli.pair.code import is_python
+from foredraft.cli.pair.figures import summarize
+from foredraft.cli.pair.intervals import Ratio, share_of_replies
+from foredraft.cli.pair.plan import Plan, Setting
+from foredraft.cli.pair.prompts import DEFAULT_PROMPTS
+from foredraft.cli.pair.records import Costs, Reply, Results
+from foredraft.cli.pair.writing import Writer
+from foredraft.decoding.controller import ROUND_TRIP
+from foredraft.decoding.protocol import Odds
+from foredraft.decoding.request import Exact, Margin, Rejection, Request, TopK
+
+# Each forbids a token that the other allows, both forbid the last, and the first two have equal ratios.
+P = np.array([0.4, 0.2, 0.1, 0.05, 0.25, 0, 0])
+Q = np.array([0.2, 0.1, 0.25, 0.35, 0, 0.1, 0])
+COSTS = Costs("made up", {1: 1.0, 17: 2.6}, {1: 0.1, 2: 0.1})
+
+
+def reply(origins, rule="exact", prompt=0, **fields):
+    return Reply(prompt, 1, Setting(0.0, 0, rule), [ord(mark) for mark in origins], origins, **fields)
+
+
+@pytest.mark.parametrize("rule", [Exact(), Margin(0.7), Margin(5000.0), TopK(2), Rejection()], ids=str)
+def test_the_theory_is_the_frequency_in_a_simulation(rule):
+    random = np.random.default_rng(0)
+    noise = random.gumbel(size=(40_000, len(P)))
+    with np.errstate(divide="ignore"):
+        scores, proposals = np.log(P) + noise, (np.log(Q) + noise).argmax(1)
+    own = scores[np.arange(len(noise)), proposals]
+    match rule:
+        case Rejection():
+            kept = random.random(len(noise)) * Q[proposals] < P[proposals]
+        case TopK(k):
+            kept = (scores > own[:, None]).sum(1) < k
+        case _:
+            kept = scores.max(1) - own <= getattr(rule, "delta", 0)
+    odds = Odds(tuple(range(len(Q))), tuple(Q))
+    chances = [theory.chance_kept(rule, P, Q, odds, random) for _ in range(2000 if rule == TopK(2) else 1)]
+    assert np.mean(chances) == pytest.approx(kept.mean(), abs=0.012)
+
+
+def test_the_replay_gives_a_bonus_token_under_exact_alone():
+    assert list(speed.passes(reply("====x=x==="), 2, 10)) == [(0, 1), (2, 3), (2, 3), (2, 3), (2, 3)]
+    assert list(speed.passes(reply("=~==x=x===", "top_k=2"), 2, 10)) == [(2, 2)] * 5 + [(1, 1)]
+    assert list(speed.passes(reply("..==.x"), 4, 9)) == [(0, 1), (0, 1), (4, 5), (3, 4)]
+    seconds = 1 + 2 * (1.3 + 0.3 + ROUND_TRIP)
+    assert speed.by_window([reply("=" * 9)], 9, COSTS)[3] == pytest.approx((3, 9 / seconds))
+
+
+def test_intervals_agree_with_scipy():
+    random = np.random.default_rng(0)
+    for prompts in (2, 6, 7, 18, 200):
+        ours, theirs, ones = random.normal(size=prompts), random.normal(size=prompts), np.ones(prompts)
+        change = Ratio.of(ours, ones).minus(Ratio.of(theirs, ones)).estimate()
+        low, high = stats.ttest_rel(ours, theirs).confidence_interval()
+        assert (change.low, change.high) == pytest.approx((low, high), abs=(high - low) / 500)
+    for hits in (0, 7, 12):
+        wilson = pytest.approx(tuple(stats.binomtest(hits, 12).proportion_ci(method="wilson")), abs=1e-4)
+        for copies in (1, 5):  # As at temperature 0, where a repeat tells nothing new.
+            share = share_of_replies((np.arange(12) < hits) * copies, np.full(12, copies))
+            assert (share.low, share.high) == wilson
+    varied = share_of_replies(np.array([2, 3] * 6), np.full(12, 5))
+    assert (varied.low, varied.high) == pytest.approx(stats.binomtest(30, 60).proportion_ci(method="wilson"), abs=1e-4)
+
+
+def test_losses_are_counted_against_the_lossless_baseline():
+    plan = Plan("t", "d", DEFAULT_PROMPTS[:3], False, (0.0,), (0,), ("exact", "top_k=2"), 4, 1, 1)
+    replies = [
+        reply("====", prompt=0, text="x = 1", finished=True, logprob=-1),
+        reply("==x=", prompt=1, text="Prose, never parsed.", logprob=-2),
+        reply("x===", prompt=2, text="x = 2", finished=True, logprob=-3),
+        reply("=~==", "top_k=2", 0, text="x = (", finished=True, logprob=-4),
+        reply("==x=", "top_k=2", 1, logprob=-2),
+        reply("~~==", "top_k=2", 2, text="x = 2", logprob=-6),
+    ]
+    exact, lossy = summarize(Results(plan, "", COSTS, replies))
+    assert (exact.python.valid, exact.python.replies, lossy.python.valid, lossy.python.cut_off) == (2, 2, 0, 1)
+    assert (lossy.changed.value, lossy.acceptance.value, lossy.identical_replies) == (3 / 12, 11 / 12, 1)
+    assert lossy.logprob_change.value == -0.5 and exact.logprob_change.low is None
+
+
+def test_code_ends_at_its_fence_even_if_that_is_split_over_tokens(tiny_tokenizer):
+    pair = SimpleNamespace(tokenizer=tiny_tokenizer, drafter=None)
+    writer = Writer(pair, Request("", (5,), 99), reply(""), fenced=True)
+    for token in tiny_tokenizer.encode_output("x = 1\n```\nThat is all."):
+        if not writer.done:
+            writer.step(100 * np.eye(tiny_tokenizer.size, dtype=np.float32)[token], None)
+    assert writer.reply.text == "x = 1\n" and tiny_tokenizer.decode(writer.reply.token_ids) == "x = 1\n```"
+
+
+def test_code_is_parsed_and_never_run(tmp_path):
+    assert is_python(f"open({str(tmp_path / 'ran')!r}, 'w')") and not (tmp_path / "ran").exists()
+    assert is_python("pattern = '\\d'")
+    assert not any(map(is_python, ["", "# nothing", "def f(:", "x = '\0'", "-" * 100_000 + "1", "(" * 1000]))
