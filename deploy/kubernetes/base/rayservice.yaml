@@ -132,8 +132,9 @@ spec:
                     declare -A followed
                     while sleep 2; do
                       for file in /tmp/ray/session_latest/logs/worker-*.err; do
-                        [[ ${followed[$file]} ]] || tail -n +1 -F "$file" &
+                        [[ ${followed[$file]} ]] && continue
                         followed[$file]=1
+                        tail -n +1 -F "$file" &
                       done
                     done
                 resources:
