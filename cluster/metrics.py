@@ -4,7 +4,6 @@ Tokens are only tallied as they pass. The tallies go to Ray once a second, and h
 """
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import zip_longest
 from typing import Literal, Protocol, get_args
@@ -59,6 +58,7 @@ class Metrics:
         self._prompt = _Tally("prompt_tokens", "Prompt tokens of requests that got a first token.")
         self._cached = _Tally("cached_tokens", "Prompt tokens found in the prefix cache.")
         self._generated = _Tally("generated_tokens", "Output tokens.", "origin", [each.value for each in Origin])
+        self._audited = _Tally("audited_tokens", "Tokens that audits checked.")
         self._drafted = _Tally("drafted_tokens", "Proposals put before the target.")
         self._passes = _Tally("target_passes", "Passes of the target, once for each request that got a token.")
         self._ready = _Tally("ready_windows", "Those passes whose proposals were waiting at the target.")
@@ -100,11 +100,14 @@ class Metrics:
             self._first_token.observe(seconds)
             self._prompt.add(len(account.request.prompt))
             self._cached.add(account.cached_tokens)
-        for origin, count in Counter(token.origin for token in delta.tokens).items():
-            self._generated.add(count, origin.value)
-        self._drafted.add(delta.stats.drafted_tokens - before.drafted_tokens)
-        self._passes.add(delta.stats.target_passes - before.target_passes)
-        self._ready.add(delta.stats.ready_windows - before.ready_windows)
+        if account.request.claim:
+            self._audited.add(len(delta.tokens))
+        else:
+            for token in delta.tokens:
+                self._generated.add(1, token.origin.value)
+        self._drafted.add(account.stats.drafted_tokens - before.drafted_tokens)
+        self._passes.add(account.stats.target_passes - before.target_passes)
+        self._ready.add(account.stats.ready_windows - before.ready_windows)
         if delta.last:
             self.close(delta.request_id, Outcome.COMPLETED if delta.error is None else Outcome.FAILED)
 
@@ -114,7 +117,7 @@ class Metrics:
             return
         now = self._clock()
         self._requests.add(1, outcome.value)
-        if outcome == Outcome.COMPLETED:
+        if outcome == Outcome.COMPLETED and not account.request.claim:
             self._duration.observe(now - account.opened)
         if (seconds := account.time_per_output_token) is not None:
             self._per_token.observe(seconds)

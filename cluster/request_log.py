@@ -36,9 +36,13 @@ class Account:
     tokens: int = 0
     accepted_tokens: int = 0
     cached_tokens: int = 0
+    audited_tokens: int = 0  # An audit has only these: it generates nothing.
     stats: Stats = field(default_factory=Stats)
 
     def absorb(self, delta: Delta, now: float) -> None:
+        if self.request.claim:
+            self.audited_tokens += len(delta.tokens)
+            return
         self.stats = delta.stats
         if not delta.tokens:
             return
@@ -78,6 +82,7 @@ def log_request(account: Account, outcome: Outcome, now: float) -> None:
         drafted_tokens=account.stats.drafted_tokens,
         accepted_tokens=account.accepted_tokens,
         target_passes=account.stats.target_passes,
+        audited_tokens=account.audited_tokens if account.request.claim else None,
         first_token_seconds=account.time_to_first_token,
         seconds=now - account.opened,
     )
