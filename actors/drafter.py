@@ -13,6 +13,7 @@ from foredraft.actors.reports import Report
 from foredraft.decoding.costs import CostTable
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.planner import Planner, Step
+from foredraft.decoding.protocol import Pace
 from foredraft.decoding.request import Request
 from foredraft.models.loading import load_drafter, time_passes
 from foredraft.models.memory import drafter_pages
@@ -44,12 +45,12 @@ class Drafter:
         """Returns its context length."""
         runner, self._vocab_size, self._shares_device = self._runner, vocab_size, shares_device
         self._grammars = Grammars(target_name, vocab_size)
-        costs, pages, context_length = None, 0, sys.maxsize
+        pace, pages, context_length = None, 0, sys.maxsize
         if runner:
-            costs, context_length = CostTable(time_passes(runner)), runner.shape.context_length
+            pace, context_length = Pace.of(CostTable(time_passes(runner))), runner.shape.context_length
             pages = drafter_pages(runner, self._device, pages_of_target)
             runner.reserve(pages)
-        self._planner = Planner(PagePool(pages), costs, context_length, self._sampler, self._incarnation)
+        self._planner = Planner(PagePool(pages), pace, context_length, self._sampler, self._incarnation)
         gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a step.
         self._loop.start()
         return context_length

@@ -15,7 +15,7 @@ class Calibration:
 
     def learn(self, tree: DraftTree, token: int) -> None:
         """`token` is about to be committed."""
-        for node in [*_hints(tree, ()), *(child for child in tree.root.children or () if not tree.table.pending)]:
+        for node in [*_hints(tree, ()), *(child for child in tree.root.children or () if not child.hinted)]:
             self._records[node.kind].observe(node.token == token)
             tree.records[node.kind].observe(node.token == token)
 
@@ -54,4 +54,4 @@ class Calibration:
 def _hints(tree: DraftTree, path: Path) -> list[Node]:
     tokens, sampled = [node.token for node in path], tree.request.sampling.temperature > 0.3
     hints = [hint for source in tree.sources if (hint := source.hint(tree.tokens, tokens))]
-    return [Node(hint.token, hint.belief, (hint.kind, sampled)) for hint in hints]
+    return [Node(hint.token, hint.belief, (hint.kind, sampled), hinted=True) for hint in hints]

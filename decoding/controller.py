@@ -26,8 +26,9 @@ START_GAIN, STOP_GAIN = 1.1, 1.03  # Apart, because each start makes the drafter
 class Controller:
     def __init__(self, costs: CostTable, shares_device: bool) -> None:
         self.costs = costs
-        self.pace = Pace(0.0, 0.0)
+        self.pace = Pace()
         self.drafting = False  # For the requests that leave it to us.
+        self.staggers = False  # Whether half of the requests are verified while the other half is drafted for.
         self._shares_device = shares_device  # Then every draft step is time taken from the target.
         self.passes = 0
         self._acceptance = Average()
@@ -45,17 +46,19 @@ class Controller:
         drafted = [self._acceptance_of(sequence) for sequence in sequences if sequence.mode != Mode.OFF]
         self._total_acceptance = sum(drafted)
         plain = best = batch / self.costs(batch)
-        overhead, tokens, acceptance = 0.0, float(batch), fmean(drafted or [0])
-        for window in range(1, MAX_DRAFT_TOKENS + 1):
+        overhead, best_window, tokens, acceptance = 0.0, 0, float(batch), fmean(drafted or [0])
+        for window in range(1, (self.pace.block or MAX_DRAFT_TOKENS) + 1):
             tokens += len(drafted) * acceptance**window
             waited = self._exposed(self._drafting_seconds(window, len(drafted)))
             if (rate := tokens / (self.costs(batch + window * len(drafted)) + waited)) > best:
-                best, overhead = rate, waited
+                best, overhead, best_window = rate, waited, window
         self.drafting = best > plain * (STOP_GAIN if self.drafting else START_GAIN)
         self._rate, self._overhead = (best, overhead) if self.drafting else (plain, 0.0)
         # A pass with a prompt in it has no rows to spare, so drafts for it would only take time from the target.
         crowded = self._shares_device and batch > 1 and any(sequence.prefilling for sequence in sequences)
         self._saving = 0.0 if crowded else 1 / plain - 1 / self._rate
+        asked = sum(sequence.mode == Mode.PIPELINED for sequence in sequences) > 1
+        self.staggers = bool(self.pace.block) and (asked or self._staggering_pays(best_window, len(drafted)))
 
     def order(self, sequence: Sequence, room: int) -> Order:
         """`room` is how many more proposals can be of use."""
@@ -66,16 +69,25 @@ class Controller:
             floors = self._floors(sequence, min(room, most or MAX_DRAFT_TOKENS)) if self._pays(sequence) else []
             floors[:1] = [0.0] if sequence.needs_proposals and room else floors[:1]
         else:
-            floors = [0.0] * min(room, most or DEFAULT_WINDOW)
+            floors = [0.0] * min(room, most or min(self.pace.block, MAX_DRAFT_TOKENS) or DEFAULT_WINDOW)
         runs_ahead = mode == Mode.PIPELINED or (mode == Mode.AUTO and not self._shares_device)
-        if not runs_ahead:
+        if not runs_ahead or self.pace.block:
             return Order(tuple(floors))
         return Order(tuple(floors), branches=self._branches(), least_chance=self._least_chance())
 
+    def take_turns(self, offers: Mapping[Sequence, Window], late: Collection[Sequence]) -> dict[Sequence, Window]:
+        """Which requests join this pass. A block drafter cannot run ahead, so it overlaps with other requests."""
+        if not self.staggers:
+            return dict(offers)
+        drafted = [s for s in offers if s.order and s.order.floors]
+        turn = sorted((s for s in drafted if s not in late), key=lambda s: s.waiting_since)[: -(-len(drafted) // 2)]
+        resting = set(drafted) - set(turn)
+        return {sequence: offer for sequence, offer in offers.items() if sequence not in resting}
+
     def worth_waiting(self, offers: Mapping[Sequence, Window], late: Collection[Sequence]) -> bool:
         """Whether to hold the pass back for the windows of `late`, rather than run what is there now."""
-        if self._shares_device:
-            return True
+        if self.staggers or self._shares_device:
+            return not self.staggers
         rows = sum(1 + len(offer.line) for offer in offers.values())
         gain, steps = 0.0, 0
         for sequence in late:
@@ -100,11 +112,13 @@ class Controller:
         for sequence, offer in offers.items():
             # A rule that wants a proposal everywhere gets no token from the row after its last one.
             lag, reaches = int(sequence.needs_proposals), offer.reaches()
-            given = min(lag if sequence.mode == Mode.AUTO else longest, len(offer.line))
+            # A block's proposal that is left out now is replaced by another, so choosing among them would bias it.
+            trimmed = sequence.mode == Mode.AUTO and not (lag and self.pace.block)
+            given = min(lag if trimmed else longest, len(offer.line))
             windows[sequence] = Window(offer.line[:given])
             rows += max(given - lag, 0)
             tokens += sum(reaches[1 : given + 1 - lag])
-            if sequence.mode != Mode.AUTO:
+            if not trimmed:
                 continue
             extras += [(reaches[i + 1 - lag], sequence, None, offer.line[i]) for i in range(given, len(offer.line))]
             if not lag:
@@ -148,7 +162,15 @@ class Controller:
         )
 
     def _drafting_seconds(self, steps: int, rows: int) -> float:
-        return ROUND_TRIP + steps * (self.pace.step + self.pace.row * rows)
+        return ROUND_TRIP + self.pace.seconds(steps, rows)
+
+    def _staggering_pays(self, window: int, drafted: int) -> bool:
+        """It hides the drafting, but reads the target's weights twice for each round."""
+        if self._shares_device or not self.drafting or drafted < 2:
+            return False
+        rows = self._batch + window * drafted
+        staggered = 2 * max(self.costs(rows / 2), self._drafting_seconds(window, -(-drafted // 2)))
+        return staggered < self.costs(rows) + self._drafting_seconds(window, drafted)
 
     def _exposed(self, seconds: float) -> float:
         return seconds * self._exposure.estimate(1.0 if self._shares_device else 0.3, 2, self.passes)
@@ -157,13 +179,14 @@ class Controller:
         """Whether the rest of the request can make up for the time that the drafter needs to read it."""
         free = not self._shares_device or sequence.draft or sequence.request.prediction
         unread = 0 if free else len(sequence.tokens) - sequence.stats.cached_tokens
-        return self._saving * sequence.remaining > READING_COST * self.pace.row * unread
+        return self._saving * sequence.remaining > READING_COST * self.pace.read * unread
 
     def _floors(self, sequence: Sequence, most: int) -> list[float]:
         # One more token costs a draft step for sure, and a row of the pass only if the drafter is confident of it.
         acceptance = max(self._acceptance_of(sequence), 0.01)
         crowd = max(self._total_acceptance / acceptance, 1)  # The rows that all requests add for each of this one's.
         step = self._exposed(self.pace.step / min(crowd, self._batch) + self.pace.row) / acceptance
+        step *= not self.pace.block  # The rest of a block comes with its first token.
         floors = []
         for length in range(most):
             row = (self.costs(self._batch + crowd * (length + 1)) - self.costs(self._batch + crowd * length)) / crowd

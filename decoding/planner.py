@@ -9,16 +9,14 @@ from typing import Any
 
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.calibration import Calibration
-from foredraft.decoding.costs import CostTable
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import NEVER, Draft, Drafts, Guess, Order, Pace, Stamp, Sync
+from foredraft.decoding.protocol import CATCH_UP_ROWS, NEVER, Draft, Drafts, Order, Pace, Stamp, Sync
 from foredraft.decoding.request import Request
 from foredraft.decoding.tree import DraftTree, Path
 
 SURE_HINT = 0.93  # A hint this good is not worth a step of the model.
 CHUNK_SECONDS = 0.05  # How long a step may spend reading prompts.
 CHUNK_ROWS = (32, 512)
-CATCH_UP_ROWS = 20  # A verdict's worth of unread text is not a prompt, and never queues behind one.
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,7 @@ class Expansion:
     tree: DraftTree
     path: Path
     segment: Segment
+    features: Any = None  # For a block drafter: the rows to read in place of the segment's tokens.
 
 
 @dataclass
@@ -44,18 +43,18 @@ class Planner:
     def __init__(
         self,
         pool: PagePool,
-        costs: CostTable | None,
+        pace: Pace | None,
         context_length: int,
         make_sampler: Callable[[Request], Any],
         incarnation: int = 0,
     ) -> None:
-        """`costs` is None if there is no draft model, but only hints.
+        """`pace` is None if there is no draft model, but only hints.
 
         `make_sampler` may return None for not yet; the request then goes unacknowledged, and is sent again.
         """
         self.pool = pool
         self.trees: dict[int, DraftTree] = {}
-        self._costs = costs
+        self._pace = pace
         self._context_length = context_length
         self._make_sampler = make_sampler
         self._sent = Stamp(incarnation, 0)
@@ -81,17 +80,20 @@ class Planner:
             if update.start > len(tree.tokens):  # It builds on what an earlier life of this request acknowledged.
                 tree.order = Order()
                 continue
-            for token in update.tokens[len(tree.tokens) - update.start :]:
-                self._calibration.learn(tree, token)
-                tree.commit(token)
+            if fresh := update.tokens[len(tree.tokens) - update.start :]:
+                for token in fresh:
+                    self._calibration.learn(tree, token)
+                    tree.commit(token)
+                tree.reopen()
             tree.order = update.order
 
     def plan(self) -> Step | None:
         frontiers = {tree: self._follow_hints(tree) for tree in self.trees.values()}
-        if self._costs is None:
+        if self._pace is None:
             return None
         step, starved = Step(), set()
-        budget = self._costs.rows_within(CHUNK_SECONDS, *CHUNK_ROWS)
+        least, most = CHUNK_ROWS
+        budget = min(max(int((CHUNK_SECONDS - self._pace.step) / max(self._pace.read, 1e-9)), least), most)
         for tree in sorted(self.trees.values(), key=lambda tree: tree.table.pending):
             if tree.root.children is not None:
                 fits = self._grow(tree, frontiers[tree], step)
@@ -103,11 +105,9 @@ class Planner:
                 fits = self._read(tree, rows, step)
             if not fits:
                 starved.add(tree)
-        self._news |= starved != self._starved
-        self._starved = starved
-        return step if step.expansions else None
+        return self._conclude(step, starved)
 
-    def record(self, step: Step, results: list[list[Guess]]) -> None:
+    def record(self, step: Step, results: list[Any]) -> None:
         """A result is the proposal and its runners-up, each with the model's own belief as its confidence."""
         for expansion, guesses in zip(step.expansions, results, strict=True):
             tree, path, segment = expansion.tree, expansion.path, expansion.segment
@@ -130,13 +130,12 @@ class Planner:
         self._news, self._unanswered = False, 0
         self._sent = self._sent._replace(number=self._sent.number + 1)
         drafts = {key: self._draft(tree) for key, tree in self.trees.items()}
-        return Drafts(self._sent, self._heard, drafts, self._pace())
+        return Drafts(self._sent, self._heard, drafts, self._pace or Pace())
 
-    def _pace(self) -> Pace:
-        if self._costs is None:
-            return Pace(0.0, 0.0)
-        row = (self._costs(8) - self._costs(1)) / 7
-        return Pace(max(self._costs(1) - row, 0), row)
+    def _conclude(self, step: Step, starved: set[DraftTree]) -> Step | None:
+        self._news |= starved != self._starved
+        self._starved = starved
+        return step if step.expansions else None
 
     def _follow_hints(self, tree: DraftTree) -> list[tuple[float, Path]]:
         """Grow the tree wherever that takes no model. Returns what is left of its frontier."""
@@ -145,7 +144,7 @@ class Planner:
             grown, frontier = False, tree.frontier()
             for _, path in frontier:
                 hint = self._calibration.best_hint(tree, path)
-                if self._costs is None or not tree.reachable(path) or (hint and hint.confidence >= SURE_HINT):
+                if self._pace is None or not tree.reachable(path) or (hint and hint.confidence >= SURE_HINT):
                     tree.expand(path, [hint] if hint else [])
                     grown = self._news = True
         return frontier

@@ -11,14 +11,19 @@ drafter has not acknowledged; a request that it omits is over. `Drafts` holds th
 drafter knows, and the trees' anchors are the acknowledgement; a request that it omits must be sent again. Loss,
 cancellation, preemption and a restarted drafter are all the same case.
 
+A block drafter reads the target's hidden states in place of the text. These `Features` are acknowledged and sent
+again in the same way, a bounded stretch at a time.
+
 Each message has a `Stamp`, and the highest wins. A mailbox never needs to hold more than one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from foredraft.decoding.request import Request
+
+CATCH_UP_ROWS = 20  # A verdict's worth of unread text is not a prompt, and never queues behind one.
 
 
 class Stamp(NamedTuple):
@@ -46,12 +51,18 @@ class Order:
         return length < len(self.floors) and reach >= self.floors[length]
 
 
+class Features(NamedTuple):
+    start: int
+    rows: Any  # An array with a row for each position from `start` on. All of them are committed.
+
+
 @dataclass(frozen=True)
 class Update:
     request: Request | None  # Until it has been acknowledged.
     start: int  # Where in the text, prompt included, `tokens` begin.
     tokens: tuple[int, ...]
     order: Order
+    features: Features | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +97,7 @@ class Draft:
     guesses: tuple[Packed, ...] = ()
     backlog: int = 0  # How much of that it has yet to read.
     stuck: bool = False  # The main line cannot grow.
+    features: int | None = None  # From a block drafter: for how many positions it has them.
 
     def after(self, text: Sequence[int]) -> tuple[Packed, ...]:
         """What is left of the tree below `text`."""
@@ -98,10 +110,21 @@ class Draft:
 
 
 class Pace(NamedTuple):
-    """A drafter step takes `step + row * rows` seconds, as timed at load. The target measures what it really waits."""
+    """The drafter's costs in seconds, as timed at load. The target measures what it really waits."""
 
-    step: float
-    row: float
+    step: float = 0.0
+    row: float = 0.0  # What each window adds to a step.
+    read: float = 0.0  # For each token of a text that is new to the drafter.
+    block: int = 0  # How many tokens a block drafter gives in its one step. 0: a step gives one.
+
+    @classmethod
+    def of(cls, costs: Callable[[int], float]) -> "Pace":
+        """For a model that guesses one token a step, from the seconds of a pass by its rows."""
+        row = (costs(8) - costs(1)) / 7
+        return cls(max(costs(1) - row, 0), row, read=row)
+
+    def seconds(self, length: int, windows: int) -> float:
+        return (min(length, 1) if self.block else length) * (self.step + self.row * windows)
 
 
 @dataclass(frozen=True)

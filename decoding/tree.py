@@ -30,6 +30,7 @@ class Node:
     confidence: float = 1.0
     kind: Hashable = None  # Guesses of one kind share a track record.
     odds: Odds | None = None
+    hinted: bool = False  # No model had a say in it.
     children: list["Node"] | None = None  # None until it is expanded. The first is the proposal.
     page: int | None = None  # A reference that it holds, if the model expanded it. The root's has gone to the text.
     packed: tuple[Packed, ...] | None = None  # What `pack` gave, until something below changes.
@@ -74,8 +75,11 @@ class DraftTree:
             self.table.place((len(self.tokens) - 1) // PAGE_SIZE, heir.page)
             self.table.advance(len(self.tokens))
             heir.page = None
-        else:
-            heir.children = heir.packed = None  # Hints are free to ask for again, and now the model has a say too.
+
+    def reopen(self) -> None:
+        """After the last `commit` of a verdict: what was guessed without reading the new text is guessed afresh."""
+        if self.table.pending:
+            self.root.children = self.root.packed = None
 
     def expand(self, path: Path, children: list[Node]) -> None:
         for node in (self.root, *path):

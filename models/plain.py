@@ -70,7 +70,12 @@ class PlainRunner:
         self._device = torch.device(device)
         self._model = model.to(self._device)
         self._model.set_attn_implementation("foredraft_paged")
+        self._taps: Sequence[int] = ()
+        self.features = np.empty((0, 0), np.float32)
         self.reserve(1)
+
+    def tap(self, layers: Sequence[int], weight: torch.Tensor) -> None:
+        self._taps, self._tap_weight = layers, weight.to(self._device, torch.float32)
 
     def reserve(self, pages: int) -> None:
         size = (self.shape.layers, 2, self.shape.kv_heads, pages * PAGE_SIZE, self.shape.head_size)
@@ -94,5 +99,9 @@ class PlainRunner:
             logits_to_keep=wanted,
             paged_kv=self._kv,
             spans=spans,
+            output_hidden_states=bool(self._taps),
         )
+        if self._taps:
+            tapped = torch.cat([output.hidden_states[layer + 1][0] for layer in self._taps], 1)
+            self.features = F.linear(tapped.float(), self._tap_weight).cpu().numpy()
         return output.logits[0].float().cpu().numpy()

@@ -16,6 +16,7 @@ from foredraft.decoding.costs import CostTable
 from foredraft.decoding.ledger import Ledger
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.planner import Planner
+from foredraft.decoding.protocol import Pace
 from foredraft.decoding.scheduler import Scheduler
 from foredraft.models.propose import propose
 from foredraft.models.sampling import Sampler
@@ -137,12 +138,12 @@ class DrafterHost(_Host):
     def __init__(self, simulation, incarnation):
         super().__init__(simulation, incarnation)
         self.runner, self.last = simulation.drafter_runner, None
-        costs, self.context_length = None, 1 << 30
+        pace, self.context_length = None, 1 << 30
         if self.runner != HINTS_ONLY:
             self.runner.reserve(self.world.drafter_pages)
-            costs, self.context_length = self.world.drafter_cost.table(), self.runner.shape.context_length
+            pace, self.context_length = Pace.of(self.world.drafter_cost), self.runner.shape.context_length
         pool = PagePool(self.world.drafter_pages)
-        self.planner = Planner(pool, costs, self.context_length, simulation.make_sampler, incarnation)
+        self.planner = Planner(pool, pace, self.context_length, simulation.make_sampler, incarnation)
 
     def step(self):
         simulation, target = self.simulation, self.simulation.target

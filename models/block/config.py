@@ -1,0 +1,133 @@
+"""A block drafter's settings, from either format of checkpoint, and whether they fit a target."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
+
+from foredraft.decoding.block_planner import BlockShape
+from foredraft.decoding.errors import StartupError
+from foredraft.models.families import Shape, check_options
+
+
+@dataclass(frozen=True)
+class Refinements:
+    """What DFlash2 adds."""
+
+    conv_kernel_size: int
+    conv_group_size: int
+    selector_rank: int
+    selector_top_k: int
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    layer: Any  # transformers' config of the drafter's own layers.
+    block: BlockShape
+    taps: tuple[int, ...]  # The target's layers whose outputs are read, from 0.
+    causal: tuple[bool, ...]  # For each of its own layers, as are the windows.
+    windows: tuple[int | None, ...]
+    refinements: Refinements | None
+    draft_vocab_size: int
+    target_layers: int | None = None  # Of the target that it was trained for, if it says.
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.of(self.layer)
+
+    def rope_table(self) -> torch.Tensor:
+        """float32 [1, positions, cos and sin, head size / 2]."""
+        positions = torch.arange(self.shape.context_length)[None]
+        cos, sin = Qwen3RotaryEmbedding(self.layer)(torch.empty(0, dtype=torch.float32), positions)
+        return torch.stack([cos, sin], 2)[..., : self.shape.head_size // 2].contiguous()
+
+
+def read_config(name: str, settings: dict[str, Any]) -> BlockConfig:
+    try:
+        config = _speculators(name, settings) if "speculators_model_type" in settings else _z_lab(settings)
+    except KeyError as error:
+        raise StartupError(f"the config of the block drafter {name} has no {error.args[0]}") from None
+    check_options(name, config.layer)
+    if config.block.slots < 1:
+        raise StartupError(f"{name} has a block size of {config.block.rows}, which leaves nothing to draft")
+    return config
+
+
+def check_fit(name: str, config: BlockConfig, target: Any) -> None:
+    """`target` is transformers' config of the target."""
+    layer, layers = config.layer, target.num_hidden_layers
+    if layer.hidden_size != target.hidden_size:
+        reason = f"it reads hidden states of width {layer.hidden_size}, and the target's have {target.hidden_size}"
+    elif config.target_layers not in (None, layers):
+        reason = f"it was made for a target of {config.target_layers} layers, and this one has {layers}"
+    elif not config.taps or not all(0 <= tap < layers for tap in config.taps):
+        reason = f"it reads the layers {list(config.taps)}, and the target has 0 to {layers - 1}"
+    elif layer.vocab_size != target.vocab_size:
+        reason = f"it was made for a vocabulary of {layer.vocab_size} tokens, and the target has {target.vocab_size}"
+    elif not 0 <= config.block.mask < target.vocab_size:
+        reason = f"its mask token {config.block.mask} is not among the target's {target.vocab_size}"
+    else:
+        return
+    raise StartupError(f"the block drafter {name} does not fit the target: {reason}")
+
+
+def _z_lab(settings: dict[str, Any]) -> BlockConfig:
+    """Its own keys stand in `dflash_config`, or in older checkpoints beside those of the layers."""
+    own = _without_nulls(settings | (settings.get("dflash_config") or {}))
+    layer = transformers.Qwen3Config.from_dict({key: settings[key] for key in settings.keys() - {"is_causal"}})
+    sliding, rows = _sliding(layer), own.get("block_size", 16)
+    second = "conv_kernel_size" in own or "DFlash2DraftModel" in own.get("architectures", ())
+    return BlockConfig(
+        layer,
+        BlockShape(rows, rows - 1, own["mask_token_id"]),
+        taps=tuple(own.get("target_layer_ids") or _spread(len(sliding), own["num_target_layers"])),
+        causal=tuple(slides if settings.get("is_causal") is None else settings["is_causal"] for slides in sliding),
+        windows=tuple(layer.sliding_window if slides else None for slides in sliding),
+        refinements=_refinements(own) if second else None,
+        draft_vocab_size=layer.vocab_size,
+        target_layers=own.get("num_target_layers"),
+        embedding_scale=own.get("input_embedding_scale", 1.0),
+        logit_scale=own.get("output_multiplier", 1.0),
+        logit_cap=own.get("final_logit_softcapping", 0.0),
+    )
+
+
+def _speculators(name: str, settings: dict[str, Any]) -> BlockConfig:
+    own = _without_nulls(settings)
+    if (kind := own["speculators_model_type"]) not in ("dflash", "dflash2"):
+        raise StartupError(f"{name} is a speculator of the type {kind!r}; supported are dflash and dflash2")
+    layer = transformers.AutoConfig.for_model(**{"model_type": "qwen3"} | own["transformer_layer_config"])
+    sliding, rows = _sliding(layer), own["block_size"]
+    both_ways = own.get("sliding_window_non_causal", kind == "dflash2")
+    return BlockConfig(
+        layer,
+        BlockShape(rows, rows - (not own.get("sample_from_anchor")), own["mask_token_id"]),
+        taps=tuple(number - 1 for number in own["aux_hidden_state_layer_ids"]),  # There, 0 is the embedding.
+        causal=tuple(slides and not both_ways for slides in sliding),
+        windows=tuple(layer.sliding_window if slides else None for slides in sliding),
+        refinements=_refinements(own) if kind == "dflash2" else None,
+        draft_vocab_size=own.get("draft_vocab_size", layer.vocab_size),
+    )
+
+
+def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _refinements(own: dict[str, Any]) -> Refinements:
+    return Refinements(own["conv_kernel_size"], own["conv_group_size"], own["selector_rank"], own["selector_top_k"])
+
+
+def _sliding(layer: Any) -> list[bool]:
+    kinds = getattr(layer, "layer_types", None) or [None] * layer.num_hidden_layers
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def _spread(count: int, layers: int) -> list[int]:
+    """The taps of a checkpoint that names none: evenly from the second layer to the third from last."""
+    return [round(1 + i * (layers - 4) / (count - 1)) for i in range(count)] if count > 1 else [layers // 2]
