@@ -65,8 +65,8 @@ def opening_messages(arguments: argparse.Namespace) -> list[dict[str, str]]:
     return [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
 
 
-def stream(client: Client, input: Input, options: Options, color: bool) -> str:
-    """Print the answer to stdout as it comes and its statistics to stderr, and return its text."""
+def stream(client: Client, input: Input, options: Options, color: bool) -> list[Reply]:
+    """Print the answer to stdout as it comes and its statistics to stderr, and return its pieces."""
     painter = Painter()
     replies: list[Reply] = []
     times = [time.perf_counter()]
@@ -82,7 +82,7 @@ def stream(client: Client, input: Input, options: Options, color: bool) -> str:
     if color:
         print(legend(), file=sys.stderr)
     note(statistics(replies[0], replies[-1], waited=times[1] - times[0], decoded=times[-1] - times[1]))
-    return "".join(reply.text for reply in replies)
+    return replies
 
 
 def statistics(first: Reply, last: Reply, waited: float, decoded: float) -> str:

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
-                text = answer.stream(client, asked, options, arguments.color)
+                text = "".join(reply.text for reply in answer.stream(client, asked, options, arguments.color))
             except KeyboardInterrupt:
                 note("stopped; that turn is forgotten")
             except (InvalidRequestError, OverloadedError) as error:

@@ -2,23 +2,32 @@
 
 import argparse
 import sys
+from pathlib import Path
 
 from foredraft.cli import answer, servers
-from foredraft.client import Input
+from foredraft.cli.writable import check_writable
+from foredraft.client import Input, save_receipt
 from foredraft.decoding.errors import InvalidRequestError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", help="what to ask; '-' reads it from standard input")
     parser.add_argument("--raw", action="store_true", help="continue the prompt as it stands, with no chat template")
+    parser.add_argument(
+        "--receipt", dest="receipt_file", type=Path, metavar="FILE", help="save a record that foredraft audit can check"
+    )
     answer.add_arguments(parser)
     servers.add_connection_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     input, options = _read_input(arguments), answer.read_options(arguments)
+    if arguments.receipt_file is not None:
+        check_writable(arguments.receipt_file)
+        options["receipt"] = True
     with servers.connect(arguments) as client:
-        answer.stream(client, input, options, arguments.color)
+        if receipt := answer.stream(client, input, options, arguments.color)[-1].receipt:
+            save_receipt(receipt, arguments.receipt_file)
 
 
 def _read_input(arguments: argparse.Namespace) -> Input:

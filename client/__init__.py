@@ -13,9 +13,11 @@ from foredraft.client.errors import (
     DeadlineError,
     InvalidRequestError,
     OverloadedError,
+    ReceiptError,
     ServerError,
     UnavailableError,
 )
+from foredraft.client.receipts import load_receipt, save_receipt
 from foredraft.client.reply import Reply
 from foredraft.client.request import Input, Options
 
@@ -30,7 +32,10 @@ __all__ = [
     "InvalidRequestError",
     "Options",
     "OverloadedError",
+    "ReceiptError",
     "Reply",
     "ServerError",
     "UnavailableError",
+    "load_receipt",
+    "save_receipt",
 ]

@@ -10,6 +10,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from foredraft.client.errors import AuthenticationError, InvalidRequestError
+from foredraft.client.receipts import complete
 from foredraft.client.recovery import Attempts, Bookmark, Peer
 from foredraft.client.reply import Reply
 from foredraft.client.request import Input, Messages, Options, generate_request, tokenize_request
@@ -75,7 +76,7 @@ class Client(_Connection):
 
     def generate(self, input: Input, **options: Unpack[Options]) -> Reply:
         request = generate_request(input, options)
-        return Reply.from_message(self._call(self._stub.Generate, request, options.get("session")))
+        return _whole_reply(request, self._call(self._stub.Generate, request, options.get("session")))
 
     def stream(self, input: Input, **options: Unpack[Options]) -> Generator[Reply, None, None]:
         """The request is sent when iteration starts. Closing the generator cancels it."""
@@ -98,6 +99,12 @@ class Client(_Connection):
 
     def tokenize(self, input: str | Messages, *, tools: Iterable[Mapping[str, Any]] = ()) -> list[int]:
         return list(self._call(self._stub.Tokenize, tokenize_request(input, tools)).token_ids)
+
+    def audit(self, receipt: pb.Receipt, *, tolerance: float | None = None, cache_salt: str = "") -> pb.AuditResponse:
+        """Has the server's target replay the receipt, which may be from any server."""
+        return self._call(
+            self._stub.Audit, pb.AuditRequest(receipt=receipt, tolerance=tolerance, cache_salt=cache_salt)
+        )
 
     def info(self) -> pb.GetModelInfoResponse:
         return self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest())
@@ -131,7 +138,7 @@ class AsyncClient(_Connection):
 
     async def generate(self, input: Input, **options: Unpack[Options]) -> Reply:
         request = generate_request(input, options)
-        return Reply.from_message(await self._call(self._stub.Generate, request, options.get("session")))
+        return _whole_reply(request, await self._call(self._stub.Generate, request, options.get("session")))
 
     async def stream(self, input: Input, **options: Unpack[Options]) -> AsyncGenerator[Reply, None]:
         """The request is sent when iteration starts. Closing the generator cancels it."""
@@ -154,6 +161,12 @@ class AsyncClient(_Connection):
 
     async def tokenize(self, input: str | Messages, *, tools: Iterable[Mapping[str, Any]] = ()) -> list[int]:
         return list((await self._call(self._stub.Tokenize, tokenize_request(input, tools))).token_ids)
+
+    async def audit(
+        self, receipt: pb.Receipt, *, tolerance: float | None = None, cache_salt: str = ""
+    ) -> pb.AuditResponse:
+        request = pb.AuditRequest(receipt=receipt, tolerance=tolerance, cache_salt=cache_salt)
+        return await self._call(self._stub.Audit, request)
 
     async def info(self) -> pb.GetModelInfoResponse:
         return await self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest())
@@ -178,3 +191,10 @@ class AsyncClient(_Connection):
             else:
                 attempts.answered()
                 return response
+
+
+def _whole_reply(request: pb.GenerateRequest, response: pb.GenerateResponse) -> Reply:
+    for choice in (response, *response.other_choices):
+        if choice.HasField("receipt"):
+            complete(choice, request, choice.text, choice)
+    return Reply.from_message(response)

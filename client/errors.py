@@ -28,7 +28,7 @@ class UnavailableError(ClientError):
 
 
 class ChangedModelError(ClientError):
-    """A stream broke off, and the server that took it over has another model, or reads the request another way."""
+    """The server has another model than the one that began a broken stream, or another tokenizer than a receipt."""
 
 
 class DeadlineError(ClientError):
@@ -37,6 +37,10 @@ class DeadlineError(ClientError):
 
 class ServerError(ClientError):
     """The server could not finish the request."""
+
+
+class ReceiptError(ClientError):
+    """A receipt's file cannot be written or read."""
 
 
 _ERRORS = {

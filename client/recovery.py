@@ -3,11 +3,13 @@
 import logging
 import random
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 
 import grpc
 
 from foredraft.client.errors import ClientError, OverloadedError, UnavailableError, is_from_no_server, typed_error
+from foredraft.client.receipts import complete
 from foredraft.protos import decoder_pb2 as pb
 
 logger = logging.getLogger(__name__)
@@ -69,15 +71,18 @@ class Bookmark:
     def __init__(self, request: pb.GenerateRequest) -> None:
         self.request = request
         self._choices: dict[int, pb.Progress] = {}
+        self._texts: defaultdict[int, list[str]] = defaultdict(list)
 
     @property
     def finished(self) -> bool:
         return sum(choice.finished for choice in self._choices.values()) == (self.request.n or 1)
 
     def advance(self, message: pb.GenerateResponse) -> None:
+        """Also completes the message's receipt, if it has one."""
         resume = self.request.resume
         if not self._choices:
-            self.request.sampling.seed = message.seed
+            if not self.request.sampling.HasField("seed"):
+                self.request.sampling.seed = message.seed
             resume.fingerprint, resume.request_digest = message.fingerprint, message.request_digest
         if message.index not in self._choices:
             self._choices[message.index] = resume.choices.add(index=message.index)
@@ -85,3 +90,6 @@ class Bookmark:
         choice.token_ids.extend(message.token_ids)
         choice.origins.extend(message.origins)
         choice.finished = message.finish_reason != pb.FINISH_REASON_UNSPECIFIED
+        self._texts[message.index].append(message.text)
+        if message.HasField("receipt"):
+            complete(message, self.request, "".join(self._texts[message.index]), choice)

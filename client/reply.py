@@ -29,6 +29,7 @@ class Reply:
     guarantee: str | None  # "SAME_TOKENS", "SAME_DISTRIBUTION" or "APPROXIMATE".
     usage: pb.Usage  # Zeros until then, as in the next.
     speculation: pb.SpeculationStats
+    receipt: pb.Receipt | None  # If it was asked for. It covers the whole choice.
 
     other_choices: list[Self]
 
@@ -52,5 +53,6 @@ class Reply:
             guarantee=_GUARANTEES.get(message.guarantee, "UNKNOWN") if last else None,
             usage=message.usage,
             speculation=message.speculation,
+            receipt=message.receipt if message.HasField("receipt") else None,
             other_choices=[cls.from_message(choice) for choice in message.other_choices],
         )

@@ -45,6 +45,7 @@ class Options(TypedDict, total=False):
     n: int | None
     model: str | None
     cache_salt: str | None
+    receipt: bool | None
 
     session: str | None  # Calls with the same one go to the same replica, which has their prefix. Printable ASCII.
 

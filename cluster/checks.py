@@ -9,7 +9,7 @@ from foredraft.cluster import limits
 from foredraft.cluster.config import NO_DRAFTER, Config
 from foredraft.cluster.query import Chat, Query
 from foredraft.decoding.errors import InvalidRequestError
-from foredraft.decoding.request import MAX_DRAFT_TOKENS, Guarantee, Margin, Mode, Speculation, TopK
+from foredraft.decoding.request import MAX_DRAFT_TOKENS, Guarantee, Margin, Mode, Rule, Speculation, TopK
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -60,6 +60,14 @@ def check_unicode(name: str, text: str) -> None:
         text.encode()
     except UnicodeEncodeError:
         raise InvalidRequestError(f"{name} is not valid Unicode: it has a lone surrogate") from None
+
+
+def check_rule(rule: Rule, vocab_size: int) -> None:
+    match rule:
+        case TopK(k):
+            _check_range("k of the top_k rule", k, 1, min(limits.MAX_RULE_K, vocab_size))
+        case Margin(delta):
+            _check_range("delta of the margin rule", delta, 0)
 
 
 def _check_chat(chat: Chat) -> None:
@@ -125,11 +133,7 @@ def _check_stopping(query: Query, vocab_size: int) -> None:
 
 def _check_speculation(speculation: Speculation, config: Config, vocab_size: int) -> None:
     _check_range("max_draft_tokens", speculation.max_draft_tokens, 1, MAX_DRAFT_TOKENS)
-    match speculation.rule:
-        case TopK(k):
-            _check_range("k of the top_k rule", k, 1, min(limits.MAX_RULE_K, vocab_size))
-        case Margin(delta):
-            _check_range("delta of the margin rule", delta, 0)
+    check_rule(speculation.rule, vocab_size)
     if not config.allow_lossy and speculation.guarantee(invariant=True) is Guarantee.APPROXIMATE:
         raise InvalidRequestError("this server forbids the lossy rules, top_k and margin")
 

@@ -14,8 +14,10 @@ from ray.serve.grpc_util import RayServegRPCContext as Context
 from foredraft.cluster import limits
 from foredraft.cluster.auth import ApiKey
 from foredraft.cluster.grpc_messages import parse, read_query, read_tokenize_input, refuse_unknown_fields, write_chunk
+from foredraft.cluster.grpc_receipts import read_audit, write_findings, write_issued
 from foredraft.cluster.grpc_services import DECODER
 from foredraft.cluster.grpc_status import abort, reporting_errors
+from foredraft.cluster.query import Chunk
 from foredraft.decoding.request import MAX_DRAFT_TOKENS
 from foredraft.protos import decoder_pb2 as pb
 
@@ -41,7 +43,7 @@ class GrpcFront:
         self._admit(wire, grpc_context)
         with reporting_errors(grpc_context):
             reply = await self._service.open(await _read(read_query, wire))
-            first, *others = (_stamped(write_chunk(choice), reply) for choice in await reply.collect())
+            first, *others = (_stamped(_written(choice, reply), reply) for choice in await reply.collect())
             first.other_choices.extend(others)
             return first
 
@@ -52,8 +54,14 @@ class GrpcFront:
             begun: set[int] = set()
             async with aclosing(reply.chunks()) as chunks:
                 async for chunk in chunks:
-                    yield write_chunk(chunk) if chunk.index in begun else _stamped(write_chunk(chunk), reply)
+                    response = _written(chunk, reply)
+                    yield response if chunk.index in begun else _stamped(response, reply)
                     begun.add(chunk.index)
+
+    async def Audit(self, wire: bytes, grpc_context: Context) -> pb.AuditResponse:
+        self._admit(wire, grpc_context)
+        with reporting_errors(grpc_context):
+            return write_findings(await self._service.auditor.audit(await _read(read_audit, wire)))
 
     async def Tokenize(self, wire: bytes, grpc_context: Context) -> pb.TokenizeResponse:
         self._admit(wire, grpc_context)
@@ -135,6 +143,13 @@ class GrpcFront:
 async def _read(reader: Callable[[bytes], T], wire: bytes) -> T:
     """A bulky request is translated off the loop, so that it holds up no stream."""
     return await asyncio.to_thread(reader, wire) if len(wire) > _BULKY_BYTES else reader(wire)
+
+
+def _written(chunk: Chunk, reply: "Reply") -> pb.GenerateResponse:
+    response = write_chunk(chunk)
+    if chunk.summary and reply.issued:
+        response.receipt.CopyFrom(write_issued(reply.issued))
+    return response
 
 
 def _stamped(response: pb.GenerateResponse, reply: "Reply") -> pb.GenerateResponse:

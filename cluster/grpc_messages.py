@@ -24,7 +24,7 @@ _MODES = {
 }
 _ORIGINS = {origin: pb.Origin.Value(f"ORIGIN_{origin.name}") for origin in Origin}
 _ORIGINS_BY_NUMBER = {number: origin for origin, number in _ORIGINS.items()}
-_FINISH_REASONS = {Finish.STOP: pb.FINISH_REASON_STOP, Finish.LENGTH: pb.FINISH_REASON_LENGTH}
+FINISH_REASONS = {Finish.STOP: pb.FINISH_REASON_STOP, Finish.LENGTH: pb.FINISH_REASON_LENGTH}
 
 
 def parse(kind: type[M], wire: bytes) -> M:
@@ -37,6 +37,10 @@ def parse(kind: type[M], wire: bytes) -> M:
 def read_query(wire: bytes) -> Query:
     request = parse(pb.GenerateRequest, wire)
     refuse_unknown_fields(request)
+    return to_query(request)
+
+
+def to_query(request: pb.GenerateRequest) -> Query:
     sampling, stopping = request.sampling, request.stopping
     return Query(
         input=tuple(request.tokens.ids) if request.HasField("tokens") else _text_or_chat(request),
@@ -62,6 +66,7 @@ def read_query(wire: bytes) -> Query:
         constraint=_constraint(request.constraint),
         cache_salt=request.cache_salt,
         resume=_resume(request.resume) if request.HasField("resume") else None,
+        receipt=request.receipt,
     )
 
 
@@ -184,7 +189,7 @@ def _logprobs(logprobs: Sequence[Logprob]) -> list[pb.Logprob]:
 def _ending(summary: Summary) -> dict[str, Any]:
     counts = asdict(summary)
     return {
-        "finish_reason": _FINISH_REASONS[summary.finish],
+        "finish_reason": FINISH_REASONS[summary.finish],
         "guarantee": summary.guarantee.name,
         "usage": {name: counts[name] for name in pb.Usage.DESCRIPTOR.fields_by_name},
         "speculation": {name: counts[name] for name in pb.SpeculationStats.DESCRIPTOR.fields_by_name},

@@ -69,6 +69,7 @@ class Query:
     constraint: JsonSchema | Regex | None = None
     cache_salt: str = ""
     resume: Resume | None = None
+    receipt: bool = False
 
 
 @dataclass(frozen=True)

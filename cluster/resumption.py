@@ -11,7 +11,7 @@ from foredraft.decoding.request import Request, Sampling
 
 
 class ChangedModelError(ForedraftError):
-    """This server would not have written the beginning of the reply, so it cannot write the rest."""
+    """A reply came from another model than this server's, which therefore cannot resume it or audit it."""
 
 
 def request_digest(request: Request) -> str:

@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Protocol
 
 from foredraft.actors.reports import TargetInfo
+from foredraft.cluster.auditor import Auditor
 from foredraft.cluster.choice import Choice, join
 from foredraft.cluster.config import Config
 from foredraft.cluster.intake import Intake
 from foredraft.cluster.query import Chat, Chunk, Query, Resume
+from foredraft.cluster.receipts import Issued
 from foredraft.cluster.resumption import check_resumable, request_digest, resumed
 from foredraft.decoding.output import Delta
 from foredraft.decoding.request import Request
@@ -42,6 +44,7 @@ class Reply:
         self.begun = frozenset(request.choice for request in requests if request.output)  # By another replica.
         self.guarantee = query.speculation.guarantee(engine.info.invariant)
         self.choices = len(requests)
+        self.issued: Issued | None = None  # The server's part of a receipt, if one was asked for.
         self._requests = requests
         self._engine = engine
         self._choices = {request.id: Choice(query, request, tokenizer, self.guarantee) for request in requests}
@@ -75,6 +78,7 @@ class Service:
         self.tokenizer = tokenizer
         self.engine = engine
         self._intake = Intake(config, tokenizer)
+        self.auditor = Auditor(config.target, tokenizer, self._intake, engine)
 
     async def open(self, query: Query) -> Reply:
         """Does all the checking, so that a refusal comes before anything is streamed."""
@@ -87,6 +91,8 @@ class Service:
             reply = await asyncio.to_thread(self._resumed, query, query.resume, requests)
         else:
             reply = Reply(query, requests, self.tokenizer, self.engine)
+        if query.receipt:
+            reply.issued = await asyncio.to_thread(self.auditor.issue, requests[0])
         self.engine.check_room(reply.choices)
         return reply
 

@@ -8,6 +8,8 @@ from foredraft.decoding.pages import PagePool
 from foredraft.decoding.sequence import Sequence
 from foredraft.decoding.window import Window
 
+MAX_AUDITED_ROWS = 64  # For one audit in one pass. Each has the logits of the whole vocabulary.
+
 Verdict = list[Token] | str  # The new tokens, or why the request failed.
 
 
@@ -42,7 +44,11 @@ def prefill_job(sequence: Sequence, budget: int) -> Job:
     # Under a rule that wants a proposal, the last token waits for one like any other.
     rows = min(budget, table.pending - sequence.needs_proposals)
     chunk = sequence.tokens[table.computed : table.computed + rows]
-    return Job(sequence, Segment(chunk, table.computed, table.pages, int(rows == table.pending)))
+    claimed = sequence.claimed(min(budget - rows, MAX_AUDITED_ROWS - 1))
+    while claimed and not table.reserve(len(sequence.tokens) + len(claimed)):  # It is not worth a preemption.
+        claimed = claimed[:-1]
+    outputs = (rows == table.pending) + len(claimed)
+    return Job(sequence, Segment([*chunk, *claimed], table.computed, table.pages, outputs))
 
 
 def verify_job(sequence: Sequence, wanted: Window, pool: PagePool) -> Job:

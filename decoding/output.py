@@ -26,10 +26,21 @@ class Logprobs:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """Of a claimed token that the target would not have picked."""
+
+    pick: int | None  # None where the grammar allows nothing.
+    margin: float  # The pick's score less the token's; infinite if the settings forbid the token.
+    error: float  # How far the logits would have to be off for it to be allowed.
+    allowed: bool  # By the rule that it answers to.
+
+
+@dataclass(frozen=True)
 class Token:
     id: int
     origin: Origin = Origin.ALONE
     logprobs: Logprobs | None = None
+    doubt: Doubt | None = None
 
 
 @dataclass

@@ -81,6 +81,16 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Claim:
+    """An output to be checked. The target is told each token, and reports its doubts."""
+
+    tokens: tuple[int, ...]  # At least one. Only the last may be an end token.
+    sampling: Sampling  # The request's own leaves out top-k, top-p and min-p, so that their edge can be seen.
+    rule: Rule = Exact()
+    excused: frozenset[int] = frozenset()  # The positions that answer to `rule`. The others must be the target's picks.
+
+
+@dataclass(frozen=True)
 class Request:
     """One choice of one call."""
 
@@ -97,6 +107,7 @@ class Request:
     prediction: tuple[int, ...] = ()  # What the caller expects the output to be. It affects only the speed.
     cache_salt: str = ""
     output: tuple[int, ...] = ()  # What another replica has written. It is short of `max_tokens`, with no end token.
+    claim: Claim | None = None  # Makes it an audit. Its mode is off, and `max_tokens` at most the claim's length.
 
     @property
     def max_length(self) -> int:

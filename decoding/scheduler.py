@@ -86,14 +86,14 @@ class Scheduler:
 
     def sync(self, jobs: list[Job], now: float) -> Sync | None:
         """What to tell the drafter, given the pass that is about to run."""
-        windows = {job.sequence: job.window.as_tree(max(job.segment.outputs - 1, 0)) for job in jobs}
+        windows = {j.sequence: j.window.as_tree(j.segment.outputs - 1) for j in jobs if not j.sequence.prefilling}
         orders = {}
         for sequence in self.admission.running.values():
             if not (order := sequence.order) or not order.floors:
                 continue
             if sequence.prefilling and not sequence.needs_proposals:  # Its next token will be the target's alone.
                 order = replace(order, verifying={})
-            elif order.branches and sequence in windows and not sequence.prefilling:
+            elif order.branches and sequence in windows:
                 order = replace(order, verifying=windows[sequence])
             orders[sequence] = order
         return self.liaison.sync(orders, now)
@@ -190,7 +190,7 @@ class Scheduler:
         budget = self.controller.prefill_rows(busy)
         oldest = sequences[0] if self.controller.passes % 2 else None
         jobs = []
-        for sequence in sorted(sequences, key=lambda sequence: (sequence is not oldest, sequence.table.pending)):
+        for sequence in sorted(sequences, key=lambda sequence: (sequence is not oldest, sequence.unread)):
             if budget:
                 jobs.append(prefill_job(sequence, budget))
                 budget -= jobs[-1].rows

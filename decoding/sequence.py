@@ -34,8 +34,21 @@ class Sequence:
 
     @property
     def prefilling(self) -> bool:
-        """The pass that gives the first token is part of the prefill, and so never waits for drafts, if it can be."""
-        return self.table.pending > 1 or not (self.stats.target_passes or self.needs_proposals)
+        """The pass that gives the first token is part of the prefill, and so never waits for drafts, if it can be.
+
+        An audit knows all of its text, so it is a prefill to the end.
+        """
+        return self.unread > 1 or not (self.stats.target_passes or self.needs_proposals)
+
+    @property
+    def unread(self) -> int:
+        """How much known text the model has yet to see."""
+        return self.table.pending + (self.remaining if self.request.claim else 0)
+
+    def claimed(self, most: int) -> tuple[int, ...]:
+        """What an audit feeds after its text so far. Nothing would be taken from the row of the claim's last token."""
+        claim, start = self.request.claim, len(self.tokens) - len(self.request.prompt)
+        return claim.tokens[start : start + min(most, self.remaining - 1)] if claim else ()
 
     @property
     def remaining(self) -> int:

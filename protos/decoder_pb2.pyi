@@ -34,6 +34,20 @@ class Guarantee(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SAME_TOKENS: _ClassVar[Guarantee]
     SAME_DISTRIBUTION: _ClassVar[Guarantee]
     APPROXIMATE: _ClassVar[Guarantee]
+
+class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    VERDICT_UNSPECIFIED: _ClassVar[Verdict]
+    VERDICT_CONSISTENT: _ClassVar[Verdict]
+    VERDICT_INCONSISTENT: _ClassVar[Verdict]
+    VERDICT_INCONCLUSIVE: _ClassVar[Verdict]
+
+class Excuse(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    EXCUSE_UNSPECIFIED: _ClassVar[Excuse]
+    EXCUSE_NONE: _ClassVar[Excuse]
+    EXCUSE_RULE: _ClassVar[Excuse]
+    EXCUSE_ROUNDING: _ClassVar[Excuse]
 MODE_UNSPECIFIED: Mode
 MODE_OFF: Mode
 MODE_SERIAL: Mode
@@ -50,9 +64,17 @@ GUARANTEE_UNSPECIFIED: Guarantee
 SAME_TOKENS: Guarantee
 SAME_DISTRIBUTION: Guarantee
 APPROXIMATE: Guarantee
+VERDICT_UNSPECIFIED: Verdict
+VERDICT_CONSISTENT: Verdict
+VERDICT_INCONSISTENT: Verdict
+VERDICT_INCONCLUSIVE: Verdict
+EXCUSE_UNSPECIFIED: Excuse
+EXCUSE_NONE: Excuse
+EXCUSE_RULE: Excuse
+EXCUSE_ROUNDING: Excuse
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "tokens", "chat", "sampling", "stopping", "speculation", "logprobs", "constraint", "model", "n", "cache_salt", "resume")
+    __slots__ = ("prompt", "tokens", "chat", "sampling", "stopping", "speculation", "logprobs", "constraint", "model", "n", "cache_salt", "resume", "receipt")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +87,7 @@ class GenerateRequest(_message.Message):
     N_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     tokens: Tokens
     chat: Chat
@@ -77,7 +100,8 @@ class GenerateRequest(_message.Message):
     n: int
     cache_salt: str
     resume: Resume
-    def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., speculation: _Optional[_Union[Speculation, _Mapping]] = ..., logprobs: _Optional[int] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., model: _Optional[str] = ..., n: _Optional[int] = ..., cache_salt: _Optional[str] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+    receipt: bool
+    def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., speculation: _Optional[_Union[Speculation, _Mapping]] = ..., logprobs: _Optional[int] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., model: _Optional[str] = ..., n: _Optional[int] = ..., cache_salt: _Optional[str] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., receipt: _Optional[bool] = ...) -> None: ...
 
 class Resume(_message.Message):
     __slots__ = ("fingerprint", "request_digest", "choices")
@@ -239,7 +263,7 @@ class Constraint(_message.Message):
     def __init__(self, json_schema: _Optional[str] = ..., regex: _Optional[str] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("index", "text", "token_ids", "logprobs", "origins", "seed", "fingerprint", "request_digest", "finish_reason", "guarantee", "usage", "speculation", "other_choices")
+    __slots__ = ("index", "text", "token_ids", "logprobs", "origins", "seed", "fingerprint", "request_digest", "finish_reason", "guarantee", "usage", "speculation", "receipt", "other_choices")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -252,6 +276,7 @@ class GenerateResponse(_message.Message):
     GUARANTEE_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     SPECULATION_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     OTHER_CHOICES_FIELD_NUMBER: _ClassVar[int]
     index: int
     text: str
@@ -265,8 +290,9 @@ class GenerateResponse(_message.Message):
     guarantee: Guarantee
     usage: Usage
     speculation: SpeculationStats
+    receipt: Receipt
     other_choices: _containers.RepeatedCompositeFieldContainer[GenerateResponse]
-    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, str]]] = ..., seed: _Optional[int] = ..., fingerprint: _Optional[str] = ..., request_digest: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., guarantee: _Optional[_Union[Guarantee, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., speculation: _Optional[_Union[SpeculationStats, _Mapping]] = ..., other_choices: _Optional[_Iterable[_Union[GenerateResponse, _Mapping]]] = ...) -> None: ...
+    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., origins: _Optional[_Iterable[_Union[Origin, str]]] = ..., seed: _Optional[int] = ..., fingerprint: _Optional[str] = ..., request_digest: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., guarantee: _Optional[_Union[Guarantee, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., speculation: _Optional[_Union[SpeculationStats, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., other_choices: _Optional[_Iterable[_Union[GenerateResponse, _Mapping]]] = ...) -> None: ...
 
 class Logprob(_message.Message):
     __slots__ = ("token_id", "piece", "logprob", "top")
@@ -305,6 +331,84 @@ class SpeculationStats(_message.Message):
     unproposed_tokens: int
     ready_windows: int
     def __init__(self, target_passes: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., relaxed_tokens: _Optional[int] = ..., unproposed_tokens: _Optional[int] = ..., ready_windows: _Optional[int] = ...) -> None: ...
+
+class Receipt(_message.Message):
+    __slots__ = ("sampler_version", "target", "fingerprint", "tokenizer_digest", "prompt_ids", "sampling_defaults", "max_tokens", "request", "index", "text", "token_ids", "origins", "finish_reason")
+    SAMPLER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    sampler_version: int
+    target: str
+    fingerprint: str
+    tokenizer_digest: str
+    prompt_ids: _containers.RepeatedScalarFieldContainer[int]
+    sampling_defaults: Sampling
+    max_tokens: int
+    request: GenerateRequest
+    index: int
+    text: str
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    origins: _containers.RepeatedScalarFieldContainer[Origin]
+    finish_reason: FinishReason
+    def __init__(self, sampler_version: _Optional[int] = ..., target: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., origins: _Optional[_Iterable[_Union[Origin, str]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ...) -> None: ...
+
+class AuditRequest(_message.Message):
+    __slots__ = ("receipt", "tolerance", "cache_salt")
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    receipt: Receipt
+    tolerance: float
+    cache_salt: str
+    def __init__(self, receipt: _Optional[_Union[Receipt, _Mapping]] = ..., tolerance: _Optional[float] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+
+class AuditResponse(_message.Message):
+    __slots__ = ("verdict", "reasons", "departures", "checked_tokens", "tolerance", "target", "fingerprint")
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    REASONS_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURES_FIELD_NUMBER: _ClassVar[int]
+    CHECKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    verdict: Verdict
+    reasons: _containers.RepeatedScalarFieldContainer[str]
+    departures: _containers.RepeatedCompositeFieldContainer[Departure]
+    checked_tokens: int
+    tolerance: float
+    target: str
+    fingerprint: str
+    def __init__(self, verdict: _Optional[_Union[Verdict, str]] = ..., reasons: _Optional[_Iterable[str]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., checked_tokens: _Optional[int] = ..., tolerance: _Optional[float] = ..., target: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+
+class Departure(_message.Message):
+    __slots__ = ("position", "token_id", "token_text", "pick_id", "pick_text", "margin", "error", "excuse")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_TEXT_FIELD_NUMBER: _ClassVar[int]
+    PICK_ID_FIELD_NUMBER: _ClassVar[int]
+    PICK_TEXT_FIELD_NUMBER: _ClassVar[int]
+    MARGIN_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    EXCUSE_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    token_id: int
+    token_text: str
+    pick_id: int
+    pick_text: str
+    margin: float
+    error: float
+    excuse: Excuse
+    def __init__(self, position: _Optional[int] = ..., token_id: _Optional[int] = ..., token_text: _Optional[str] = ..., pick_id: _Optional[int] = ..., pick_text: _Optional[str] = ..., margin: _Optional[float] = ..., error: _Optional[float] = ..., excuse: _Optional[_Union[Excuse, str]] = ...) -> None: ...
 
 class TokenizeRequest(_message.Message):
     __slots__ = ("prompt", "chat")

@@ -54,6 +54,11 @@ class DecoderStub:
                 request_serializer=foredraft_dot_protos_dot_decoder__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=foredraft_dot_protos_dot_decoder__pb2.GetModelInfoResponse.FromString,
                 _registered_method=True)
+        self.Audit = channel.unary_unary(
+                '/foredraft.v1.Decoder/Audit',
+                request_serializer=foredraft_dot_protos_dot_decoder__pb2.AuditRequest.SerializeToString,
+                response_deserializer=foredraft_dot_protos_dot_decoder__pb2.AuditResponse.FromString,
+                _registered_method=True)
 
 
 class DecoderServicer:
@@ -87,6 +92,13 @@ class DecoderServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Audit(self, request, context):
+        """Replays a receipt on the target alone, and lists each token that it would not have picked.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecoderServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -109,6 +121,11 @@ def add_DecoderServicer_to_server(servicer, server):
                     servicer.GetModelInfo,
                     request_deserializer=foredraft_dot_protos_dot_decoder__pb2.GetModelInfoRequest.FromString,
                     response_serializer=foredraft_dot_protos_dot_decoder__pb2.GetModelInfoResponse.SerializeToString,
+            ),
+            'Audit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Audit,
+                    request_deserializer=foredraft_dot_protos_dot_decoder__pb2.AuditRequest.FromString,
+                    response_serializer=foredraft_dot_protos_dot_decoder__pb2.AuditResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -219,6 +236,33 @@ class Decoder:
             '/foredraft.v1.Decoder/GetModelInfo',
             foredraft_dot_protos_dot_decoder__pb2.GetModelInfoRequest.SerializeToString,
             foredraft_dot_protos_dot_decoder__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Audit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/foredraft.v1.Decoder/Audit',
+            foredraft_dot_protos_dot_decoder__pb2.AuditRequest.SerializeToString,
+            foredraft_dot_protos_dot_decoder__pb2.AuditResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,47 @@
+"""`foredraft audit FILE`: have a target replay a receipt."""
+
+import argparse
+import json
+
+from foredraft.cli import servers
+from foredraft.cli.audit import departures
+from foredraft.cli.audit.verdict import Verdict
+from foredraft.cli.terminal import inert
+from foredraft.cli.writable import check_writable
+from foredraft.client import ReceiptError, load_receipt
+from foredraft.cluster.config import NO_DRAFTER
+from foredraft.decoding.errors import ForedraftError
+
+
+def add_arguments(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="how far logits may be off (default: not at all, if the fingerprints are equal)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> Verdict:
+    try:
+        receipt = load_receipt(arguments.receipt)
+    except ReceiptError as error:
+        raise ForedraftError(str(error)) from None
+    if arguments.json is not None:
+        if arguments.json.resolve() == arguments.receipt.resolve():
+            raise ForedraftError("--json would overwrite the receipt")
+        check_writable(arguments.json)
+    if arguments.server is None and arguments.config is None:  # The target that the receipt names, alone.
+        defaults = {"target": arguments.target or receipt.target, "drafter": arguments.drafter or NO_DRAFTER}
+        if not defaults["target"]:
+            raise ForedraftError("the receipt has no target")
+        arguments = argparse.Namespace(**vars(arguments) | defaults)
+    with servers.connect(arguments) as client:
+        findings = client.audit(receipt, tolerance=arguments.tolerance)
+    print(inert(departures.as_text(receipt, findings)))
+    if arguments.json is not None:
+        try:
+            arguments.json.write_text(json.dumps(departures.as_json(findings), indent=2) + "\n")
+        except OSError as error:
+            raise ForedraftError(f"cannot write {arguments.json}: {error.strerror}") from None
+    return Verdict[departures.verdict_of(findings).upper()]

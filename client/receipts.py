@@ -1,0 +1,67 @@
+"""Receipts: completing the server's part, and the file format that docs/receipts.md defines."""
+
+import json
+import os
+from pathlib import Path
+
+from google.protobuf import json_format
+
+from foredraft.client.errors import ReceiptError
+from foredraft.protos import decoder_pb2 as pb
+
+FORMAT, VERSION = "foredraft-receipt", 1
+
+
+def complete(
+    last: pb.GenerateResponse, request: pb.GenerateRequest, text: str, tokens: pb.GenerateResponse | pb.Progress
+) -> None:
+    """Adds what was sent and all that was received of a choice to the receipt on its `last` message."""
+    receipt = last.receipt
+    receipt.request.CopyFrom(request)
+    for name in ("cache_salt", "resume", "receipt"):  # The salt is a secret, and a receipt is for showing.
+        receipt.request.ClearField(name)
+    receipt.request.speculation.ClearField("prediction")
+    receipt.index, receipt.finish_reason, receipt.text = last.index, last.finish_reason, text
+    receipt.token_ids[:], receipt.origins[:] = tokens.token_ids, tokens.origins
+
+
+def save_receipt(receipt: pb.Receipt, path: str | os.PathLike[str]) -> None:
+    fields = {"format": FORMAT, "version": VERSION} | json_format.MessageToDict(
+        receipt, preserving_proto_field_name=True
+    )
+    lines = (f'  "{name}": {json.dumps(value, ensure_ascii=False)}' for name, value in fields.items())
+    try:
+        Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    except OSError as error:
+        raise ReceiptError(f"cannot write {path}: {error.strerror}") from None
+
+
+def load_receipt(path: str | os.PathLike[str]) -> pb.Receipt:
+    """Checks the form. Whether the content is complete and true is for `audit` to say."""
+    try:
+        fields = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise ReceiptError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ReceiptError(f"{path} is not UTF-8 or UTF-16 text") from None
+    except (ValueError, RecursionError) as error:
+        raise ReceiptError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
+        raise ReceiptError(f'{path} is not a receipt: it lacks "format": "{FORMAT}"')
+    if (version := fields.pop("version", None)) != VERSION or isinstance(version, bool):
+        raise ReceiptError(f"{path} has the version {version!r:.20}, and this Foredraft reads version {VERSION}")
+    try:
+        return json_format.ParseDict(fields, pb.Receipt())
+    except (json_format.ParseError, OverflowError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ReceiptError(f"{path} is damaged, or from a newer Foredraft: {cause:.300}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """With two of a key, a person could read one text while the audit passed the other."""
+    fields: dict[str, object] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f"the key {name!r:.60} is there twice")
+        fields[name] = value
+    return fields
