@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from foredraft.cli import bench, chat, generate, serve
+from foredraft.cli import audit, bench, chat, generate, pair, serve
 from foredraft.cli.terminal import note
 from foredraft.client import ClientError
 from foredraft.decoding.errors import ForedraftError
@@ -24,6 +24,8 @@ COMMANDS = {
     "generate": generate,
     "chat": chat,
     "bench": bench,
+    "audit": audit,
+    "pair": pair,
 }
 
 
