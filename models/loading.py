@@ -3,10 +3,14 @@
 import ctypes
 import gc
 import hashlib
+import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import distributions
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -19,14 +23,19 @@ from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.cpu.runner import CpuRunner, obstacle
 from foredraft.models.group import Group
 from foredraft.models.noise import SAMPLER_VERSION
+from foredraft.models.parts import ACTIVATIONS, activation_name
 from foredraft.models.plain import PlainRunner
-from foredraft.models.runner import Runner
+from foredraft.models.runner import Draw, Runner, rank
+from foredraft.models.trial import describe, first_problem, try_kernels
 from foredraft.text.hub import first_line
 
 # Goes up with any change to the bits that a kernel computes.
 KERNELS_VERSION = 1
 _TIMED_ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 24, 64, 256)
 _LONGEST_TIMED_SECONDS = 0.2
+_TIMED_DRAW = Draw(key=0, temperature=1, top_k=0, top_p=1, min_p=0)
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,28 +60,44 @@ def load_target(
         checkpoint = Checkpoint(name)
         dtype = checkpoint.stored_dtype() if dtype == "auto" else dtype
         model = checkpoint.read(dtype, group)
-        tuned = device == "cpu" and kernels == "invariant"
-        runner, problem = _checked_cpu_runner(model, threads, group) if tuned else (None, None)
-        invariant = runner is not None
-        runner = runner or PlainRunner(model, device)
+        runner, invariant, problem = choose_runner(model, device, threads, kernels, group)
         del model
         # The probe's logits catch what no version number does, such as another math library behind the RoPE tables.
-        parts = [checkpoint.digest(), dtype, device, runner.kernels, KERNELS_VERSION, SAMPLER_VERSION]
+        parts = [checkpoint.digest(), dtype, _device_kind(device), runner.kernels, KERNELS_VERSION, SAMPLER_VERSION]
+        parts += [group.size] if group else []
         probe = np.ascontiguousarray(selfcheck.probe_logits(runner, length=3))
         fingerprint = hashlib.sha256(repr(parts).encode() + probe.tobytes()).hexdigest()[:24]
-    warning = problem and f"the tuned CPU kernels are off, because {problem}: decoding is slower and not repeatable"
+    where = "GPU" if _takes_triton(device) else "CPU"
+    warning = problem and f"the tuned {where} kernels are off, because {problem}: decoding is slower and not repeatable"
     return Target(runner, dtype, invariant, f"fd{SAMPLER_VERSION}-{fingerprint}", warning)
 
 
+def choose_runner(
+    model: Any, device: str, threads: int = 1, kernels: str = "invariant", group: Group | None = None
+) -> tuple[Runner, bool, str | None]:
+    """The best runner that passes its checks, whether it is invariant, and what is wrong with the better one."""
+    triton, invariant = _takes_triton(device), kernels == "invariant"
+    if not (triton or invariant):
+        return PlainRunner(model, device), False, None
+
+    def build(group: Group | None) -> Runner:
+        return _gpu_runner(model, device, group, not invariant) if triton else CpuRunner(model, threads, group=group)
+
+    outcome: Runner | str | None = first_problem(_obstacle(model.config, device), group)
+    outcome = outcome or try_kernels(build, selfcheck.make_reference(model, device, narrow=triton), invariant, group)
+    if isinstance(outcome, str):
+        gc.collect()  # A GPU has no room for the weights twice.
+        return PlainRunner(model, device), False, outcome
+    return outcome, invariant, None
+
+
 def load_drafter(name: str, device: str = "cpu", threads: int = 1) -> Runner:
-    """Its logits need not be faithful, so on a CPU its weights are quantised and nothing is checked."""
+    """Its logits need not be faithful, so nothing is checked, and on a CPU its weights are quantised."""
     with _loading(name, threads):
         checkpoint = Checkpoint(name)
         model = checkpoint.read(checkpoint.stored_dtype())
-        tuned = device == "cpu" and not obstacle(model.config)
-        runner: Runner = CpuRunner(model, threads, quantize=True) if tuned else PlainRunner(model, device)
+        runner = _tuned_drafter(model, device, threads) or PlainRunner(model, device)
         del model
-        selfcheck.probe_logits(runner, length=1)  # Compiles the kernels.
     return runner
 
 
@@ -85,7 +110,7 @@ def time_passes(runner: Runner) -> dict[int, float]:
         samples = []
         for _ in range(2):
             start = time.perf_counter()
-            runner.forward([Segment([0] * rows, 0, range(pages_for(rows)), min(rows, 24))])
+            rank(runner, [Segment([0] * rows, 0, range(pages_for(rows)), min(rows, 24))], repeat(_TIMED_DRAW))
             samples.append(time.perf_counter() - start)
         timings[rows] = min(samples)
         if len(timings) > 3 and timings[rows] > _LONGEST_TIMED_SECONDS:
@@ -93,16 +118,43 @@ def time_passes(runner: Runner) -> dict[int, float]:
     return timings
 
 
-def _checked_cpu_runner(model: Any, threads: int, group: Group | None) -> tuple[Runner | None, str | None]:
-    if problem := obstacle(model.config):
-        return None, problem
-    runner = CpuRunner(model, threads, group=group)
-    logits = selfcheck.probe_logits(runner)
-    if not selfcheck.agrees_with_transformers(runner, logits, model):
-        return None, "their logits differ from transformers'"
-    if not selfcheck.is_invariant(runner, logits):
-        return None, "their logits depend on the batch"
-    return runner, None
+def _tuned_drafter(model: Any, device: str, threads: int) -> Runner | None:
+    if _obstacle(model.config, device):
+        return None
+    try:
+        runner = _gpu_runner(model, device) if _takes_triton(device) else CpuRunner(model, threads, quantize=True)
+        selfcheck.probe_logits(runner, length=1)  # Compiles the kernels.
+    except Exception as error:  # As for the target.
+        logger.warning("the drafter's tuned kernels are off, because %s", describe(error))
+        return None
+    return runner
+
+
+def _takes_triton(device: str) -> bool:
+    """Tests have a CPU take the GPU's path, in Triton's interpreter."""
+    return device != "cpu" or os.environ.get("FOREDRAFT_INTERPRET_GPU") == "1"
+
+
+def _gpu_runner(model: Any, device: str, group: Group | None = None, vendor: bool = False) -> Runner:
+    from foredraft.models.gpu.runner import GpuRunner  # Triton comes only with torch's CUDA builds.
+
+    return GpuRunner(model, device, group, vendor)
+
+
+def _obstacle(config: Any, device: str) -> str | None:
+    if not _takes_triton(device):
+        return obstacle(config)
+    if device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0):
+        return "they need compute capability 8.0"
+    return None if (name := activation_name(config)) in ACTIVATIONS else f"they lack the activation {name!r}"
+
+
+def _device_kind(device: str) -> str:
+    """Another card or compiler may round otherwise, in a place that a short probe does not reach."""
+    if device == "cpu":
+        return device
+    compilers = [found.version for found in distributions(name="triton")]
+    return f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}, Triton {compilers}"
 
 
 @contextmanager

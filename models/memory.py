@@ -13,11 +13,13 @@ from foredraft.models.runner import Runner
 # The share of free memory that the cache takes, and the most that it may take to hold one whole context.
 # A GPU is ours alone; a CPU's memory is everybody's.
 _SHARES = {"cpu": (0.25, 0.6), "cuda": (0.75, 0.85)}
+_GPU_SCRATCH_BYTES = 2**30  # For the passes that run before the graphs are recorded again, around the new cache.
 
 
 def free_bytes(device: str) -> int:
     if device != "cpu":
-        return torch.cuda.mem_get_info(device)[0]
+        torch.cuda.empty_cache()  # What the load left behind is free. The runner's buffers and graphs are not.
+        return max(torch.cuda.mem_get_info(device)[0] - _GPU_SCRATCH_BYTES, 0)
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError, KeyError):  # No container, or one without a limit.
         group = Path("/sys/fs/cgroup")

@@ -8,10 +8,10 @@ import numpy as np
 from foredraft.decoding.planner import Expansion, Step
 from foredraft.decoding.protocol import Guess, Odds
 from foredraft.decoding.request import Rejection
-from foredraft.models.runner import Runner, split_outputs
+from foredraft.models.runner import MAX_LEADERS, Draw, Leaders, Output, Runner, split_outputs
 from foredraft.models.sampling import DeadEndError, keep_highest
 
-CHILDREN = 8  # The target's token is among the drafter's first eight about 19 times in 20.
+CHILDREN = MAX_LEADERS  # The target's token is among the drafter's first eight about 19 times in 20.
 LEAST_BELIEF = 0.002
 ODDS_TOKENS = 64
 
@@ -22,16 +22,24 @@ def propose(runner: Runner, step: Step, vocab_size: int, background: bool = Fals
     segments = [expansion.segment for expansion in step.expansions]
     if known < vocab_size:
         segments = [replace(s, tokens=[token if token < known else 0 for token in s.tokens]) for s in segments]
-    results = []
-    for expansion, rows in zip(step.expansions, split_outputs(runner, segments, background), strict=True):
-        if known < vocab_size:
-            rows = np.pad(rows, ((0, 0), (0, vocab_size - known)), constant_values=-inf)
-        results.append(_guess(expansion, rows[0, :vocab_size]) if len(rows) else [])
-    return results
+    # A device would rank tokens that the target lacks.
+    draws = (_draw(e) if known <= vocab_size else None for e in step.expansions if e.segment.outputs)
+    outputs = zip(step.expansions, split_outputs(runner, segments, draws, background), strict=True)
+    return [_guess(expansion, rows[0], vocab_size) if len(rows) else [] for expansion, rows in outputs]
 
 
-def _guess(expansion: Expansion, raw: np.ndarray) -> list[Guess]:
+def _draw(expansion: Expansion) -> Draw | None:
+    tree = expansion.tree
+    if tree.request.speculation.rule == Rejection() and tree.request.sampling.temperature:
+        return None
+    return tree.sampler.draw(tree.tokens, [node.token for node in expansion.path])
+
+
+def _guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
     tree, odds = expansion.tree, None
+    if isinstance(row, Leaders):
+        return _believe(*row, tree.request.sampling.temperature, odds)
+    raw = row[:vocab_size] if len(row) >= vocab_size else np.pad(row, (0, vocab_size - len(row)), constant_values=-inf)
     try:
         field = tree.sampler.field(raw, tree.tokens, [node.token for node in expansion.path])
     except DeadEndError:
@@ -42,10 +50,13 @@ def _guess(expansion: Expansion, raw: np.ndarray) -> list[Guess]:
         support = np.flatnonzero(field.logits > -inf)
         weights = np.exp(field.logits[support])
         odds = Odds(tuple(support.tolist()), tuple((weights / weights.sum()).tolist()))
-    tokens, scores = field.leaders(CHILDREN)
+    return _believe(*field.leaders(CHILDREN), tree.request.sampling.temperature, odds)
+
+
+def _believe(tokens: list[int], scores: list[float], temperature: float, odds: Odds | None) -> list[Guess]:
     # The target's scores are taken to differ from these by about one more Gumbel variable each. A temperature below
     # one magnifies that difference along with the logits.
-    sharpness = min(tree.request.sampling.temperature or 1, 1)
+    sharpness = min(temperature or 1, 1)
     beliefs = [exp((score - scores[0]) * sharpness) for score in scores]
     total = sum(beliefs)
     others = zip(tokens[1:], beliefs[1:], strict=True)

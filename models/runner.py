@@ -130,8 +130,10 @@ def flatten(segments: Sequence[Segment]) -> tuple[np.ndarray, np.ndarray, np.nda
     return np.array(tokens, np.int64), np.array(positions, np.int64), np.array(wanted, np.int64)
 
 
-def split_outputs(runner: Runner, segments: Sequence[Segment], background: bool = False) -> list[np.ndarray]:
-    """Run a pass, and return each segment's logits."""
-    logits = runner.forward(segments, background)
+def split_outputs(
+    runner: Runner, segments: Sequence[Segment], draws: Iterable[Draw | None], background: bool = False
+) -> list[Sequence[Output]]:
+    """Run a pass, and return each segment's outputs."""
+    outputs = rank(runner, segments, draws, background)
     ends = accumulate(segment.outputs for segment in segments)
-    return [logits[end - segment.outputs : end] for segment, end in zip(segments, ends, strict=True)]
+    return [outputs[end - segment.outputs : end] for segment, end in zip(segments, ends, strict=True)]

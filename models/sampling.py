@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf, isfinite, log
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,7 +12,12 @@ from foredraft.decoding.output import Logprobs
 from foredraft.decoding.request import Request, Sampling
 from foredraft.models import noise
 from foredraft.models.noise import Stream
-from foredraft.text.grammar import Matcher
+from foredraft.models.runner import MAX_DRAW_TOP_K, Draw
+
+if TYPE_CHECKING:  # `make test-gpu` does without llguidance.
+    from foredraft.text.grammar import Matcher
+
+_GREEDY = Draw(key=0, temperature=0, top_k=0, top_p=1, min_p=0)
 
 
 class DeadEndError(Exception):
@@ -47,7 +53,7 @@ class Field:
 class Sampler:
     """One request's settings, and what it has to remember of the committed text."""
 
-    def __init__(self, request: Request, matcher: Matcher | None = None) -> None:
+    def __init__(self, request: Request, matcher: "Matcher | None" = None) -> None:
         self._request = request
         self._matcher = matcher
         self._length = len(request.prompt)
@@ -57,6 +63,7 @@ class Sampler:
         self._biases = np.array([bias for _, bias in sampling.logit_bias], np.float64)
         self._prompt_tokens = np.unique(request.prompt) if sampling.repetition_penalty != 1 else None
         self._counts: Counter[int] = Counter()  # Of the output.
+        self._penalizes = self._prompt_tokens is not None or sampling.presence_penalty or sampling.frequency_penalty
 
     def field(self, raw: np.ndarray, text: Sequence[int], path: Sequence[int]) -> Field:
         """The field after the committed `text`, which only ever grows, and the tentative tokens of `path`."""
@@ -67,7 +74,7 @@ class Sampler:
             logits[~self._matcher.allowed(path)] = -inf
         if sampling.logit_bias:
             logits[self._biased] += self._biases
-        if len(text) + len(path) - len(request.prompt) < request.min_tokens:
+        if self._too_short(text, path):
             logits[[token for token in request.end_tokens if token < len(logits)]] = -inf
         self._penalize(logits, path)
 
@@ -79,8 +86,26 @@ class Sampler:
             with np.errstate(over="ignore"):
                 logits /= sampling.temperature
             _truncate(logits, sampling)
-        history = noise.fold(self._history, path) if path else self._history
-        return Field(logits, not sampling.temperature, (sampling.seed, request.choice, history))
+        return Field(logits, not sampling.temperature, (sampling.seed, request.choice, self._history_after(path)))
+
+    def draw(self, text: Sequence[int], path: Sequence[int]) -> Draw | None:
+        """What a device needs to find that field's leaders, or None if only `field` can."""
+        sampling = self._request.sampling
+        if self._matcher or sampling.logit_bias or self._penalizes or self._too_short(text, path):
+            return None
+        if not sampling.temperature:
+            return _GREEDY
+        if sampling.top_k > MAX_DRAW_TOP_K:
+            return None
+        self._catch_up(text)
+        key = noise.make_key(sampling.seed, self._request.choice, Stream.PICK, self._history_after(path))
+        return Draw(key, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+
+    def _too_short(self, text: Sequence[int], path: Sequence[int]) -> bool:
+        return len(text) + len(path) - len(self._request.prompt) < self._request.min_tokens
+
+    def _history_after(self, path: Sequence[int]) -> int:
+        return noise.fold(self._history, path) if path else self._history
 
     def _catch_up(self, text: Sequence[int]) -> None:
         if fresh := text[self._length :]:
@@ -91,7 +116,7 @@ class Sampler:
 
     def _penalize(self, logits: np.ndarray, path: Sequence[int]) -> None:
         sampling = self._request.sampling
-        if self._prompt_tokens is None and not (sampling.presence_penalty or sampling.frequency_penalty):
+        if not self._penalizes:
             return
         counts = self._counts.copy()
         counts.update(path)

@@ -1,0 +1,92 @@
+"""What happens to a row between two matrix products: adding up its parts, the residual stream, and norms."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+_VALUES = 2048  # How many a program takes, unless one row is wider and has to be summed.
+
+
+class Norm(NamedTuple):
+    """RMS norm, or layer norm if it has a bias."""
+
+    weight: torch.Tensor  # float32
+    epsilon: float
+    bias: torch.Tensor | None = None
+
+
+def add_up(parts: torch.Tensor, out: torch.Tensor | None = None, cap: float = 0.0) -> torch.Tensor:
+    """The float32 sum of [parts, rows, width], cut to the width of `out`, and softly bounded by `cap`."""
+    count, rows, stride = parts.shape
+    out = parts.new_empty((rows, stride), dtype=torch.float32) if out is None else out
+    width = out.shape[1]
+    columns = min(triton.next_power_of_2(width), _VALUES)
+    grid = (triton.cdiv(rows, _VALUES // columns), triton.cdiv(width, columns))
+    _add_up[grid](parts, out, rows, stride, width, cap or None, count, _VALUES // columns, columns)
+    return out
+
+
+def add_norm(
+    stream: torch.Tensor, parts: torch.Tensor | None, norm: Norm, dtype: torch.dtype, first: Norm | None = None
+) -> torch.Tensor:
+    """Add `parts`, normed by the RMS norm `first`, to the float32 `stream` in place. Returns the stream's norm."""
+    rows, width = stream.shape
+    out = torch.empty_like(stream, dtype=dtype)
+    columns = triton.next_power_of_2(width)
+    height = max(_VALUES // columns, 1)
+    _add_norm[(triton.cdiv(rows, height),)](
+        stream, parts, first and first.weight, norm.weight, norm.bias, out, rows, width, norm.epsilon,
+        0 if parts is None else len(parts), height, columns, num_warps=min(max(columns // 256, 8), 16),
+    )  # fmt: skip
+    return out
+
+
+def normalize(x: torch.Tensor, norm: Norm, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return add_norm(x.float().contiguous(), None, norm, dtype)
+
+
+@triton.jit
+def load_sum(first, stride, mask, PARTS: tl.constexpr):
+    total = tl.load(first, mask, 0.0).to(tl.float32)
+    for _ in tl.static_range(1, PARTS):
+        first += stride
+        total += tl.load(first, mask, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add_up(parts, out, rows, stride, width, cap, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    mask = (row < rows) & (column < width)
+    total = load_sum(parts + row * stride + column, rows * stride, mask, PARTS)
+    if cap is not None:
+        total = cap * (2 / (1 + tl.exp(-2 * total / cap)) - 1)
+    tl.store(out + row * width + column, total, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add_norm(
+    stream, parts, first, weight, bias, out, rows, width, epsilon,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    place, inside = row * width + column, column < width
+    mask = (row < rows) & inside
+    x = tl.load(stream + place, mask, 0.0)
+    if parts is not None:
+        update = load_sum(parts + place, rows * width, mask, PARTS)
+        if first is not None:
+            update *= tl.rsqrt(tl.sum(update * update, 1) / width + epsilon)[:, None]
+            update *= tl.load(first + column, inside, 0.0)
+        x += update
+        tl.store(stream + place, x, mask)
+    if bias is not None:
+        x = tl.where(inside, x - (tl.sum(x, 1) / width)[:, None], 0.0)
+    x = x * tl.rsqrt(tl.sum(x * x, 1) / width + epsilon)[:, None] * tl.load(weight + column, inside, 0.0)
+    if bias is not None:
+        x += tl.load(bias + column, inside, 0.0)
+    tl.store(out + place, x.to(out.dtype.element_ty), mask)
