@@ -69,7 +69,7 @@ class BlockPlanner(Planner):
         start = end = table.computed
         if features and features.start <= start:
             end = max(min(features.start + len(features.rows), anchor), start)
-        rows = min(self._shape.rows, tree.request.max_length - anchor, self._context_length - anchor)
+        rows = min(self._shape.rows, tree.request.max_length - anchor, self.context_length - anchor)
         slots = rows - (self._shape.rows - self._shape.slots)
         drafts = wants_block and end == anchor
         if slots < 1 or not table.reserve(end + rows * drafts):

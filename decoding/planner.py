@@ -55,7 +55,7 @@ class Planner:
         self.pool = pool
         self.trees: dict[int, DraftTree] = {}
         self._pace = pace
-        self._context_length = context_length
+        self.context_length = context_length
         self._make_sampler = make_sampler
         self._sent = Stamp(incarnation, 0)
         self._heard = NEVER
@@ -156,7 +156,7 @@ class Planner:
 
     def _read(self, tree: DraftTree, rows: int, step: Step) -> bool:
         table, end = tree.table, tree.table.computed + rows
-        if len(tree.tokens) > self._context_length or not table.reserve(end):
+        if len(tree.tokens) > self.context_length or not table.reserve(end):
             return False
         if rows:
             segment = Segment(
@@ -171,7 +171,7 @@ class Planner:
             # Branches leave a page for each request's main line.
             if chance < 1 and self.pool.available <= len(self.trees):
                 break
-            if len(tree.tokens) + len(path) > self._context_length or not (segment := tree.place(path)):
+            if len(tree.tokens) + len(path) > self.context_length or not (segment := tree.place(path)):
                 return chance < 1
             step.expansions.append(Expansion(tree, path, segment))
         return True

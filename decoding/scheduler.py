@@ -12,7 +12,7 @@ from typing import Any
 from foredraft.decoding.admission import Admission
 from foredraft.decoding.controller import Controller
 from foredraft.decoding.job import Job, Verdict, prefill_job, verify_job
-from foredraft.decoding.liaison import Liaison
+from foredraft.decoding.liaison import Liaison, ReadFeatures
 from foredraft.decoding.output import Delta, Token
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import Drafts, Order, Sync
@@ -26,11 +26,18 @@ PROPOSAL_DEADLINE_SECONDS = 5.0  # Longer, where going on alone changes the text
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, controller: Controller, max_running: int, incarnation: int = 0) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        controller: Controller,
+        max_running: int,
+        incarnation: int = 0,
+        read_features: ReadFeatures | None = None,
+    ) -> None:
         self.pool = pool
         self.controller = controller
         self.admission = Admission(pool, max_running)
-        self.liaison = Liaison(incarnation)
+        self.liaison = Liaison(incarnation, read_features)
         self.judged, self.kept = [0] * MAX_DRAFT_TOKENS, [0] * MAX_DRAFT_TOKENS  # Proposals, by place in the window.
         self._keys = count()
         self._retry_at = inf
@@ -61,16 +68,15 @@ class Scheduler:
         running = self.admission.running.values()
         for sequence in running:
             sequence.count_cached(sequence.table.reuse())  # A twin may have computed the same text meanwhile.
-        offers = {
-            sequence: sequence.offer(len((sequence.order or Order()).floors))
-            for sequence in running
-            if not sequence.prefilling
-        }
+        at_hand = {s: s.offer(len((s.order or Order()).floors)) for s in running if not s.prefilling}
+        # The rest of an earlier block is better than nothing, but no reason not to wait for the next.
+        offers = {sequence: Window() if sequence.awaits_block else offer for sequence, offer in at_hand.items()}
         jobs = self._prefill_jobs([sequence for sequence in running if sequence.prefilling], busy=bool(offers))
 
         deadlines = {sequence: self._deadline(sequence, offer) for sequence, offer in offers.items()}
         late = {sequence: deadline for sequence, deadline in deadlines.items() if now < deadline}
-        ready = {s: offer for s, offer in offers.items() if s not in late or not _sits_out(s, offer)}
+        turn = self.controller.take_turns(offers, late)
+        ready = {s: offer for s, offer in turn.items() if s not in late or not _sits_out(s, offer)}
         if not jobs and (until := self._hold_until(offers, late, ready, now)) > now:
             self._retry_at = until
             self._idle_since = self._idle_since if self._awaited else now
@@ -81,7 +87,7 @@ class Scheduler:
         if drafted and not jobs:
             self.controller.observe_wait(now - self._idle_since if self._awaited else 0, drafted)
         self._awaited = set()
-        windows = self.controller.trim(ready, other_rows=sum(job.rows for job in jobs))
+        windows = self.controller.trim({s: at_hand[s] for s in ready}, other_rows=sum(job.rows for job in jobs))
         return [*(verify_job(sequence, window, self.pool) for sequence, window in windows.items()), *jobs]
 
     def sync(self, jobs: list[Job], now: float) -> Sync | None:

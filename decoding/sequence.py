@@ -60,6 +60,11 @@ class Sequence:
             return Finish.STOP
         return None if self.remaining else Finish.LENGTH
 
+    @property
+    def awaits_block(self) -> bool:
+        """Whether all that it has is what is left of an earlier block."""
+        return self.draft is not None and self.draft.features is not None and self.draft.anchor < len(self.tokens)
+
     def count_cached(self, tokens: int) -> None:
         """Only the first prefill counts: one after a preemption or a replay finds the request's own pages."""
         if len(self.tokens) == len(self.request.prompt):
@@ -68,6 +73,8 @@ class Sequence:
     def offer(self, most: int) -> Window:
         """What the drafter has for the next `most` positions, as far as the text can go."""
         window, ends = Window(), self.request.end_tokens
+        if self.needs_proposals and self.awaits_block:
+            return window  # That block will propose otherwise, and choosing between the two would bias the text.
         guesses = self.draft.after(self.tokens) if self.draft else ()
         while guesses and len(window.line) < min(most, self.remaining):
             proposal, *others = map(Guess._make, guesses)

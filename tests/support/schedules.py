@@ -42,7 +42,11 @@ def run_schedule(seed):
     )
     model = toy.target()
     drafter = toy.ToyRunner(toy.blurred(model, rng.choice([0, 0.7, 0.7, 20])), rng.choice([40, 4096, 4096]))
-    simulation = Simulation(toy.ToyRunner(model), drafter if rng.random() < 0.9 else HINTS_ONLY, world, seed)
+    if (kind := rng.random()) < 0.3:
+        blocks = toy.ToyBlocks(drafter.model, rng.choice([2, 6, 17]), drafter.shape.context_length)
+        simulation = Simulation(toy.tapped(model), blocks, world, seed)
+    else:
+        simulation = Simulation(toy.ToyRunner(model), drafter if kind < 0.9 else HINTS_ONLY, world, seed)
 
     span = 40 * world.target_cost(1)
     stems = [[rng.randrange(toy.VOCAB_SIZE) for _ in range(70)] for _ in range(2)]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import count
 from math import inf
 
+from foredraft.decoding.block_planner import BlockPlanner
 from foredraft.decoding.controller import Controller
 from foredraft.decoding.costs import CostTable
 from foredraft.decoding.ledger import Ledger
@@ -18,6 +19,7 @@ from foredraft.decoding.pages import PagePool
 from foredraft.decoding.planner import Planner
 from foredraft.decoding.protocol import Pace
 from foredraft.decoding.scheduler import Scheduler
+from foredraft.models.block.propose import propose_blocks
 from foredraft.models.propose import propose
 from foredraft.models.sampling import Sampler
 from foredraft.models.verify import verify
@@ -107,7 +109,8 @@ class TargetHost(_Host):
         self.runner = simulation.target_runner
         self.runner.reserve(self.world.target_pages)
         controller = Controller(self.world.target_cost.table(), self.world.shares_device)
-        self.scheduler = Scheduler(PagePool(self.world.target_pages), controller, self.world.max_running, incarnation)
+        pool, read_features = PagePool(self.world.target_pages), getattr(self.runner, "read", None)
+        self.scheduler = Scheduler(pool, controller, self.world.max_running, incarnation, read_features)
 
     def step(self):
         simulation, scheduler = self.simulation, self.scheduler
@@ -116,6 +119,8 @@ class TargetHost(_Host):
         simulation.seen["preemptions"] += len(before - set(scheduler.admission.running))
         if (sync := scheduler.sync(jobs, simulation.now)) and (drafter := simulation.drafter):
             simulation.send(drafter, lambda: drafter.planner.receive(sync))
+            if rows := sum(len(update.features.rows) for update in sync.updates.values() if update.features):
+                simulation.features_sent.append((simulation.now, rows))
         if not jobs:
             assert scheduler.wake_at > simulation.now, "the target would spin"
             self.set_alarm(scheduler.wake_at)
@@ -138,12 +143,15 @@ class DrafterHost(_Host):
     def __init__(self, simulation, incarnation):
         super().__init__(simulation, incarnation)
         self.runner, self.last = simulation.drafter_runner, None
-        pace, self.context_length = None, 1 << 30
         if self.runner != HINTS_ONLY:
             self.runner.reserve(self.world.drafter_pages)
-            pace, self.context_length = Pace.of(self.world.drafter_cost), self.runner.shape.context_length
-        pool = PagePool(self.world.drafter_pages)
-        self.planner = Planner(pool, pace, self.context_length, simulation.make_sampler, incarnation)
+        self.planner = self.make_planner(PagePool(self.world.drafter_pages), simulation.make_sampler, incarnation)
+        self.context_length = self.planner.context_length
+
+    def make_planner(self, pool, *rest):
+        if self.runner == HINTS_ONLY:
+            return Planner(pool, None, 1 << 30, *rest)
+        return Planner(pool, Pace.of(self.world.drafter_cost), self.runner.shape.context_length, *rest)
 
     def step(self):
         simulation, target = self.simulation, self.simulation.target
@@ -153,15 +161,35 @@ class DrafterHost(_Host):
         self.last = step
         if step is None:
             return
-        results = propose(self.runner, step, simulation.target_runner.shape.vocab_size)
-        simulation.seen["forks"] += sum(expansion.segment.fork is not None for expansion in step.expansions)
+        results = self.propose(step)
+        rows = sum(len(expansion.segment.tokens) for expansion in step.expansions)
+        self.compute(self.world.drafter_cost(rows), lambda _: self.planner.record(step, results))
+
+    def propose(self, step):
+        results = propose(self.runner, step, self.simulation.target_runner.shape.vocab_size)
+        self.simulation.seen["forks"] += sum(expansion.segment.fork is not None for expansion in step.expansions)
         # A wrong page would only make drafts worse, which the text cannot show.
         for expansion, context in zip(step.expansions, getattr(self.runner, "contexts", ()), strict=False):
             text = expansion.tree.tokens + [node.token for node in expansion.path]
             known = [token if token < self.runner.shape.vocab_size else 0 for token in text]
             assert context.tolist() == known[: len(context)], "the drafter read another text"
-        rows = sum(len(expansion.segment.tokens) for expansion in step.expansions)
-        self.compute(self.world.drafter_cost(rows), lambda _: self.planner.record(step, results))
+        return results
+
+
+class BlockDrafterHost(DrafterHost):
+    def make_planner(self, pool, *rest):
+        config, cost = self.runner.config, self.world.drafter_cost
+        row = (cost(4 * config.block.rows) - cost(config.block.rows)) / 3
+        pace = Pace(max(cost(config.block.rows) - row, 0), row, cost.row, config.block.slots)
+        return BlockPlanner(pool, pace, config.block, config.shape.context_length, *rest)
+
+    def propose(self, step):
+        results = propose_blocks(self.runner, step)
+        for block in (expansion for expansion in step.expansions if expansion.segment.outputs):
+            self.simulation.seen["blocks"] += 1
+            if texts := getattr(self.runner, "texts", None):
+                assert texts[block.segment.pages[-1]] == block.tree.tokens, "the drafter read other features"
+        return results
 
 
 @dataclass
@@ -183,9 +211,10 @@ class Simulation:
         self.poisonous = lambda job: False
         self.now, self.device_free_at, self._events, self._order = 0.0, 0.0, [], count()
         self.ledger, self.streams = Ledger(self.world.max_running), defaultdict(lambda: Stream([], []))
-        self.seen, self.passes = Counter(), []
+        self.seen, self.passes, self.features_sent = Counter(), [], []
+        self._drafter_host = BlockDrafterHost if hasattr(drafter_runner, "remember") else DrafterHost
         self.target = TargetHost(self, 0)
-        self.drafter = drafter_runner and DrafterHost(self, 0)
+        self.drafter = drafter_runner and self._drafter_host(self, 0)
         self._introduce()
 
     def at(self, when, action):
@@ -259,7 +288,7 @@ class Simulation:
         self._introduce()
 
         def restart():
-            self.drafter = DrafterHost(self, self.drafter.incarnation + 1)
+            self.drafter = self._drafter_host(self, self.drafter.incarnation + 1)
             self._introduce()
 
         self.after(downtime, restart)

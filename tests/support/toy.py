@@ -1,12 +1,18 @@
 """Stand-in models. Their KV cache holds the tokens themselves, so any slip in paging changes what they see."""
 
 import zlib
+from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 
 from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.decoding.block_planner import BlockShape
+from foredraft.models.block.features import FeatureStore
+from foredraft.models.block.model import Slots
 from foredraft.models.families import Shape
+from foredraft.models.runner import flatten
 from foredraft.models.sampling import Sampler
 
 VOCAB_SIZE = 12
@@ -69,6 +75,46 @@ class ToyRunner:
             for back in reversed(range(segment.outputs))
         ]
         return np.array(rows, np.float32).reshape(-1, self.shape.vocab_size)
+
+
+class TappedToyRunner(ToyRunner):
+    """A position's feature names its token."""
+
+    def forward(self, segments, background=False):
+        self.features = np.eye(self.shape.vocab_size, dtype=np.float32)[flatten(segments)[0]]
+        return super().forward(segments)
+
+
+def tapped(model):
+    runner = TappedToyRunner(model)
+    return FeatureStore(runner, runner.shape.vocab_size, epsilon=0)
+
+
+class ToyBlocks(ToyRunner):
+    """A block drafter that knows a text only from its features, and fills a block by following `model` greedily."""
+
+    def __init__(self, model, size=6, context_length=4096):
+        super().__init__(model, context_length)
+        self.config = SimpleNamespace(shape=self.shape, block=BlockShape(size, size - 1, mask=0))
+        self.texts = {}  # What each block of the last step followed, by its last page.
+
+    def remember(self, segments, features):
+        tokens = iter(features.argmax(1))
+        self.forward([replace(s, tokens=[next(tokens) for _ in s.tokens]) for s in segments])
+
+    def draft(self, blocks):
+        self.forward([replace(block, outputs=0) for block in blocks])
+        logits = []
+        for block, context in zip(blocks, self.contexts, strict=True):
+            text = context[: block.start + 1].tolist()
+            self.texts[block.pages[-1]] = text.copy()
+            for _ in range(block.outputs):
+                logits.append(self.model(text))
+                text.append(logits[-1].argmax())
+        return Slots(np.tile(np.arange(self.shape.vocab_size), (len(logits), 1)), np.array(logits), None)
+
+    def scores(self, slots, slot, previous):
+        return slots.logits[slot]
 
 
 def alone(model, request, matcher=None):

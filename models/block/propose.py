@@ -1,0 +1,52 @@
+"""A step of the block drafter: read the features that have come, and fill the blocks."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from math import inf
+
+import numpy as np
+
+from foredraft.decoding.block_planner import Block
+from foredraft.decoding.planner import Expansion, Step
+from foredraft.decoding.protocol import Guess
+from foredraft.decoding.tree import Path
+from foredraft.models.block.model import BlockModel, Slots
+from foredraft.models.propose import _guess
+
+PASS_ROWS = 512  # No expansion has more.
+NOISE_SHARE = 1.0
+
+
+def propose_blocks(model: BlockModel, step: Step) -> list[Block | None]:
+    for readings in _passes([e for e in step.expansions if not e.segment.outputs]):
+        model.remember([e.segment for e in readings], np.concatenate([e.features for e in readings]))
+    blocks: list[Block] = []
+    for expansions in _passes([e for e in step.expansions if e.segment.outputs]):
+        slots, first = model.draft([e.segment for e in expansions]), 0
+        for expansion in expansions:
+            blocks.append(partial(_guess_slot, model, expansion, slots, first))
+            first += expansion.segment.outputs
+    filled = iter(blocks)
+    return [next(filled) if expansion.segment.outputs else None for expansion in step.expansions]
+
+
+def _guess_slot(model: BlockModel, expansion: Expansion, slots: Slots, first: int, path: Path) -> list[Guess]:
+    """The slot's candidates pass through the request's own sampler, as any drafter's logits do."""
+    slot, previous = first + len(path), path[-1].token if path else expansion.tree.tokens[-1]
+    raw = np.full(model.config.shape.vocab_size, -inf, np.float32)
+    raw[slots.tokens[slot]] = model.scores(slots, slot, previous) / NOISE_SHARE
+    return _guess(replace(expansion, path=path), raw, len(raw))
+
+
+def _passes(expansions: list[Expansion]) -> Iterator[list[Expansion]]:
+    batch: list[Expansion] = []
+    rows = 0
+    for expansion in expansions:
+        if batch and rows + len(expansion.segment.tokens) > PASS_ROWS:
+            yield batch
+            batch, rows = [], 0
+        batch.append(expansion)
+        rows += len(expansion.segment.tokens)
+    if batch:
+        yield batch

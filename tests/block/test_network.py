@@ -1,0 +1,163 @@
+"""Our block drafter against its makers' implementation, on checkpoints that theirs has written."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from foredraft.decoding.batch import Segment
+from foredraft.decoding.errors import StartupError
+from foredraft.models.block.features import tap
+from foredraft.models.block.loading import load_block_model
+from foredraft.models.cpu.runner import CpuRunner
+from foredraft.models.plain import PlainRunner
+from foredraft.text.block_format import is_block_drafter
+from support import blocks, tiny
+from support.blocks import BLOCK, MASK
+
+TOKENS = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=45)
+SLIDING = {"use_sliding_window": True, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+VARIANTS = {
+    "plain": {},
+    "sliding and causal": SLIDING,
+    "sliding both ways": SLIDING | {"is_causal": False},
+    "biased, with yarn": {
+        "attention_bias": True,
+        "rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0},
+    },
+    "scaled": {"own": {"input_embedding_scale": 3.0, "output_multiplier": 0.5, "final_logit_softcapping": 2.0}},
+}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny.model("qwen3", num_hidden_layers=3)
+
+
+@pytest.fixture(scope="module")
+def target(model, tmp_path_factory):
+    return tiny.save(model, tmp_path_factory.mktemp("target"))
+
+
+@torch.no_grad()
+def expected(drafter, model, length):
+    """The reference's logits for the block after `length` tokens, and its path."""
+    tokens = torch.tensor([TOKENS[:length]])
+    hidden = blocks.hidden_states(drafter, model, blocks.features_of(drafter, model, tokens[:, :-1]), tokens[:, -1])
+    logits = drafter.compute_logits(hidden, model.lm_head)
+    path = (
+        drafter.propose(hidden, tokens[:, -1], model.lm_head, 0)[0] if hasattr(drafter, "propose") else logits.argmax(2)
+    )
+    return logits[0].numpy(), path[0].tolist()
+
+
+def draft(name, model, target, lengths, quantize=False):
+    """Blocks for several prefixes of TOKENS in one pass: each one's candidates, their logits, and its path."""
+    store = tap(CpuRunner(model, threads=2), name, target)
+    store.reserve(3)
+    store.forward([Segment(TOKENS, 0, [2, 0, 1], 0)])
+    ours = load_block_model(name, target, "cpu", threads=2, quantize=quantize)
+    ours.reserve(4 * len(lengths))
+    segments = []
+    for number, length in enumerate(lengths):
+        pages = range(4 * number, 4 * number + 4)
+        for part in (range(7), range(7, length - 1)):
+            ours.remember([Segment([0] * len(part), part.start, pages, 0)], store.read([2, 0, 1], part))
+        segments.append(Segment([TOKENS[length - 1], *[MASK] * (BLOCK - 1)], length - 1, pages, BLOCK - 1))
+    slots = ours.draft(segments)
+    for number, length in enumerate(lengths):
+        own, path = range(number * (BLOCK - 1), (number + 1) * (BLOCK - 1)), [TOKENS[length - 1]]
+        for slot in own:
+            path.append(int(slots.tokens[slot, ours.scores(slots, slot, path[-1]).argmax()]))
+        yield slots.tokens[own], slots.logits[own], path[1:]
+
+
+def check(name, drafter, model, target, tolerance=5e-3):
+    lengths = (14, 45, 33)  # Blocks that cross a page, and that begin one.
+    for length, (tokens, logits, path) in zip(lengths, draft(name, model, target, lengths), strict=True):
+        all_logits, reference_path = expected(drafter, model, length)
+        np.testing.assert_allclose(logits, np.take_along_axis(all_logits, tokens, 1), atol=tolerance)
+        np.testing.assert_allclose(logits, -np.sort(-all_logits)[:, : logits.shape[1]], atol=tolerance)
+        assert path == reference_path
+
+
+@pytest.mark.parametrize("second", [False, True], ids=["DFlash", "DFlash2"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_and_paths_are_the_references(variant, second, model, target, tmp_path):
+    drafter = blocks.reference(second, **VARIANTS[variant])
+    name = blocks.save(drafter, tmp_path / "z-lab")
+    assert is_block_drafter(name) and not is_block_drafter(target)
+    check(name, drafter, model, target)
+    if variant != "scaled":  # That format has no such settings.
+        check(blocks.as_speculators(name, tmp_path / "speculators"), drafter, model, target)
+
+
+def test_the_selector_leaves_the_likeliest_tokens_in_that_test(model):
+    logits, path = expected(blocks.reference(second=True), model, 45)
+    assert path != logits.argmax(1).tolist()
+
+
+def test_taps_default_to_the_references(model, target, tmp_path):
+    drafter = blocks.reference(num_hidden_layers=1, own={"target_layer_ids": [1]})
+    del drafter.config.dflash_config["target_layer_ids"]
+    check(blocks.save(drafter, tmp_path), drafter, model, target)
+
+
+def test_eight_bit_weights_stay_close(model, target, tmp_path):
+    drafter = blocks.reference(second=True)
+    ((tokens, logits, _),) = draft(blocks.save(drafter, tmp_path), model, target, [45], quantize=True)
+    all_logits = expected(drafter, model, 45)[0]
+    assert 0 < np.abs(logits - np.take_along_axis(all_logits, tokens, 1)).max() < 0.1 * all_logits.std()
+
+
+def test_a_smaller_vocabulary_is_mapped_to_the_targets(model, target, tmp_path):
+    drafter, ids = blocks.reference(), torch.arange(5, tiny.VOCAB_SIZE, 3)
+    weights = {"lm_head.weight": model.lm_head.weight.detach()[ids], "d2t": ids - torch.arange(len(ids))}
+    name = blocks.as_speculators(
+        blocks.save(drafter, tmp_path / "a"), tmp_path / "b", weights, draft_vocab_size=len(ids)
+    )
+    ((_, _, path),) = draft(name, model, target, [45])
+    assert path == ids[expected(drafter, model, 45)[0][:, ids].argmax(1)].tolist()
+
+
+@pytest.mark.parametrize("make", [lambda m: CpuRunner(m, 2), lambda m: PlainRunner(m, "cpu")], ids=["kernels", "plain"])
+def test_features_follow_their_pages_through_chunks_and_forks(make, target, tmp_path):
+    model, drafter = tiny.model("qwen3", num_hidden_layers=3), blocks.reference()
+    with torch.no_grad():
+        features = drafter.fc(blocks.features_of(drafter, model, torch.tensor([TOKENS[:22]])))[0]
+    store = tap(make(model), blocks.save(drafter, tmp_path), target)
+    store.reserve(4)
+    store.forward([Segment(TOKENS[:19], 0, [3, 1], 0)])
+    store.forward([Segment([*TOKENS[19:21], 5, 6], 19, [3, 1], 1), Segment([TOKENS[21]], 21, [3, 0], 1, fork=1)])
+    np.testing.assert_allclose(store.read([3, 0], range(22)), torch.rms_norm(features, [64]), atol=3e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"hidden_size": 32}, "hidden states of width 32, and the target's have 64"),
+        ({"num_target_layers": 36}, "a target of 36 layers, and this one has 3"),
+        (
+            {"dflash_config": {"mask_token_id": 0, "target_layer_ids": [0, 3]}},
+            r"layers \[0, 3\], and the target has 0 to 2",
+        ),
+        ({"vocab_size": 400}, "a vocabulary of 400 tokens, and the target has 320"),
+        ({"dflash_config": {"mask_token_id": 320}}, "mask token 320"),
+        ({"dflash_config": {"target_layer_ids": [0, 2]}}, "has no mask_token_id"),
+        ({"block_size": 1}, "nothing to draft"),
+        ({"intermediate_size": 96}, r"gate_proj.weight of .* is \[104, 64\], but its config needs \[96, 64\]"),
+        ({"architectures": ["DFlash2DraftModel"]}, "has no conv_kernel_size"),
+        ({"attention_bias": True}, "lacks the weight layers.0.self_attn.k_proj.bias"),
+        ({"num_hidden_layers": 1, "layer_types": None}, "weights that are not supported, such as layers.1"),
+        ({"speculators_model_type": "eagle3"}, "of the type 'eagle3'; supported are dflash and dflash2"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused_with_the_reason(change, reason, target, tmp_path):
+    name = blocks.save(blocks.reference(), tmp_path)
+    path = Path(name, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(StartupError, match=reason):
+        load_block_model(name, target, "cpu")
