@@ -4,6 +4,9 @@ from typing import Any
 
 import ray
 
+from foredraft.actors.reports import Site
+from foredraft.actors.site import survey
+
 # Threads for a waiting poll, the peer's messages and the replica's calls, side by side.
 OPTIONS: dict[str, Any] = {"max_concurrency": 4, "enable_task_events": False}
 
@@ -15,6 +18,9 @@ class Host:
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._worker, method)(*arguments)
 
+    def site(self) -> Site:
+        return survey()
+
     def receive(self, message: bytes) -> None:
         self._worker.receive(message)
 
@@ -25,6 +31,14 @@ class TargetActor(Host):
         from foredraft.actors.target import Target
 
         super().__init__(Target(incarnation))
+
+
+@ray.remote(**OPTIONS)
+class FollowerActor(Host):
+    def __init__(self) -> None:
+        from foredraft.actors.follower import Follower
+
+        super().__init__(Follower())
 
 
 @ray.remote(**OPTIONS)

@@ -6,6 +6,24 @@ from foredraft.decoding.output import Delta
 
 
 @dataclass(frozen=True)
+class Site:
+    """Where an actor runs."""
+
+    node: str  # Ray's id for it.
+    address: str
+    gpu: str | None  # Ray's id for the one that the actor was given on that node.
+    gpu_problem: str | None  # Why torch cannot use it.
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """How the ranks of a divided target find each other."""
+
+    venue: str | tuple[str, int]  # A file, or a host and a port.
+    addresses: tuple[str, ...]  # By rank.
+
+
+@dataclass(frozen=True)
 class TargetInfo:
     vocab_size: int
     context_length: int  # The most tokens that one request can have, prompt included.

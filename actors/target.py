@@ -1,14 +1,16 @@
 """The target's loop: plan, tell the drafter, verify, record."""
 
 import gc
+import os
 import threading
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 from foredraft.actors.loop import Link, Loop, Mailbox, Span
-from foredraft.actors.reports import Report, TargetInfo
+from foredraft.actors.reports import Meeting, Report, TargetInfo
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.controller import Controller
 from foredraft.decoding.costs import CostTable
@@ -18,6 +20,9 @@ from foredraft.decoding.pages import PagePool
 from foredraft.decoding.scheduler import Scheduler
 from foredraft.models.loading import load_target, time_passes
 from foredraft.models.memory import target_pages
+from foredraft.models.parallel.mirror import Leader
+from foredraft.models.parallel.ranks import Ranks
+from foredraft.models.parallel.rendezvous import open_store
 from foredraft.models.sampling import Sampler, warm_up
 from foredraft.models.verify import verify
 from foredraft.text.grammar import Grammars
@@ -37,9 +42,16 @@ class Target:
         self._news = threading.Condition()
         self._compilers = ThreadPoolExecutor(4, "grammar")
 
-    def load(self, name: str, device: str, dtype: str, threads: int) -> None:
+    def convene(self, addresses: tuple[str, ...]) -> Meeting:
+        """Only for a target that is divided among ranks, of which this is the first."""
+        self._store, venue = open_store(addresses[0], os.environ.get("RAY_TMPDIR"))
+        return Meeting(venue, addresses)
+
+    def load(self, name: str, device: str, dtype: str, threads: int, kernels: str, meeting: Meeting | None) -> None:
         self._device = device
-        self._model = load_target(name, device, dtype, threads)
+        ranks = Ranks(self._store, 0, meeting.addresses, device) if meeting else None
+        model = load_target(name, device, dtype, threads, kernels, ranks)
+        self._model = replace(model, runner=Leader(model.runner, ranks)) if ranks else model
         self._grammars = Grammars(name, self._model.runner.shape.vocab_size)
         warm_up()
 
@@ -47,7 +59,8 @@ class Target:
         """Separate from `load`, so that passes are timed and memory is measured once the drafter has loaded too."""
         model, runner = self._model, self._model.runner
         controller = Controller(CostTable(time_passes(runner)), shares_device)
-        pages = target_pages(runner, self._device, max_running, kv_cache_tokens)
+        budget = (self._device, max_running, kv_cache_tokens)
+        pages = runner.target_pages(*budget) if isinstance(runner, Leader) else target_pages(runner, *budget)
         runner.reserve(pages)
         self._scheduler = Scheduler(PagePool(pages), controller, max_running, self._incarnation)
         gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a pass.

@@ -1,13 +1,14 @@
-"""One actor of the replica, through all of its incarnations."""
+"""One model of the replica, through all of its incarnations: an actor, and its followers if it is divided."""
 
 import asyncio
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from foredraft.actors.reports import Report
+from foredraft.actors.remote import FollowerActor
+from foredraft.actors.reports import Report, Site
 from foredraft.decoding.errors import StartupError
 from foredraft.text.hub import first_line
 
@@ -15,30 +16,73 @@ POLL_SECONDS = 0.5
 
 
 class LostError(Exception):
-    """The actor has died, or its loop has stopped moving."""
+    """An actor has died, or the loop has stopped moving."""
 
 
 class Child:
-    def __init__(self, role: str, actor_class: Any, gpus: float, stall_seconds: float) -> None:
+    def __init__(self, role: str, actor_class: Any, stall_seconds: float) -> None:
         self.role = role
         self.incarnation = 0  # Also the number of restarts.
         self.handle: Any = None
         self.up = False
         self.report = Report()
+        self.sites: list[Site] = []  # By rank, of the latest incarnation that was placed.
         self.set_up_seconds: float | None = None  # No limit at first, when a model may have to be downloaded.
-        # An actor on the CPU was given its threads by this node's cores.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._actor_class = actor_class.options(num_cpus=0, num_gpus=gpus, scheduling_strategy=None if gpus else here)
+        self._actor_class = actor_class
         self._stall_seconds = stall_seconds
+        self._followers: list[Any] = []
+        self._following: list[asyncio.Future[Any]] = []  # Each ends only when its follower fails.
 
-    async def spawn(self, *load_arguments: Any) -> None:
-        self.handle = self._actor_class.remote(self.incarnation)
-        await self.set_up("load", *load_arguments)
+    async def spawn(self, seats: Sequence[dict[str, Any]]) -> list[Site]:
+        """One actor for each of `seats`, which are Ray's options for it."""
+        self.handle = self._actor_class.options(**seats[0]).remote(self.incarnation)
+        self._followers = [FollowerActor.options(**seat).remote() for seat in seats[1:]]  # type: ignore[attr-defined]
+        surveys = asyncio.gather(*(actor.site.remote() for actor in [self.handle, *self._followers]))
+        self.sites = await self._await_set_up(surveys)
+        return self.sites
+
+    async def load_ranks(self, *arguments: Any) -> None:
+        meeting = None
+        if self._followers:
+            alone = len({site.node for site in self.sites}) == 1  # Then they open no port to the network.
+            meeting = await self.set_up("convene", tuple("127.0.0.1" if alone else site.address for site in self.sites))
+        for rank, follower in enumerate(self._followers, 1):
+            self._following.append(asyncio.ensure_future(follower.call.remote("follow", *arguments, meeting, rank)))
+        await self.set_up("load", *arguments, meeting)
 
     async def set_up(self, method: str, *arguments: Any) -> Any:
+        return await self._await_set_up(self.tell(method, *arguments))
+
+    def tell(self, method: str, *arguments: Any) -> Any:
+        return self.handle.call.remote(method, *arguments)
+
+    async def poll(self) -> Report:
+        """Health is the progress of the loop, which a stalled follower halts too. To merely answer is not enough."""
+        try:
+            async with asyncio.timeout(POLL_SECONDS + self._stall_seconds):
+                self.report = await self._unless_a_follower_fails(self.tell("poll", POLL_SECONDS))
+        except TimeoutError:
+            raise LostError("stopped answering") from None
+        except RayError:
+            raise LostError("lost one of its ranks" if self._followers else "died") from None
+        if self.report.stuck_seconds > self._stall_seconds:
+            raise LostError("stalled")
+        return self.report
+
+    def kill(self) -> None:
+        for following in self._following:
+            _abandon(following)
+        if self.handle is not None:
+            for actor in [self.handle, *self._followers]:
+                ray.kill(actor)
+            self.incarnation += 1
+        self.handle, self.up, self.report = None, False, Report()
+        self._followers, self._following = [], []
+
+    async def _await_set_up(self, answer: Awaitable[Any]) -> Any:
         try:
             async with asyncio.timeout(self.set_up_seconds):
-                return await self.tell(method, *arguments)
+                return await self._unless_a_follower_fails(answer)
         except TimeoutError:
             raise StartupError(f"the {self.role} did not start within {self.set_up_seconds:.0f} s") from None
         except RayError as error:
@@ -46,24 +90,18 @@ class Child:
             own = isinstance(cause, StartupError)
             raise StartupError(str(cause) if own else f"the {self.role} failed to start: {first_line(cause)}") from None
 
-    def tell(self, method: str, *arguments: Any) -> Any:
-        return self.handle.call.remote(method, *arguments)
-
-    async def poll(self) -> Report:
-        """Health is the progress of the loop. A process that merely answers is not healthy."""
+    async def _unless_a_follower_fails(self, answer: Awaitable[Any]) -> Any:
+        """The first rank would wait for that follower for ever, or not miss it before the next request."""
+        if not self._following:
+            return await answer
+        racers = [*self._following, asyncio.ensure_future(answer)]
         try:
-            async with asyncio.timeout(POLL_SECONDS + self._stall_seconds):
-                self.report = await self.tell("poll", POLL_SECONDS)
-        except TimeoutError:
-            raise LostError("stopped answering") from None
-        except RayError:
-            raise LostError("died") from None
-        if self.report.stuck_seconds > self._stall_seconds:
-            raise LostError("stalled")
-        return self.report
+            await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+            return next(racer for racer in racers if racer.done()).result()
+        finally:
+            _abandon(racers[-1])
 
-    def kill(self) -> None:
-        if self.handle is not None:
-            ray.kill(self.handle)
-            self.incarnation += 1
-        self.handle, self.up, self.report = None, False, Report()
+
+def _abandon(future: asyncio.Future[Any]) -> None:
+    if not future.cancel() and not future.cancelled():
+        future.exception()  # Else asyncio logs that nobody looked at it.

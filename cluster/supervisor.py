@@ -6,13 +6,12 @@ import time
 from collections.abc import Iterable
 from typing import Protocol
 
-import ray
-
 from foredraft.actors.remote import DrafterActor, TargetActor
 from foredraft.actors.reports import TargetInfo
 from foredraft.cluster.child import Child, LostError
 from foredraft.cluster.config import NO_DRAFTER, Config
-from foredraft.cluster.placement import place, usable_cores
+from foredraft.cluster.placement import choose_device, divide_cores, shares_device, usable_cores
+from foredraft.cluster.reservation import Reservation
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.errors import StartupError
 from foredraft.decoding.output import Delta
@@ -39,17 +38,19 @@ class Supervisor:
     def __init__(self, config: Config, listener: Listener) -> None:
         self._config = config
         self._listener = listener
-        self._placement = place(config, usable_cores(), ray.cluster_resources().get("GPU", 0))
-        self._device = "cuda" if self._placement.target_gpus else "cpu"
-        self.target = Child("target", TargetActor, self._placement.target_gpus, config.stall_seconds)
-        self.drafter = Child("drafter", DrafterActor, self._placement.drafter_gpus, config.stall_seconds)
+        self._reservation = Reservation(config)
+        self._threads = divide_cores(config, usable_cores())
+        self.target = Child("target", TargetActor, config.stall_seconds)
+        self.drafter = Child("drafter", DrafterActor, config.stall_seconds)
         self._watchers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
+        await self._reservation.acquire()
         began, drafts = time.monotonic(), self._config.drafter != NO_DRAFTER
         loads = [asyncio.create_task(load()) for load in [self._load_target, *[self._load_drafter] * drafts]]
         try:
             await asyncio.gather(*loads)
+            self._shares_device = shares_device(self.target.sites, self.drafter.sites, self._threads)
             self.info = await self._start_target(self._config.kv_cache_tokens)
             self.target.up = True
             if drafts:
@@ -71,6 +72,7 @@ class Supervisor:
         await asyncio.gather(*self._watchers, return_exceptions=True)
         self.target.kill()
         self.drafter.kill()
+        self._reservation.release()
 
     def _notice_failure(self, watcher: asyncio.Task[None]) -> None:
         if not watcher.cancelled() and (error := watcher.exception()):
@@ -80,17 +82,19 @@ class Supervisor:
 
     async def _load_target(self) -> None:
         config = self._config
-        await self.target.spawn(config.target, self._device, config.dtype, self._placement.target_threads)
+        device = choose_device(config, "target", await self.target.spawn(self._reservation.target_seats))
+        await self.target.load_ranks(config.target, device, config.dtype, self._threads.target, config.kernels)
 
     async def _load_drafter(self) -> None:
-        await self.drafter.spawn(self._config.draft_model, self._device, self._placement.drafter_threads)
+        device = choose_device(self._config, "drafter", await self.drafter.spawn([self._reservation.drafter_seat]))
+        await self.drafter.set_up("load", self._config.draft_model, device, self._threads.drafter)
 
     async def _start_target(self, kv_cache_tokens: int | None) -> TargetInfo:
-        arguments = (self._config.max_running, kv_cache_tokens, self._placement.shares_device)
+        arguments = (self._config.max_running, kv_cache_tokens, self._shares_device)
         return await self.target.set_up("start", *arguments)
 
     async def _start_drafter(self) -> None:
-        arguments = (self._config.target, self.info.vocab_size, self.info.pages, self._placement.shares_device)
+        arguments = (self._config.target, self.info.vocab_size, self.info.pages, self._shares_device)
         self._drafter_context = await self.drafter.set_up("start", *arguments)
         self.drafter.up = True
         self._introduce()
@@ -130,7 +134,7 @@ class Supervisor:
                 info = await self._start_target(self.info.pages * PAGE_SIZE)
                 if info.fingerprint == self.info.fingerprint:
                     return None
-                problem = "its files have changed"
+                problem = "its files or its hardware have changed"
             except StartupError as error:
                 problem = str(error)
             self.target.kill()

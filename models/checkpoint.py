@@ -13,7 +13,9 @@ from safetensors import safe_open
 from foredraft.decoding.errors import StartupError
 from foredraft.models.families import check_architecture, check_options
 from foredraft.models.group import Group
-from foredraft.text.hub import fetch
+from foredraft.models.parallel.shard import Shard
+from foredraft.models.parallel.split import check_divisible
+from foredraft.text.hub import fetch, read_json, weight_files
 
 _STORED_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -22,42 +24,65 @@ class Checkpoint:
     def __init__(self, name: str) -> None:
         self.name = name
         self.folder = fetch(name, weights=True)
-        self._settings = json.loads((self.folder / "config.json").read_bytes())
+        self._settings = read_json(self.folder / "config.json")
         check_architecture(name, self._settings.get("model_type"))
-        check_options(name, transformers.AutoConfig.from_pretrained(self.folder))
+        self._config = transformers.AutoConfig.from_pretrained(self.folder)
+        check_options(name, self._config)
+        self._files = weight_files(self.folder)
+        self._group: Group | None = None  # The ranks that it was read for.
 
     def stored_dtype(self) -> str:
         """The narrowest type that rounds no weight. config.json is not asked: it can be wrong."""
         found = set()
-        for path in self._weight_files():
+        for path in self._files:
             with safe_open(path, "pt") as tensors:
                 found |= {tensors.get_slice(key).get_dtype() for key in tensors.keys()}  # noqa: SIM118
         floats = found & _STORED_TYPES.keys()
         return _STORED_TYPES[floats.pop()] if len(floats) == 1 else "float32"
 
     def digest(self) -> str:
-        """Covers the weights and the settings, wherever they are kept."""
+        """Covers the weights and the settings, wherever they are kept.
+
+        Once the model has been read for a group, it covers the number of ranks too, and all of them call it at once.
+        """
         settings = {key: value for key, value in self._settings.items() if key != "transformers_version"}
-        parts = [json.dumps(settings, sort_keys=True), *map(_sha256, self._weight_files())]
+        parts = [json.dumps(settings, sort_keys=True)]
+        if self._group is None:
+            parts += map(_sha256, self._files)
+        else:
+            parts += [*_sha256_together(self._files, self._group), f"{self._group.size} ranks"]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
     def read(self, dtype: str, group: Group | None = None) -> Any:
+        """With a `group`, this rank's shard: a smaller model, whose forward pass calls the group."""
+        self._group = group
+        if group is None:
+            return self._build(transformers.AutoModelForCausalLM, self.folder, dtype)
+        check_divisible(self.name, self._config, group.size)
+        shard = Shard(self._config, self._files, getattr(torch, dtype), group)
+        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self._config)]
+        model = self._build(model_class, None, dtype, config=shard.config, state_dict=shard.read_weights())
+        shard.complete(model)
+        return model
+
+    def _build(self, model_class: Any, folder: Path | None, dtype: str, **contents: Any) -> Any:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        auto_model: Any = transformers.AutoModelForCausalLM
-        model, report = auto_model.from_pretrained(
-            self.folder, dtype=getattr(torch, dtype), output_loading_info=True, ignore_mismatched_sizes=True
+        model, report = model_class.from_pretrained(
+            folder, dtype=getattr(torch, dtype), output_loading_info=True, ignore_mismatched_sizes=True, **contents
         )
         # transformers would fill these with random numbers and carry on.
         if missing := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
             raise StartupError(f"{self.name} lacks {len(missing)} weights that its config needs, such as {missing[0]}")
         return model.eval().requires_grad_(False)
 
-    def _weight_files(self) -> list[Path]:
-        if (single := self.folder / "model.safetensors").exists():
-            return [single]
-        index = json.loads((self.folder / "model.safetensors.index.json").read_bytes())
-        return [self.folder / name for name in sorted(set(index["weight_map"].values()))]
+
+def _sha256_together(files: list[Path], group: Group) -> list[str]:
+    """Each file is hashed by one rank, and the others add zeros to its digest."""
+    digests = torch.zeros(len(files), hashlib.sha256().digest_size)
+    for index in range(group.rank, len(files), group.size):
+        digests[index] = torch.tensor(list(bytes.fromhex(_sha256(files[index]))))
+    return [bytes(digest).hex() for digest in group.sum(digests).int().tolist()]
 
 
 def _sha256(path: Path) -> str:

@@ -50,6 +50,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return settings
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that a model's folder should hold, in a fixed order."""
+    if (single := folder / "model.safetensors").is_file():
+        return [single]
+    return [folder / name for name in sorted(set(read_json(folder / _WEIGHT_INDEX).get("weight_map", {}).values()))]
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
@@ -77,9 +84,8 @@ def _snapshot(name: str, weights: bool) -> Path:
 def _missing(folder: Path, weights: bool) -> str | None:
     if not (folder / "config.json").is_file():
         return "config.json"
-    if not weights or (folder / "model.safetensors").is_file():
+    if not weights:
         return None
-    shards = sorted(set(read_json(folder / _WEIGHT_INDEX).get("weight_map", {}).values()))
-    if not shards:
+    if not (files := weight_files(folder)):
         return "safetensors weights"
-    return next((shard for shard in shards if not (folder / shard).is_file()), None)
+    return next((path.name for path in files if not path.is_file()), None)

@@ -1,0 +1,111 @@
+"""Check a divided target on a real model, through the real server: against one rank, across the modes, and across
+the death and the stall of a follower. It times nothing.
+
+python benchmarks/tensor_parallel.py PROMPTS.jsonl
+"""
+
+import argparse
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from foredraft.cli.bench.prompts import read_prompts
+from foredraft.client import Client, Reply
+from foredraft.cluster.config import DEFAULT_DRAFTER, NO_DRAFTER, Config
+from foredraft.cluster.embedded import EmbeddedServer
+from foredraft.cluster.loopback import free_ports
+
+ALTERNATIVES = 20
+TOLERANCE = 1e-3  # Of a logprob, which differs from the logit by a constant of its row.
+
+
+@contextlib.contextmanager
+def serving(**settings: Any) -> Iterator[Client]:
+    grpc_port, http_port = free_ports(2)
+    config = Config(grpc_port=grpc_port, http_port=http_port, kv_cache_tokens=4096, **settings)
+    with EmbeddedServer(config) as server, Client(server.grpc_address) as client:
+        yield client
+
+
+def ask(client: Client, prompts: list[list[int]], at_once: int, **options: Any) -> list[Reply]:
+    def one(seed: int) -> Reply:
+        return client.generate(prompts[seed], seed=seed, logprobs=ALTERNATIVES, ignore_eos=True, **options)
+
+    with ThreadPoolExecutor(at_once) as pool:
+        return list(pool.map(one, range(len(prompts))))
+
+
+def compare_with_one_rank(whole: list[Reply], divided: list[Reply]) -> bool:
+    gaps, equal = [], 0
+    for one, other in zip(whole, divided, strict=True):
+        equal += one.token_ids == other.token_ids
+        for left, right in zip(one.logprobs, other.logprobs, strict=True):
+            gaps += [abs(a.logprob - b.logprob) for a, b in zip(left.top, right.top, strict=True)]
+            if left.token_id != right.token_id:  # From here on they are different texts.
+                break
+    print(f"against one rank: {equal} of {len(whole)} texts equal; {len(gaps)} logprobs within {max(gaps):.2g}")
+    return max(gaps) < TOLERANCE
+
+
+def compare_modes(client: Client, prompts: list[list[int]], reference: list[Reply], **options: Any) -> bool:
+    same = []
+    for mode, at_once in (("serial", len(prompts)), ("pipelined", 2)):
+        replies = ask(client, prompts, at_once, mode=mode, **options)
+        equal = [
+            (a.token_ids, a.logprobs) == (b.token_ids, b.logprobs) for a, b in zip(replies, reference, strict=True)
+        ]
+        accepted = sum(reply.speculation.accepted_tokens for reply in replies)
+        print(
+            f"{mode} against off: {sum(equal)} of {len(equal)} with equal ids and logprobs, {accepted} drafts accepted"
+        )
+        same += equal
+    return all(same)
+
+
+def survives(client: Client, prompt: list[int], fault: Callable[[psutil.Process], None]) -> bool:
+    options: dict[str, Any] = {"seed": 0, "temperature": 1, "max_tokens": 12, "ignore_eos": True, "mode": "off"}
+    expected, restarts = client.generate(prompt, **options).token_ids, client.info().load.target_restarts
+    follower = next(each for each in psutil.Process().children(recursive=True) if each.name().startswith("ray::Foll"))
+    stream = client.stream(prompt, **options)
+    tokens = list(next(stream).token_ids)
+    fault(follower)
+    tokens += [token for reply in stream for token in reply.token_ids]
+    restarts = client.info().load.target_restarts - restarts
+    gone = not psutil.wait_procs([follower], timeout=30)[1]
+    print(f"{fault.__name__} a follower: {restarts} restart, same text: {tokens == expected}, its process gone: {gone}")
+    return tokens == expected and restarts == 1 and gone
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--drafter", default=DEFAULT_DRAFTER)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--count", type=int, default=4, help="how many of the prompts to use")
+    parser.add_argument("--max-tokens", type=int, default=16)
+    arguments = parser.parse_args()
+    settings = [{"temperature": temperature, "max_tokens": arguments.max_tokens} for temperature in (0, 1)]
+
+    with serving(target=arguments.target, drafter=NO_DRAFTER) as client:
+        texts = [prompt.text for prompt in read_prompts(arguments.prompts)[: arguments.count]]
+        prompts = [client.tokenize([{"role": "user", "content": text}]) for text in texts]
+        wholes = [ask(client, prompts, len(prompts), mode="off", **options) for options in settings]
+
+    with serving(target=arguments.target, drafter=arguments.drafter, tensor_parallel=arguments.ranks) as client:
+        passed = []
+        for options, whole in zip(settings, wholes, strict=True):
+            divided = ask(client, prompts, len(prompts), mode="off", **options)
+            print(f"temperature {options['temperature']}, {divided[0].guarantee}")
+            passed += [compare_with_one_rank(whole, divided), compare_modes(client, prompts, divided, **options)]
+        passed += [survives(client, prompts[0], fault) for fault in (psutil.Process.kill, psutil.Process.suspend)]
+    if not all(passed):
+        raise SystemExit("a check failed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Tensor parallelism: one target, divided among several processes that run every pass together."""

@@ -1,0 +1,31 @@
+"""Reservations made in the driver of `support.cluster`, which costs far less than a replica."""
+
+import asyncio
+
+from foredraft.cluster.config import Config
+from foredraft.decoding.errors import StartupError
+
+
+def reserve(*replicas):
+    """For each replica's settings in turn, the (node, GPU) that its actors really get, drafter last, or the refusal."""
+    import ray
+
+    from foredraft.cluster import reservation
+
+    def where():
+        context = ray.get_runtime_context()
+        return context.get_node_id(), *context.get_accelerator_ids()["GPU"]
+
+    reservation._GRANT_SECONDS, held, outcomes = 5, [], []
+    for settings in replicas:
+        held.append(reservation.Reservation(Config(**settings)))
+        try:
+            asyncio.run(held[-1].acquire())
+        except StartupError as error:
+            outcomes.append(str(error))
+        else:
+            seats = [*held[-1].target_seats, held[-1].drafter_seat]
+            outcomes.append([ray.get(ray.remote(max_calls=0)(where).options(**seat).remote()) for seat in seats])
+    for each in held:
+        each.release()
+    return outcomes
