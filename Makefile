@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 SOURCES := actors cli client cluster decoding models protos text
 PROMPT ?= Write a Python function that checks whether a number is prime.
 
@@ -8,13 +9,22 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iforedraft=. \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) foredraft/protos/decoder.proto
 scratch = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT
 
-.PHONY: demo test lint stubs check-stubs check-types
+.PHONY: demo test test-gpu lint stubs check-stubs check-types
 
 demo: .venv/installed
 	$(BIN)/foredraft generate --color --max-tokens 200 "$(PROMPT)"
 
 test: .venv/installed
 	$(BIN)/pytest
+
+# Installs nothing: any Python with torch, Triton, transformers, Numba, psutil and pytest sees the tree through a link.
+test-gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or \
+		sys.exit(f"make test-gpu needs an NVIDIA GPU, and torch {torch.__version__} sees none")'
+	$(scratch) && ln -s "$(CURDIR)" "$$scratch/foredraft" && unset TRITON_INTERPRET && \
+		export PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONUNBUFFERED=1 && \
+		{ $(GPU_PYTHON) -m pytest -c tests/gpu/checks.ini tests/gpu $(CHECKS); checked=$$?; } && \
+		$(GPU_PYTHON) benchmarks/gpu_steps.py $(STEPS) && exit $$checked
 
 lint: .venv/installed check-stubs check-types
 	$(BIN)/ruff check

@@ -92,6 +92,7 @@ def _attend(
 
         lane, d = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
         real, position = lane // SHARING < count, start + lane // SHARING
+        horizon = position + 1 if CAUSAL else tl.minimum(position + window, end)
         index = (first_row + lane // SHARING) * HEADS + kv_head * SHARING + lane % SHARING
         kept = strand * rows * HEADS + index
         peak = tl.full((QUERIES,), -1e30, tl.float32)  # Finite, so that a row that has seen nothing gets no NaN.
@@ -102,12 +103,11 @@ def _attend(
             for first in range(tile * KEYS, end, STRANDS * KEYS):
                 at = first + tl.arange(0, KEYS)
                 written = (at >= begin) & (at < end)  # Any other slot may hold NaN, which no weight would cancel.
-                page = tl.load(table + at // PAGE, written, 0).to(tl.int64)
-                place = (((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * SIZE)[:, None] + d
+                page = tl.load(table + at // PAGE, written, 0)
+                place = ((page * KV_HEADS + kv_head) * PAGE + at % PAGE).to(tl.int64)[:, None] * SIZE + d
                 key = tl.load(keys + place, written[:, None] & (d < SIZE), 0.0)
                 value = tl.load(values + place, written[:, None] & (d < SIZE), 0.0)
-                behind = position[:, None] - at[None, :]
-                visible = (behind < window) & (behind >= 0 if CAUSAL else (behind > -window) & (at < end)[None, :])
+                visible = (at[None, :] > (position - window)[:, None]) & (at[None, :] < horizon[:, None])
                 score = tl.dot(query, tl.trans(key), input_precision="tf32x3") * scale
                 score = tl.where(visible, score, float("-inf"))
                 highest = tl.maximum(peak, tl.max(score, 1))

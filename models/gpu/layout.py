@@ -78,7 +78,7 @@ class Layout:
             row, count, start, own = len(tokens), len(segment.tokens), segment.start, segment.pages
             end = start + count
             fits = start >= 0 and end <= min(self._context_length, len(own) * PAGE_SIZE)
-            if not (fits and count and segment.outputs <= count):
+            if not fits or segment.outputs > count:
                 raise ValueError(f"a segment from {start} to {end} does not fit its pages or the context")
             tokens += segment.tokens
             positions += range(start, end)
@@ -86,7 +86,7 @@ class Layout:
             slots += [own[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in range(start, end)]
             for first in range(0, count, self.rows_per_run):
                 runs += (row + first, min(self.rows_per_run, count - first), len(pages), end)
-            if segment.fork is not None:
+            if count and segment.fork is not None:
                 forks += (segment.fork, own[start // PAGE_SIZE])
                 inheritances.append((row, segment.fork))
             pages.extend(own[: pages_for(end)])

@@ -108,7 +108,7 @@ def _linear(
 
     result = tl.trans(total)
     if bias is not None:
-        result += tl.load(bias + output, (output < outputs) & (part == 0), 0.0).to(tl.float32)[None, :]
+        result += tl.load(bias + output, output < tl.where(part == 0, outputs, 0), 0.0).to(tl.float32)[None, :]
     if GATED:
         result, unit = tl.split(tl.reshape(result, (ROWS, OUTPUTS // 2, 2)))
         column, width = tl.program_id(1) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2), outputs // 2

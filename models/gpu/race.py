@@ -134,7 +134,7 @@ def rank(logits, peaks, settings, size, bars, found, candidates, above, results,
             own = above + (row * SPANS + tl.arange(0, SPANS)) * (WEIGHED + 1)
             mass = tl.sum(tl.load(own[:, None] + lane[None, :], real[None, :], 0.0), 0)
             whole = tl.sum(tl.load(own + WEIGHED), 0)
-        excess = tl.where(top_p < 1, mass / whole - top_p, -1.0)
+        excess = mass / whole - tl.where(top_p < 1, top_p, 2.0)
         score = x
         if temperature > 0:
             score = x - tl.log(-tl.log(uniform(key, token)))
@@ -144,7 +144,7 @@ def rank(logits, peaks, settings, size, bars, found, candidates, above, results,
         bar = tl.where(top_k == 0, tl.load(bars + row).to(tl.float64), float("-inf"))
         place = tl.sum(_ahead(score, token, score, token).to(tl.int32), 1)
         best = tl.max(score, 0)
-        rivalled = (temperature > 0) & (place == 1) & (score > best - SLACK)
+        rivalled = (place == 1) & (score > tl.where(temperature > 0, best - SLACK, float("inf")))
         doubted = ~(score > bar + SLACK) | (excess > -SLACK)
         sure = tl.min(tl.where(rivalled, 0, tl.where(doubted, place, LEADERS)), 0)
         chosen = (place[None, :] == slot[:, None]) & (place < sure)[None, :]

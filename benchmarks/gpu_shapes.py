@@ -1,0 +1,29 @@
+"""Real models' shapes, with random weights, for the GPU's checks and timings."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def _shape(family, layers, hidden, units, heads, kv_heads, head_size, vocabulary, **more):
+    sizes = {"hidden_size": hidden, "intermediate_size": units, "head_dim": head_size, "vocab_size": vocabulary}
+    counts = {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return {"model_type": family, "max_position_embeddings": 8192, "tie_word_embeddings": False} | sizes | counts | more
+
+
+SHAPES = {
+    "tiny": _shape("llama", 1, 64, 96, 2, 1, 32, 320, max_position_embeddings=128),
+    "llama-1b": _shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tie_word_embeddings=True),
+    "qwen2-7b": _shape("qwen2", 28, 3584, 18944, 28, 4, 128, 152064),
+    "llama-8b": _shape("llama", 32, 4096, 14336, 32, 8, 128, 128256),
+    "gemma3-12b": _shape("gemma3_text", 48, 3840, 15360, 16, 8, 256, 262208, sliding_window=1024),
+    "qwen3-32b": _shape("qwen3", 64, 5120, 25600, 64, 8, 128, 151936),
+    "llama-70b": _shape("llama", 80, 8192, 28672, 64, 8, 128, 128256),
+    "gpt2": {"model_type": "gpt2"},
+}
+
+
+def random_model(shape, device, dtype=torch.bfloat16, **changes):
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape] | changes), dtype=dtype)
+    return model.eval().requires_grad_(False)

@@ -1,0 +1,119 @@
+"""Run a step's stages on fake CUDA tensors, and compile each kernel that they launch. It needs no card.
+
+    python tests/gpu/compile_ahead.py llama-8b llama-70b gemma3-12b gpt2:float32
+
+Fake tensors raise on mixed devices and on any value that is read on the host, which a graph could not record. Triton's
+own binder specialises each launch, so what is compiled is what a card would run. A spill, or more shared memory than
+the smallest card has, is a failure.
+"""
+
+import contextlib
+import io
+import re
+import sys
+import warnings
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import triton
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, MockTensor, create_function_from_signature
+
+from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.models.families import Shape
+from foredraft.models.gpu.attention import attend, rows_per_run
+from foredraft.models.gpu.decoder import Decoder
+from foredraft.models.gpu.layout import BUCKETS, Layout
+from foredraft.models.gpu.sampler import FusedSampler
+from foredraft.models.gpu.weights import read_weights
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+from gpu_shapes import random_model
+
+SHARED_BYTES = 99 * 1024
+CARD = torch.device("cuda", 0)
+
+
+def launches(name, dtype):
+    """(kernel, arguments, options) of every launch in every bucket, for a model of one layer."""
+    model = random_model(name, "meta", dtype, num_hidden_layers=1, max_position_embeddings=64)
+    shape, heads, seen = Shape.of(model.config), model.config.num_attention_heads, []
+    rope = torch.zeros(1, 64, 2, 0 if name == "gpt2" else shape.head_size // 2).numpy()
+    with patch("foredraft.models.gpu.weights.rope_tables", return_value=([0], rope)):
+        weights = read_weights(model, torch.device("meta"))
+
+    def record(kernel, *arguments, grid, warmup, **options):
+        for tensor in filter(torch.is_tensor, arguments):
+            assert tensor.device == CARD and tensor.is_contiguous(), kernel
+            assert tensor.storage_offset() * tensor.element_size() % 16 == 0, kernel
+        assert min(grid) > 0 and max(grid[1:], default=0) < 2**16, kernel
+        seen.append((kernel, [MockTensor(a.dtype) if torch.is_tensor(a) else a for a in arguments], options))
+
+    with FakeTensorMode(), patch.object(JITFunction, "run", record), without_device_guards():
+        weights = tree_map_only(torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device=CARD), weights)
+        cache = torch.empty((1, 2, 9, shape.kv_heads, PAGE_SIZE, shape.head_size), dtype=dtype, device=CARD)
+        layout = Layout(CARD, shape.context_length, rows_per_run(heads, cache))
+        decoder = Decoder(weights, layout, cache, shape.vocab_size, None, vendor=False)
+        sampler = FusedSampler(decoder.logits)
+        for rows in BUCKETS:
+            for stage in (decoder.run_layers, decoder.run_head, sampler.run):
+                stage(rows)
+        attend(cache.new_empty((16, heads, shape.head_size)), cache[0], layout, 1.0, causal=False)
+    return seen
+
+
+@contextlib.contextmanager
+def without_device_guards():
+    """These methods select the device before they dispatch, which torch's CPU build cannot do for CUDA."""
+    aten = torch.ops.aten
+
+    def index(tensor, key):
+        for axis, item in enumerate(key if isinstance(key, tuple) else (key,)):
+            if isinstance(item, slice):
+                tensor = aten.slice(tensor, axis, item.start, item.stop)
+            else:
+                tensor = aten.unsqueeze(tensor, axis) if item is None else aten.select(tensor, axis, item)
+        return tensor
+
+    with patch.multiple(torch.Tensor, __getitem__=index, copy_=lambda *pair: aten.copy_(*pair)):
+        yield
+
+
+def compile_launches(seen, capability, done):
+    """Yields a line about each variant that is not `done` yet, and whether it is fit."""
+    target = GPUTarget("cuda", capability, 32)
+    backend, binders = make_backend(target), {}
+    for kernel, arguments, given in seen:
+        if kernel not in binders:
+            binders[kernel] = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bound, specialization, options = binders[kernel](*arguments, **given)
+        if (key := repr((kernel, capability, specialization, options))) in done:
+            continue
+        done.add(key)
+        options, signature, constants, attributes = kernel._pack_args(backend, given, bound, specialization, options)
+        with contextlib.redirect_stdout(io.StringIO()) as log:
+            made = triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
+        registers = re.search(r"Used (\d+) registers", log.getvalue())[1]
+        spilled, shared = int(re.search(r"(\d+) bytes spill stores", log.getvalue())[1]), made.metadata.shared
+        unit = next((word for word in ("wgmma", "mma.sync") if word in made.asm["ptx"]), "")
+        line = f"sm_{capability} {made.name:12}{registers:>4} registers {spilled:4} spilled {shared:6} shared {unit}"
+        yield line, not spilled and shared <= (SHARED_BYTES if capability < 90 else 227 * 1024)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    triton.knobs.nvidia.dump_ptxas_log = triton.knobs.compilation.always_compile = True
+    compiled, unfit = set(), 0
+    for argument in sys.argv[1:]:
+        name, _, dtype = argument.partition(":")
+        step = launches(name, getattr(torch, dtype or "bfloat16"))
+        for capability in (90, 80):
+            for line, fit in compile_launches(step, capability, compiled):
+                print(argument, line, "" if fit else "UNFIT")
+                unfit += not fit
+    print(f"{len(compiled)} variants compiled, {unfit} unfit")
+    sys.exit(bool(unfit))

@@ -1,0 +1,47 @@
+"""CUDA graphs, simulated for the interpreter: a replay repeats the recorded calls with their tensors and scalars."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpretedFunction
+
+
+class Graph(TorchDispatchMode):
+    replays = 0
+
+    def capture_begin(self, **_):
+        def launch(kernel, *arguments, run=InterpretedFunction.run, **options):
+            self.calls.append(lambda: run(kernel, *arguments, **options))
+
+        self.calls, self.launches = [], patch.object(InterpretedFunction, "run", launch)
+        self.launches.start()
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        self.launches.stop()
+
+    def __torch_dispatch__(self, operator, _types, arguments=(), options=None):
+        def call():
+            return operator(*arguments, **options or {})
+
+        result = call()
+        if not operator.is_view:
+            self.calls.append(lambda: result.copy_(call()))
+        return result
+
+    def replay(self):
+        Graph.replays += 1
+        for call in self.calls:
+            call()
+
+
+def install(runner, monkeypatch, buckets):
+    monkeypatch.setattr("foredraft.models.gpu.graphs.BUCKETS", buckets)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    for name in ("graph_pool_handle", "synchronize", "stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: nullcontext())
+    runner._stream = SimpleNamespace(device=None, synchronize=lambda: None)
