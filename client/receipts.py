@@ -18,7 +18,7 @@ def complete(
     """Adds what was sent and all that was received of a choice to the receipt on its `last` message."""
     receipt = last.receipt
     receipt.request.CopyFrom(request)
-    for name in ("cache_salt", "resume", "receipt"):  # The salt is a secret, and a receipt is for showing.
+    for name in ("cache_salt", "receipt"):  # The salt is a secret, and a receipt is for showing.
         receipt.request.ClearField(name)
     receipt.request.speculation.ClearField("prediction")
     receipt.index, receipt.finish_reason, receipt.text = last.index, last.finish_reason, text

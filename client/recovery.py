@@ -1,5 +1,6 @@
 """Outliving a replica: when to call again, and with what. There is no I/O here, so both clients share it."""
 
+import copy
 import logging
 import random
 import time
@@ -69,7 +70,8 @@ class Bookmark:
     """How far a stream has come. Its `request` always asks for just the rest."""
 
     def __init__(self, request: pb.GenerateRequest) -> None:
-        self.request = request
+        self.request = copy.deepcopy(request)
+        self._asked = request
         self._choices: dict[int, pb.Progress] = {}
         self._texts: defaultdict[int, list[str]] = defaultdict(list)
 
@@ -81,8 +83,7 @@ class Bookmark:
         """Also completes the message's receipt, if it has one."""
         resume = self.request.resume
         if not self._choices:
-            if not self.request.sampling.HasField("seed"):
-                self.request.sampling.seed = message.seed
+            self.request.sampling.seed = message.seed
             resume.fingerprint, resume.request_digest = message.fingerprint, message.request_digest
         if message.index not in self._choices:
             self._choices[message.index] = resume.choices.add(index=message.index)
@@ -92,4 +93,4 @@ class Bookmark:
         choice.finished = message.finish_reason != pb.FINISH_REASON_UNSPECIFIED
         self._texts[message.index].append(message.text)
         if message.HasField("receipt"):
-            complete(message, self.request, "".join(self._texts[message.index]), choice)
+            complete(message, self._asked, "".join(self._texts[message.index]), choice)

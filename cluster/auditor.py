@@ -53,7 +53,7 @@ class Auditor:
         departures = [
             self._departure(at, each.id, each.doubt, tolerance) for at, each in enumerate(tokens) if each.doubt
         ]
-        reference = verdicts.Reference(self._target, same, exact=same and info.invariant)
+        reference = verdicts.Reference(self._target, same, same and info.invariant, tolerance)
         objections = [*verdicts.token_objections(receipt, departures, len(tokens), reference), *objections]
 
         objections.sort(key=lambda objection: objection[0].value)
@@ -90,7 +90,7 @@ class Auditor:
             raise InvalidRequestError(
                 f"the receipt has {len(receipt.token_ids)} tokens but {len(receipt.origins)} origins"
             )
-        if not 0 <= receipt.index < (choices := receipt.query.n or 1):
+        if receipt.index not in range(choices := receipt.query.n or 1):
             raise InvalidRequestError(f"the receipt is for choice {receipt.index}, but its request's n is {choices}")
         if (length := len(issued.prompt_ids) + len(receipt.token_ids)) > info.context_length:
             raise InvalidRequestError(f"the receipt has {length} tokens, and the context holds {info.context_length}")

@@ -9,7 +9,9 @@ from foredraft.decoding.output import Doubt, Origin
 from foredraft.decoding.request import Rejection
 
 # benchmarks/audit_tolerance.py measures what these rest on, and docs/receipts.md has its results.
-DEFAULT_TOLERANCE = 1.0
+DEFAULT_TOLERANCE = 0.5
+# Rounding seldom comes near the tolerance. All errors together may have it twice, and once more for so many tokens.
+_TOKENS_PER_TOLERANCE = 100
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Reference:
     target: str
     same_fingerprint: bool
     exact: bool  # Its logits are bit for bit those that the receipt claims.
+    tolerance: float
 
 
 def excuse(doubt: Doubt, tolerance: float) -> Excuse:
@@ -37,6 +40,13 @@ def token_objections(
     relaxed = {position for position, origin in enumerate(receipt.origins[:checked]) if origin is Origin.RELAXED}
     if reference.exact and (picks := relaxed - {each.position for each in departures}):
         yield Verdict.INCONSISTENT, f"token {min(picks)} is marked as relaxed, but it is the target's own pick"
+    total = sum(each.error for each in by_excuse[Excuse.ROUNDING])
+    if total > (budget := reference.tolerance * (2 + checked / _TOKENS_PER_TOLERANCE)):
+        yield (
+            Verdict.INCONCLUSIVE,
+            f"each token is within the tolerance, but their errors add up to {total:.3g}, and rounding explains "
+            f"{budget:.3g}: the weights may be quantised, or near misses may have been accepted",
+        )
     if receipt.query.speculation.rule == Rejection() and (drawn := by_excuse[Excuse.RULE]):
         yield (
             Verdict.INCONCLUSIVE,

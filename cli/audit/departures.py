@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from foredraft.decoding.request import Sampling
 from foredraft.protos import decoder_pb2 as pb
 
 _SHOWN_AFTER_A_VIOLATION = 5
@@ -32,6 +33,7 @@ def as_text(receipt: pb.Receipt, findings: pb.AuditResponse) -> str:
             f"{verdict_of(findings)}: {'; '.join(tally)}",
             *(f"  {reason}" for reason in findings.reasons),
             f"target: {findings.target}, fingerprint {findings.fingerprint}, {fingerprints}",
+            f"left to the server that wrote it: {_servers_choices(receipt)}",
             f"check: logits may be off by {findings.tolerance:g}" if findings.tolerance else "check: exact",
             *_table(list(findings.departures)),
         ]
@@ -60,6 +62,19 @@ def as_json(findings: pb.AuditResponse) -> dict[str, Any]:
             for each in findings.departures
         ],
     }
+
+
+def _servers_choices(receipt: pb.Receipt) -> str:
+    """A default such as a top-k is consistent with any request that leaves it unset, so it must be in plain sight."""
+    chosen = [
+        f"{field.name} {value}"
+        for field, value in receipt.sampling_defaults.ListFields()
+        if not receipt.request.sampling.HasField(field.name)
+        and (field.name == "seed" or value != getattr(Sampling(), field.name))
+    ]
+    if receipt.max_tokens != receipt.request.stopping.max_tokens:
+        chosen.append(f"max_tokens {receipt.max_tokens}")
+    return ", ".join(chosen) or "nothing"
 
 
 def _table(departures: list[pb.Departure]) -> Iterator[str]:

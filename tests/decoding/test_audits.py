@@ -41,7 +41,7 @@ def test_an_audit_finds_the_same_beside_others_with_few_pages_and_across_crashes
     assert passed.last.stats.cached_tokens == 32
     assert max(job.segment.outputs for _, jobs in calm.passes for job in jobs) == MAX_AUDITED_ROWS
 
-    rough = Simulation(toy.ToyRunner(MODEL), toy.ToyRunner(toy.blurred(MODEL, 0.5)), World(target_pages=22))
+    rough = Simulation(toy.ToyRunner(MODEL), toy.ToyRunner(toy.blurred(MODEL, 0.5)), World(target_pages=16))
     others = [replace(WRITTEN, id=f"other {n}", prompt=(n,) * 20, max_tokens=90) for n in range(2)]
     crashed = set()
 

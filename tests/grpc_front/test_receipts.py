@@ -123,6 +123,14 @@ def test_other_fingerprints_get_a_tolerance_and_other_models_no_accusation(serve
     assert server.client.audit(changed(elsewhere, target="org/another")).verdict == pb.VERDICT_INCONCLUSIVE
 
 
+def test_near_misses_cannot_hide_in_the_tolerance(server):
+    receipt = server.client.generate(CHAT, receipt=True, rule="margin", delta=1, **LONG | {"max_tokens": 300}).receipt
+    receipt.request.speculation.exact.SetInParent()
+    hushed = changed(receipt, fingerprint="fd1-elsewhere", origins=[pb.ORIGIN_ACCEPTED] * 300)
+    findings = server.client.audit(hushed, tolerance=1)
+    assert findings.verdict == pb.VERDICT_INCONCLUSIVE and "errors add up to" in findings.reasons[0]
+
+
 def test_a_receipt_that_contradicts_itself_does_not_pass(server, honest):
     def asking(**fields):
         request = deepcopy(honest.request)
@@ -145,7 +153,10 @@ def test_a_receipt_that_contradicts_itself_does_not_pass(server, honest):
         assert findings.verdict == verdict and cause in findings.reasons[0], findings.reasons
 
 
-def test_what_cannot_be_audited_is_refused_by_name(server, honest):
+def test_what_cannot_be_audited_is_refused_by_name(front):
+    front.engine.info.fingerprint = "fd1-scripted"
+    front.engine.script = [7]
+    honest = front.client.generate(CHAT, receipt=True, **LONG).receipt
     for fields, error, cause in [
         ({"tokenizer_digest": "other"}, client.ChangedModelError, "another tokenizer"),
         ({"sampler_version": 2}, client.ChangedModelError, "sampler version 2"),
@@ -161,9 +172,9 @@ def test_what_cannot_be_audited_is_refused_by_name(server, honest):
         ({"request": {"prompt": "x", "speculation": {"top_k": {}}}}, client.InvalidRequestError, "top_k rule"),
     ]:
         with pytest.raises(error, match=cause):
-            server.client.audit(changed(honest, **fields))
+            front.client.audit(changed(honest, **fields))
     with pytest.raises(client.InvalidRequestError, match="tolerance"):
-        server.client.audit(honest, tolerance=float("nan"))
+        front.client.audit(honest, tolerance=float("nan"))
 
 
 def test_the_async_client_gets_and_audits_the_same_receipt(server, honest):
