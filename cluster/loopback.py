@@ -41,6 +41,13 @@ _THRIFT = {
     "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "0.1",  # There is no load balancer to wait for.
 }
 
+# On a busy machine Ray's processes are slow to start, and killing them for it only makes that worse.
+_PATIENCE = {
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "300",
+}
+
 _METRICS = {
     "RAY_enable_metrics_collection": "1",
     "RAY_metrics_report_interval_ms": "5000",
@@ -64,7 +71,7 @@ def private_environment(home: Path, host: str, metrics: bool = False) -> dict[st
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    return inherited | _PRIVACY | _THRIFT | (_METRICS if metrics else {}) | own
+    return inherited | _PRIVACY | _THRIFT | _PATIENCE | (_METRICS if metrics else {}) | own
 
 
 def resolve(host: str) -> str:
