@@ -35,7 +35,7 @@ def scaling_options(config: Config) -> dict[str, Any]:
             downscale_delay_s=config.scale_down_seconds,
             metrics_interval_s=period,
             look_back_period_s=_REPORTS_PER_DELAY * period,
-            policy=AutoscalingPolicy(policy_function=replicas_needed, policy_kwargs=limits),
+            policy=AutoscalingPolicy(policy_function=Policy, policy_kwargs=limits),
         )
     }
 
@@ -45,14 +45,19 @@ def report(load: "Load") -> dict[str, float]:
     return {"requests": load.open_requests, "kv_share": load.target_pages_used / load.target_pages}
 
 
-def replicas_needed(context: AutoscalingContext, requests: float, kv_share: float) -> tuple[float, dict[str, Any]]:
-    """Enough that the mean replica is within both limits. Serve rounds up, and applies the bounds and the delays."""
-    means = context.aggregated_metrics or {}  # By figure and replica, over the look-back period.
-    open_requests, kv_shares = means.get("requests", {}), means.get("kv_share", {})
-    needed = max(
-        (sum(open_requests.values()) + context.total_queued_requests) / requests,
-        sum(kv_shares.values()) / kv_share,
-    )
-    if len(open_requests) < context.current_num_replicas:  # One that has yet to report may be the busy one.
-        needed = max(needed, context.target_num_replicas)
-    return needed, {}
+class Policy:
+    """Enough replicas that their mean is within both limits. Serve rounds up, and applies the bounds and the delays."""
+
+    def __init__(self, requests: float, kv_share: float) -> None:
+        self._requests, self._kv_share = requests, kv_share
+
+    def __call__(self, context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
+        means = context.aggregated_metrics or {}  # By figure and replica, over the look-back period.
+        requests, kv_shares = means.get("requests", {}), means.get("kv_share", {})
+        needed = max(
+            (sum(requests.values()) + context.total_queued_requests) / self._requests,
+            sum(kv_shares.values()) / self._kv_share,
+        )
+        if len(requests) < context.current_num_replicas:  # One that has yet to report may be the busy one.
+            needed = max(needed, context.target_num_replicas)
+        return needed, {}

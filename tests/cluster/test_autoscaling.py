@@ -19,7 +19,7 @@ def replicas_for(loads, unreported=0, in_proxies=0):
         current_num_replicas=len(loads) + unreported,
         target_num_replicas=len(loads) + unreported,
     )
-    return math.ceil(policy.get_policy()(context, **policy.policy_kwargs)[0])
+    return math.ceil(policy.get_policy()(**policy.policy_kwargs)(context)[0])
 
 
 @pytest.mark.parametrize(
