@@ -19,7 +19,7 @@ _PROGRAMS = 64  # For one run of rows.
 _MOST_STRANDS = 16
 _RUNS_AT_ONCE = 32  # A graph's grid is fixed, and a program with nothing to do still costs its launch.
 _MERGED_VALUES = 1024
-NO_WINDOW = 2**30
+_NO_WINDOW = 2**30  # With a position added, it still fits 32 bits.
 
 
 def rows_per_run(heads: int, cache: torch.Tensor) -> int:
@@ -46,12 +46,13 @@ def attend(
     if layout.rows_per_run * heads > height * kv_heads:
         raise ValueError("the layout's runs are too long for this model")
     strands, padded = min(max(_PROGRAMS // kv_heads, 2), _MOST_STRANDS), _padded(size)
+    window = min(window or _NO_WINDOW, _NO_WINDOW)
     sums = queries.new_empty((strands, rows * heads, size), dtype=torch.float32)
     peaks, masses = (sums.new_empty((strands, rows * heads)) for _ in range(2))
     _attend[(strands, kv_heads, min(rows, _RUNS_AT_ONCE))](
         queries, cache[0], cache[1], sums, peaks, masses, layout.counts, layout.runs, layout.positions, layout.pages,
-        rows, scale * math.log2(math.e), window or NO_WINDOW,
-        causal, heads, kv_heads, size, PAGE_SIZE, strands, height, keys, padded, num_warps=4, num_stages=3,
+        rows, scale * math.log2(math.e), window, 1 if causal else window,
+        heads, kv_heads, size, PAGE_SIZE, strands, height, keys, padded, num_warps=4, num_stages=3,
     )  # fmt: skip
     out, merged = queries.new_empty((rows, heads * size)), max(_MERGED_VALUES // padded, 1)
     _merge[(triton.cdiv(rows * heads, merged),)](
@@ -72,27 +73,26 @@ def _tile(sharing: int, cache: torch.Tensor) -> tuple[int, int]:
     return max(queries, triton.next_power_of_2(sharing)), 16 if wide else 32 if head_bytes > 256 else 64
 
 
-@triton.jit(do_not_specialize=["rows", "window"])
+@triton.jit(do_not_specialize=["rows", "window", "ahead"])
 def _attend(
-    queries, keys, values, sums, peaks, masses, counts, runs, positions, pages, rows, scale, window,
-    CAUSAL: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    queries, keys, values, sums, peaks, masses, counts, runs, positions, pages, rows, scale, window, ahead,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     STRANDS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
     SHARING: tl.constexpr = HEADS // KV_HEADS
     strand, kv_head = tl.program_id(0), tl.program_id(1)
-    for run in range(tl.program_id(2), tl.load(counts + 1), tl.num_programs(2)):
+    # What the compiler would hoist out of this loop would take registers from the inner one.
+    for run in tl.range(tl.program_id(2), tl.load(counts + 1), tl.num_programs(2), disable_licm=True):
         first_row, count = tl.load(runs + 4 * run), tl.load(runs + 4 * run + 1)
         table, end = pages + tl.load(runs + 4 * run + 2), tl.load(runs + 4 * run + 3)
         start = tl.load(positions + first_row)
-        if CAUSAL:
-            end = start + count
-        begin = tl.maximum(start - window + 1, 0)
+        begin, end = tl.maximum(start - window + 1, 0), tl.minimum(start + count - 1 + ahead, end)
         tile = begin // KEYS
         tile += (strand + STRANDS - tile % STRANDS) % STRANDS
 
         lane, d = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
         real, position = lane // SHARING < count, start + lane // SHARING
-        horizon = position + 1 if CAUSAL else tl.minimum(position + window, end)
+        horizon = tl.minimum(position + ahead, end)
         index = (first_row + lane // SHARING) * HEADS + kv_head * SHARING + lane % SHARING
         kept = strand * rows * HEADS + index
         peak = tl.full((QUERIES,), -1e30, tl.float32)  # Finite, so that a row that has seen nothing gets no NaN.

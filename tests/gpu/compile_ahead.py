@@ -25,7 +25,7 @@ from triton.runtime.jit import JITFunction, MockTensor, create_function_from_sig
 
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.models.families import Shape
-from foredraft.models.gpu.attention import attend, rows_per_run
+from foredraft.models.gpu.attention import rows_per_run
 from foredraft.models.gpu.decoder import Decoder
 from foredraft.models.gpu.layout import BUCKETS, Layout
 from foredraft.models.gpu.sampler import FusedSampler
@@ -62,7 +62,6 @@ def launches(name, dtype):
         for rows in BUCKETS:
             for stage in (decoder.run_layers, decoder.run_head, sampler.run):
                 stage(rows)
-        attend(cache.new_empty((16, heads, shape.head_size)), cache[0], layout, 1.0, causal=False)
     return seen
 
 
