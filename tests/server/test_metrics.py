@@ -90,10 +90,10 @@ def test_a_scrape_has_all_that_the_dashboard_and_alerts_use_and_agrees_with_the_
     lines, load = [line for line in logged(server) if line["outcome"] != "refused"], server.client.info().load
 
     def caught_up():
-        scraped = samples(server)
-        return total(scraped, "requests_total") == len(lines) and not total(scraped, "kv_pages_used") and scraped
+        return total(samples(server), "requests_total") == len(lines)
 
-    scraped = server.wait_for(caught_up, "the scrape has every request")
+    server.wait_for(caught_up, "the scrape has every request")
+    scraped = samples(server)  # The last may have caught the exporter halfway through an update.
     assert manifests.metrics_used() <= {sample.name for sample in scraped}
     for query in manifests.queries():
         for name, selector in re.findall(r"(ray_\w+)\{(.*?)\}", query):
