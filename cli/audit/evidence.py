@@ -79,11 +79,14 @@ class Evidence:
         return Evidence(self.greedy[replies], self.accusing[replies], self.clearing[replies])
 
     def log_p_value(self) -> float:
-        """The stake is split evenly between greedy and sampled replies, and then between their bets."""
+        return min(0.0, -float(self.log_wealth().max()))
+
+    def log_wealth(self) -> np.ndarray:
+        """After each reply. The stake is split evenly between greedy and sampled replies, then between their bets."""
         arms = np.split(np.cumsum(self.accusing, axis=0), [len(_GREEDY_SCALES)], axis=1)
         present = (self.greedy.any(), not self.greedy.all())
         means = [_log_mean(arm) for arm, there in zip(arms, present, strict=True) if there]
-        return min(0.0, -float(_log_mean(np.stack(means, axis=1)).max()))
+        return _log_mean(np.stack(means, axis=1))
 
     def ruled_out(self) -> dict[Cheat, bool]:
         """Consistency needs every one, so these tests need no correction for their number."""

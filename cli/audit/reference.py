@@ -8,17 +8,18 @@ replies out would bias the rest, since they hold more than their share of rare t
 - A spelling is *sure* if it has as many tokens as the endpoint reports. `evidence` says how the others count.
 """
 
-import os
 import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import log
 
 import numpy as np
+import torch
 
 from foredraft.cli.audit.choices import Choices
 from foredraft.cli.audit.samples import Sample
 from foredraft.cluster.config import Config
+from foredraft.cluster.placement import usable_cores
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.errors import ForedraftError
 from foredraft.models.loading import load_target
@@ -47,10 +48,8 @@ class Reference:
 
     @classmethod
     def load(cls, config: Config) -> "Reference":
-        import torch
-
         device = config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-        threads = config.target_threads or len(os.sched_getaffinity(0))
+        threads = config.target_threads or usable_cores()
         return cls(Tokenizer.load(config.target), load_target(config.target, device, config.dtype, threads).runner)
 
     def read(self, samples: Sequence[Sample]) -> list[Reading]:
