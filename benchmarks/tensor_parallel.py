@@ -12,12 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 
 from foredraft.cli.bench.prompts import read_prompts
 from foredraft.client import Client, Reply
-from foredraft.cluster.config import DEFAULT_DRAFTER, NO_DRAFTER, Config
+from foredraft.cluster.config import DEFAULT_DRAFTER, Config
 from foredraft.cluster.embedded import EmbeddedServer
 from foredraft.cluster.loopback import free_ports
+from foredraft.decoding.batch import Segment, pages_for
+from foredraft.models.loading import load_target
 
 ALTERNATIVES = 20
 TOLERANCE = 1e-3  # Of a logprob, which differs from the logit by a constant of its row.
@@ -39,15 +42,15 @@ def ask(client: Client, prompts: list[list[int]], at_once: int, **options: Any) 
         return list(pool.map(one, range(len(prompts))))
 
 
-def compare_with_one_rank(whole: list[Reply], divided: list[Reply]) -> bool:
-    gaps, equal = [], 0
-    for one, other in zip(whole, divided, strict=True):
-        equal += one.token_ids == other.token_ids
-        for left, right in zip(one.logprobs, other.logprobs, strict=True):
-            gaps += [abs(a.logprob - b.logprob) for a, b in zip(left.top, right.top, strict=True)]
-            if left.token_id != right.token_id:  # From here on they are different texts.
-                break
-    print(f"against one rank: {equal} of {len(whole)} texts equal; {len(gaps)} logprobs within {max(gaps):.2g}")
+def compare_with_one_rank(target: str, answered: list[tuple[list[int], Reply]]) -> bool:
+    runner, gaps = load_target(target).runner, []
+    for prompt, reply in answered:
+        tokens = prompt + reply.token_ids[:-1]
+        runner.reserve(pages := pages_for(len(tokens)))
+        logits = runner.forward([Segment(tokens, 0, range(pages), len(reply.token_ids))])
+        for row, served in zip(torch.tensor(logits).double().log_softmax(1), reply.logprobs, strict=True):
+            gaps += [abs(row[each.token_id].item() - each.logprob) for each in served.top]
+    print(f"against one rank: {len(gaps)} logprobs within {max(gaps):.2g}")
     return max(gaps) < TOLERANCE
 
 
@@ -89,20 +92,19 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=4, help="how many of the prompts to use")
     parser.add_argument("--max-tokens", type=int, default=16)
     arguments = parser.parse_args()
-    settings = [{"temperature": temperature, "max_tokens": arguments.max_tokens} for temperature in (0, 1)]
+    texts = [prompt.text for prompt in read_prompts(arguments.prompts)[: arguments.count]]
 
-    with serving(target=arguments.target, drafter=NO_DRAFTER) as client:
-        texts = [prompt.text for prompt in read_prompts(arguments.prompts)[: arguments.count]]
-        prompts = [client.tokenize([{"role": "user", "content": text}]) for text in texts]
-        wholes = [ask(client, prompts, len(prompts), mode="off", **options) for options in settings]
-
+    passed, answered = [], []
     with serving(target=arguments.target, drafter=arguments.drafter, tensor_parallel=arguments.ranks) as client:
-        passed = []
-        for options, whole in zip(settings, wholes, strict=True):
-            divided = ask(client, prompts, len(prompts), mode="off", **options)
-            print(f"temperature {options['temperature']}, {divided[0].guarantee}")
-            passed += [compare_with_one_rank(whole, divided), compare_modes(client, prompts, divided, **options)]
-        passed += [survives(client, prompts[0], fault) for fault in (psutil.Process.kill, psutil.Process.suspend)]
+        prompts = [client.tokenize([{"role": "user", "content": text}]) for text in texts]
+        for temperature in (0, 1):
+            options = {"temperature": temperature, "max_tokens": arguments.max_tokens}
+            replies = ask(client, prompts, len(prompts), mode="off", **options)
+            print(f"temperature {temperature}, {replies[0].guarantee}")
+            passed.append(compare_modes(client, prompts, replies, **options))
+            answered += zip(prompts, replies, strict=True)
+        passed.append(compare_with_one_rank(arguments.target, answered))
+        passed += [survives(client, prompts[0], fault) for fault in (psutil.Process.suspend, psutil.Process.kill)]
     if not all(passed):
         raise SystemExit("a check failed")
 

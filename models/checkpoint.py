@@ -43,14 +43,11 @@ class Checkpoint:
     def digest(self) -> str:
         """Covers the weights and the settings, wherever they are kept.
 
-        Once the model has been read for a group, it covers the number of ranks too, and all of them call it at once.
+        Once the model has been read for a group, all of its ranks call this at once, and divide the work.
         """
         settings = {key: value for key, value in self._settings.items() if key != "transformers_version"}
-        parts = [json.dumps(settings, sort_keys=True)]
-        if self._group is None:
-            parts += map(_sha256, self._files)
-        else:
-            parts += [*_sha256_together(self._files, self._group), f"{self._group.size} ranks"]
+        weights = _sha256_together(self._files, self._group) if self._group else map(_sha256, self._files)
+        parts = [json.dumps(settings, sort_keys=True), *weights]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
     def read(self, dtype: str, group: Group | None = None) -> Any:

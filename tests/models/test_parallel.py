@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.errors import StartupError
-from foredraft.models import checkpoint, memory
+from foredraft.models import checkpoint, memory, selfcheck
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.cpu.runner import CpuRunner
+from foredraft.models.loading import load_target
 from foredraft.models.parallel.mirror import Leader, obey
 from foredraft.models.parallel.ranks import Ranks
 from foredraft.models.parallel.rendezvous import find_store, open_store
@@ -129,22 +129,29 @@ def test_followers_repeat_the_leaders_passes_and_the_tightest_sizes_the_cache(on
     assert pages == memory.target_pages(whole, "cpu", 64, None)
 
 
-def test_the_digest_covers_the_ranks_and_every_file_but_hashes_each_once(on_ranks, tmp_path, monkeypatch):
+def test_the_fingerprint_covers_the_ranks_and_each_file_is_hashed_once(on_ranks, tmp_path, monkeypatch):
     folder, hashed = save(tiny.model(), tmp_path, max_shard_size="100KB"), []
-    files = sorted(folder.glob("*.safetensors"))
+    whole, real_read = Checkpoint(str(folder)).digest(), Checkpoint.read
+
+    def read_in_turn(*arguments):
+        with _READING:
+            return real_read(*arguments)
 
     def digest(ranks):
         stored = Checkpoint(str(folder))
-        with _READING:
-            stored.read("float32", ranks)
+        stored.read("float32", ranks)
         return stored.digest()
 
+    monkeypatch.setattr(Checkpoint, "read", read_in_turn)
     monkeypatch.setattr(checkpoint, "_sha256", lambda path, real=checkpoint._sha256: hashed.append(path) or real(path))
-    (two,) = set(on_ranks(2, digest))
-    assert sorted(hashed) == files
-    assert len({two, on_ranks(3, digest)[0], Checkpoint(str(folder)).digest()}) == 3
-    save_file({key: weight + 1 for key, weight in load_file(files[1]).items()}, files[1])  # Rank 1 hashes this one.
-    assert on_ranks(2, digest)[0] != two
+    assert on_ranks(2, digest) == [whole, whole]
+    assert sorted(hashed) == sorted(folder.glob("*.safetensors"))
+
+    # With one probe for all, only the number of ranks can tell them apart.
+    monkeypatch.setattr(selfcheck, "probe_logits", lambda runner, length: np.zeros(1))
+    first, second = on_ranks(2, lambda ranks: load_target(str(folder), kernels="vendor", group=ranks))
+    assert first.fingerprint == second.fingerprint != load_target(str(folder), kernels="vendor").fingerprint
+    assert not first.invariant
 
 
 class FirstOf:
