@@ -1,6 +1,7 @@
 """Translation between the gRPC messages of receipts and audits and their own types. `Auditor` checks the values."""
 
 from dataclasses import asdict
+from typing import Any
 
 from foredraft.cluster.grpc_messages import FINISH_REASONS, parse, read_origins, refuse_unknown_fields, to_query
 from foredraft.cluster.receipts import AuditQuery, Findings, Issued, Receipt
@@ -54,6 +55,5 @@ def _receipt(receipt: pb.Receipt) -> Receipt:
 
 def write_findings(findings: Findings) -> pb.AuditResponse:
     departures = [vars(each) | {"excuse": f"EXCUSE_{each.excuse.name}"} for each in findings.departures]
-    return pb.AuditResponse(
-        **vars(findings) | {"verdict": f"VERDICT_{findings.verdict.name}", "departures": departures}
-    )
+    fields: dict[str, Any] = vars(findings) | {"verdict": f"VERDICT_{findings.verdict.name}", "departures": departures}
+    return pb.AuditResponse(**fields)
