@@ -4,12 +4,14 @@ The reference is the embedded server's target alone. Until a node is lost, the c
 that survives was drained and not resumed.
 """
 
+import contextlib
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import openai
+import psutil
 import pytest
 import yaml
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -55,16 +57,19 @@ def overlay_with(**models):
     return config
 
 
-def wait(condition, what):
-    return wait_until(condition, what, PATIENCE)
-
-
 def target_on(node):
     (process,) = node.processes("ray::TargetActor")
     return process
 
 
+def is_suspended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_STOPPED
+
+
 class Story:
+    next_breath = 0
+
     def __init__(self, cluster, client, channel, reference):
         self.cluster, self.client, self.reference = cluster, client, reference
         self.decoder, self.health = DecoderStub(channel), HealthStub(channel)
@@ -91,8 +96,8 @@ class Story:
         self.second = self.cluster.add_node()
         assert self.states() == {self.first: "RUNNING"}
         self.long, *self.short = hold(target_on(self.first), self.client, [LONG, *[160] * 6])
-        wait(lambda: self.states() == {self.first: "RUNNING", self.second: "RUNNING"}, "there are two replicas")
-        wait(lambda: self.open_requests() == 0, "the proxy knows of the second")
+        self.wait(lambda: self.states() == {self.first: "RUNNING", self.second: "RUNNING"}, "there are two replicas")
+        self.wait(lambda: self.open_requests() == 0, "the proxy knows of the second")
         assert all(stream.midway for stream in (self.long, *self.short))
 
     def check_that_sessions_stick(self):
@@ -117,7 +122,7 @@ class Story:
                 pool.submit(self.client.generate, "x", max_tokens=1, session=busy),
                 pool.submit(http.completions.create, model=model, prompt="x", max_tokens=1, extra_headers=headers),
             ]
-            wait(lambda: self.open_requests(busy) == 9 or any(call.done() for call in calls), "both have arrived")
+            self.wait(lambda: self.open_requests(busy) == 9 or any(call.done() for call in calls), "both have arrived")
             assert self.open_requests(busy) == 9
             inch(target_on(self.first), lambda: all(call.done() for call in calls), "both are answered")
             assert all(call.result() for call in calls)
@@ -126,13 +131,13 @@ class Story:
         session, lost = self.sessions[self.second], target_on(self.second)
         watch = self.watch(self.second)
         lost.kill()
-        (reloading,) = wait(lambda: set(self.second.processes("ray::TargetActor")) - {lost}, "it is replaced")
+        (reloading,) = self.wait(lambda: set(self.second.processes("ray::TargetActor")) - {lost}, "it is replaced")
         reloading.suspend()
         assert list(watch) == []  # It ends, and never says that the service is down.
-        wait(lambda: self.open_requests(session) > 0, "the session has moved to the first replica")
+        self.wait(lambda: self.open_requests(session) > 0, "the session has moved to the first replica")
         assert {self.health.Check(HealthCheckRequest()).status for _ in range(10)} == {HealthCheckResponse.SERVING}
         reloading.resume()
-        wait(lambda: self.open_requests(session) == 0, "the session is back")
+        self.wait(lambda: self.open_requests(session) == 0, "the session is back")
 
     def scale_down(self):
         (other,) = hold(target_on(self.second), self.client, [LONG], self.sessions[self.second])
@@ -145,14 +150,14 @@ class Story:
         self.finish([*streams.values(), *self.short], *streams)
         (self.survivor,) = set(streams) - {leaving}
         self.spare = leaving
-        wait(lambda: self.states() == {self.survivor: "RUNNING"}, "one replica is left")
-        wait(lambda: not any(map(leaving.processes, ("ray::Target", "ray::Drafter"))), "its actors have gone")
+        self.wait(lambda: self.states() == {self.survivor: "RUNNING"}, "one replica is left")
+        self.wait(lambda: not any(map(leaving.processes, ("ray::Target", "ray::Drafter"))), "its actors have gone")
         watches[self.survivor].cancel()
 
     def update(self, **models):
         streams = hold(target_on(self.survivor), self.client, [LONG] * 3)
         self.cluster.deploy(overlay_with(**models))
-        (unlucky,) = wait(lambda: self.spare.processes("ray::ServeReplica"), "a new replica starts")
+        (unlucky,) = self.wait(lambda: self.spare.processes("ray::ServeReplica"), "a new replica starts")
         unlucky.kill()  # One failed start must not end the update.
         assert self.client.info().drafter != "none"  # The old replica takes calls until a new one can.
         assert self.wait_for_a_drain() == self.survivor
@@ -170,14 +175,27 @@ class Story:
             assert all(stream.midway for stream in streams)
             self.finish(streams)
         assert caplog.text.count("trying again") >= len(streams)
-        wait(lambda: self.states() == {self.spare: "RUNNING"}, "the replica is on the other node")
+        self.wait(lambda: self.states() == {self.spare: "RUNNING"}, "the replica is on the other node")
+
+    def wait(self, condition, what):
+        """gRPC gives up on a process that answers no ping for a minute, so suspended targets get a moment at times."""
+
+        def holds():
+            if time.monotonic() > self.next_breath:
+                self.next_breath = time.monotonic() + 8
+                for target in filter(is_suspended, self.cluster.processes("ray::TargetActor")):
+                    inch(target, lambda: True, "it has had a moment")
+            return condition()
+
+        return wait_until(holds, what, PATIENCE)
 
     def states(self):
         """The state of the replica on each node."""
         status = self.cluster.status()
         assert status["status"] != "DEPLOY_FAILED", status
         nodes = {node.id: node for node in self.cluster.workers}
-        return {nodes.get(each["node_id"]): each["state"] for each in status["deployments"]["Decoder"]["replicas"]}
+        replicas = status["deployments"]["Decoder"]["replicas"]
+        return {nodes.get(each.get("node_id")): each["state"] for each in replicas}  # None until it is placed.
 
     def open_requests(self, session=None):
         """Of the replica that this call reaches."""
@@ -193,16 +211,16 @@ class Story:
 
     def wait_for_a_drain(self):
         def draining():
-            return [node for node, state in self.states().items() if state == "STOPPING" and self.has_target(node)]
+            return [node for node, state in self.states().items() if state == "STOPPING" and self.holds_streams(node)]
 
-        (node,) = wait(draining, "a replica drains")
+        (node,) = self.wait(draining, "a replica drains")
         time.sleep(3)  # Serve would stop an idle replica after 2 s.
         assert self.states()[node] == "STOPPING"
         return node
 
     @staticmethod
-    def has_target(node):
-        return node is not None and any(each.status() == "stopped" for each in node.processes("ray::TargetActor"))
+    def holds_streams(node):
+        return node is not None and any(map(is_suspended, node.processes("ray::TargetActor")))
 
     def finish(self, streams, *nodes):
         for node in nodes:

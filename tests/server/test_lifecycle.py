@@ -16,7 +16,7 @@ from foredraft.client import AuthenticationError, Client, OverloadedError, Unava
 from foredraft.protos import decoder_pb2 as pb
 from foredraft.protos.decoder_pb2_grpc import DecoderStub
 from support import tiny
-from support.server import Command, Server, wait_until
+from support.server import Command, Server, scrape, wait_until
 
 KEY = "open-sesame"
 
@@ -44,13 +44,13 @@ def test_only_the_replica_and_the_actors_load_torch(server):
     assert loaded == {server.actor(name) for name in ("ServeReplica", "TargetActor", "DrafterActor")}
 
 
-def test_a_second_server_from_start_to_drain(server, tiny_target, tiny_drafter, tmp_path):
+def test_a_second_server_from_start_to_drain(server, tiny_target, tmp_path):
     timeline = tmp_path / "timeline.json"
-    flags = ("--target", tiny_target, "--drafter", tiny_drafter, "--max-running", 2, "--max-queued", 6)
-    with Server(*flags, "--timeline", timeline, host="127.0.0.2", api_key=KEY) as second:
+    flags = ("--target", tiny_target, "--drafter", "none", "--max-running", 2, "--max-queued", 6)
+    with Server(*flags, "--timeline", timeline, host="127.0.0.2", api_key=KEY, metrics=True) as second:
         public = {(host, port) for host, port in listening(second) if host != "127.0.0.1"}
-        assert public == {("127.0.0.2", second.grpc_port), ("127.0.0.2", second.http_port)}
-        check_the_key_guards_both_fronts(second)
+        assert public == {("127.0.0.2", port) for port in (second.grpc_port, second.http_port, second.metrics_port)}
+        check_the_key_guards_every_port(second)
         check_sigterm_drains_a_full_server(second, server.client)
 
         assert second.wait() == 0
@@ -60,13 +60,16 @@ def test_a_second_server_from_start_to_drain(server, tiny_target, tiny_drafter, 
     assert server.client.generate("x", max_tokens=1).token_ids
 
 
-def check_the_key_guards_both_fronts(server):
+def check_the_key_guards_every_port(server):
     with Client(server.grpc_address, api_key="wrong") as stranger, pytest.raises(AuthenticationError):
         stranger.info()
     with openai.OpenAI(base_url=f"{server.http_url}/v1", api_key=KEY) as http:
         assert http.models.list().data
         with pytest.raises(openai.AuthenticationError):
             http.with_options(api_key="wrong").models.list()
+    assert "# TYPE" in server.scrape()
+    with pytest.raises(AssertionError, match="status 401"):
+        scrape(server.host, server.metrics_port, "wrong")
 
 
 def check_sigterm_drains_a_full_server(server, reference):

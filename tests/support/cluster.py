@@ -134,7 +134,7 @@ class Cluster:
         return next(iter(self.call(ray_node.applications).values()), None)
 
     def replicas(self, state=None):
-        """Each has "replica_id", "state", "node_id" and "pid"."""
+        """Each has "replica_id" and "state", and once it is placed "node_id" and "pid"."""
         deployments = (self.status() or {}).get("deployments", {}).values()
         return [each for deployment in deployments for each in deployment["replicas"] if state in (None, each["state"])]
 

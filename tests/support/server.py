@@ -145,7 +145,9 @@ class Server(Command):
 
     @cached_property
     def client(self):
-        return self._files.enter_context(Client(self.grpc_address, api_key=self.api_key or "", timeout=120))
+        """It never calls twice, which would hide a failure of the server's."""
+        client = Client(self.grpc_address, api_key=self.api_key or "", timeout=120, retry_seconds=0)
+        return self._files.enter_context(client)
 
     def scrape(self):
         """What Prometheus would read. It lags by some seconds, so wait for what you expect."""
