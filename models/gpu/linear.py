@@ -57,7 +57,8 @@ def linear_parts(x: torch.Tensor, layer: Linear) -> torch.Tensor:
     rows, (outputs, inputs) = len(x), weight.shape
     parts = 1 if activation else count_parts(outputs, inputs)
     out = x.new_empty((parts, rows, outputs // (1 + gated)), dtype=weight.dtype if activation else torch.float32)
-    tiles = TILES[:2] if weight.dtype == torch.float32 else TILES  # It takes three products, and their registers.
+    # float32 takes three products and their registers, a few of which ptxas would spill unless told to use them all.
+    tiles, registers = (TILES[:2], 255) if weight.dtype == torch.float32 else (TILES, None)
     tile = next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
     depth = DEPTH_BYTES // weight.element_size()
     span = triton.cdiv(inputs, parts * depth) * depth
@@ -65,7 +66,7 @@ def linear_parts(x: torch.Tensor, layer: Linear) -> torch.Tensor:
     _linear[grid](
         x, weight, bias, out, rows, outputs, inputs, span, *(activation or (0.0, 0.0)),
         ACTIVATE=bool(activation), GATED=gated, ROWS=tile.rows, OUTPUTS=tile.outputs, DEPTH=depth,
-        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers, enable_fp_fusion=False,
     )  # fmt: skip
     return out
 
