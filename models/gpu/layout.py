@@ -99,7 +99,7 @@ class Layout:
         bounds, slots = _with_inherited(slots, inheritances) if forks else (range(rows + 1), slots)
         counts = (rows, len(runs) // 4, len(forks) // 2)
         packed = np.zeros(self._starts[-1] + len(pages), np.int32)
-        tables = (counts, tokens, positions, wanted, bounds, slots, runs, forks, named[: len(pages)])
+        tables: list[Sequence[int]] = [counts, tokens, positions, wanted, bounds, slots, runs, forks, pages]
         for start, table in zip(self._starts, tables, strict=True):
             packed[start : start + len(table)] = table
         upload(self._buffer[: len(packed)], packed)

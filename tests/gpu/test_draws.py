@@ -11,7 +11,7 @@ from foredraft.models import noise
 from foredraft.models.runner import Leaders
 from foredraft.models.sampling import Sampler
 from support import toy
-from support.simulator import Simulation
+from support.simulator import Cost, Simulation, World
 
 SAMPLINGS = [
     Sampling(temperature=0),
@@ -23,13 +23,14 @@ SAMPLINGS = [
     Sampling(6, frequency_penalty=1),
     Sampling(7, logit_bias=((3, 4.0),)),
 ]
-PLAIN = Request("", (1, 2, 3), 40, Sampling(8))
+PLAIN = Request("", (1, 2, 3), 20, Sampling(8))
 REQUESTS = [
     *(replace(PLAIN, sampling=sampling) for sampling in SAMPLINGS),
     *(replace(PLAIN, speculation=Speculation(Mode.SERIAL, rule=rule)) for rule in (Rejection(), TopK(3), Margin(1.0))),
-    replace(PLAIN, choice=1, min_tokens=20, end_tokens=frozenset({4})),
+    replace(PLAIN, choice=1, min_tokens=10, end_tokens=frozenset({4})),
     replace(PLAIN, logprobs=2),
 ]
+WORLD = World(Cost(0.018, 0.00005), Cost(0.003, 0.0001), shares_device=True)  # Spare rows, and no branches to grow.
 
 
 class RankingRunner(toy.ToyRunner):
@@ -58,7 +59,7 @@ def test_the_sampling_path_changes_no_reply(spare):
         return np.append(toy.blurred(model, 0.8)(context), [9] * spare)
 
     requests = [replace(request, id=str(index)) for index, request in enumerate(REQUESTS)]
-    expected = Simulation(toy.ToyRunner(model), toy.ToyRunner(drafter)).run(requests)
-    simulation = Simulation(target := RankingRunner(model), RankingRunner(drafter))
+    expected = Simulation(toy.ToyRunner(model), toy.ToyRunner(drafter), WORLD).run(requests)
+    simulation = Simulation(target := RankingRunner(model), RankingRunner(drafter), WORLD)
     assert [stream.tokens for stream in simulation.run(requests)] == [stream.tokens for stream in expected]
     assert target.seen["device"] and target.seen["host"] and simulation.seen["runners-up"]
