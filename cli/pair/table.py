@@ -31,8 +31,8 @@ def print_tables(results: Results, rows: Sequence[Row]) -> None:
 
 
 def _costs(costs: Costs) -> str:
-    timed = ", ".join(f"{rows}: {seconds * 1000:.3g}" for rows, seconds in costs.target.items() if rows <= 12)
-    step = f"; a draft step {min(costs.drafter.values()) * 1000:.3g}" if costs.drafter else ""
+    timed = ", ".join(f"{rows}: {seconds * 1000:.1f}" for rows, seconds in costs.target.items() if rows <= 12)
+    step = f"; a draft step {min(costs.drafter.values()) * 1000:.1f}" if costs.drafter else ""
     return f"Milliseconds on {costs.hardware}. A pass by its rows, {timed}{step}."
 
 
