@@ -46,4 +46,5 @@ check-types: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-deps dflash==0.1.0  # The block drafters' reference, for the tests. It pins another torch.
 	touch $@

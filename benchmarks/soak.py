@@ -59,7 +59,7 @@ async def soak(server: Server, requests: int, clients: int) -> None:
         counts["wrong"] += ids != expected[number][: len(ids) if cancelled else None]
 
     async def run_client() -> None:
-        async with AsyncClient(server.grpc_address) as client:
+        async with AsyncClient(server.grpc_address, retry_seconds=0) as client:
             for number in work:
                 if number % (requests // 10) == 0:
                     memory.append(private_megabytes(server))

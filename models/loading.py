@@ -56,7 +56,7 @@ def load_target(
     group: Group | None = None,
 ) -> Target:
     """With a `group`, every rank makes this call at once, and gets a runner for its own shard."""
-    with _loading(name, threads):
+    with loading(name, threads):
         checkpoint = Checkpoint(name)
         dtype = checkpoint.stored_dtype() if dtype == "auto" else dtype
         model = checkpoint.read(dtype, group)
@@ -67,7 +67,7 @@ def load_target(
         parts += [group.size] if group else []
         probe = np.ascontiguousarray(selfcheck.probe_logits(runner, length=3))
         fingerprint = hashlib.sha256(repr(parts).encode() + probe.tobytes()).hexdigest()[:24]
-    where = "GPU" if _takes_triton(device) else "CPU"
+    where = "GPU" if takes_triton(device) else "CPU"
     warning = problem and f"the tuned {where} kernels are off, because {problem}: decoding is slower and not repeatable"
     return Target(runner, dtype, invariant, f"fd{SAMPLER_VERSION}-{fingerprint}", warning)
 
@@ -76,7 +76,7 @@ def choose_runner(
     model: Any, device: str, threads: int = 1, kernels: str = "invariant", group: Group | None = None
 ) -> tuple[Runner, bool, str | None]:
     """The best runner that passes its checks, whether it is invariant, and what is wrong with the better one."""
-    triton, invariant = _takes_triton(device), kernels == "invariant"
+    triton, invariant = takes_triton(device), kernels == "invariant"
     if not (triton or invariant):
         return PlainRunner(model, device), False, None
 
@@ -93,7 +93,7 @@ def choose_runner(
 
 def load_drafter(name: str, device: str = "cpu", threads: int = 1) -> Runner:
     """Its logits need not be faithful, so nothing is checked, and on a CPU its weights are quantised."""
-    with _loading(name, threads):
+    with loading(name, threads):
         checkpoint = Checkpoint(name)
         model = checkpoint.read(checkpoint.stored_dtype())
         runner = _tuned_drafter(model, device, threads) or PlainRunner(model, device)
@@ -122,7 +122,7 @@ def _tuned_drafter(model: Any, device: str, threads: int) -> Runner | None:
     if _obstacle(model.config, device):
         return None
     try:
-        runner = _gpu_runner(model, device) if _takes_triton(device) else CpuRunner(model, threads, quantize=True)
+        runner = _gpu_runner(model, device) if takes_triton(device) else CpuRunner(model, threads, quantize=True)
         selfcheck.probe_logits(runner, length=1)  # Compiles the kernels.
     except Exception as error:  # As for the target.
         logger.warning("the drafter's tuned kernels are off, because %s", describe(error))
@@ -130,7 +130,7 @@ def _tuned_drafter(model: Any, device: str, threads: int) -> Runner | None:
     return runner
 
 
-def _takes_triton(device: str) -> bool:
+def takes_triton(device: str) -> bool:
     """Tests have a CPU take the GPU's path, in Triton's interpreter."""
     return device != "cpu" or os.environ.get("FOREDRAFT_INTERPRET_GPU") == "1"
 
@@ -142,7 +142,7 @@ def _gpu_runner(model: Any, device: str, group: Group | None = None, vendor: boo
 
 
 def _obstacle(config: Any, device: str) -> str | None:
-    if not _takes_triton(device):
+    if not takes_triton(device):
         return obstacle(config)
     if device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0):
         return "they need compute capability 8.0"
@@ -158,7 +158,7 @@ def _device_kind(device: str) -> str:
 
 
 @contextmanager
-def _loading(name: str, threads: int) -> Iterator[None]:
+def loading(name: str, threads: int) -> Iterator[None]:
     torch.set_num_threads(threads)
     try:
         yield

@@ -12,7 +12,7 @@ from foredraft.client import AsyncClient, Input
 class GrpcDriver:
     def __init__(self, side: GrpcSide) -> None:
         self._side = side
-        self._client = AsyncClient(side.address)
+        self._client = AsyncClient(side.address, retry_seconds=0)  # A retry would hide a failure.
 
     async def measure(self, request: Request) -> Sample:
         prompt = request.prompt

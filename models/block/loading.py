@@ -12,15 +12,15 @@ from foredraft.models.block.checkpoint import BlockCheckpoint
 from foredraft.models.block.cpu import CpuKernels
 from foredraft.models.block.model import BlockModel
 from foredraft.models.cpu.machine import INSTRUCTION_SET
-from foredraft.models.loading import _loading, _takes_triton
+from foredraft.models.loading import loading, takes_triton
 
 _TIMED_BLOCKS, _TIMED_FEATURES = 4, 64
 
 
 def load_block_model(name: str, target: str, device: str, threads: int = 1, quantize: bool = True) -> BlockModel:
-    with _loading(name, 1):  # torch's threads would spin between its small operations, against those of the kernels.
+    with loading(name, 1):  # torch's threads would spin between its small operations, against those of the kernels.
         checkpoint = BlockCheckpoint(name, target)
-        if _takes_triton(device):
+        if takes_triton(device):
             from foredraft.models.block.gpu import GpuKernels  # Triton comes only with torch's CUDA builds.
 
             return BlockModel(checkpoint, GpuKernels(checkpoint, device))

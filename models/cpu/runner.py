@@ -14,9 +14,10 @@ from foredraft.models.cpu.machine import INSTRUCTION_SET, LANES
 from foredraft.models.cpu.packing import allocate, padded, unpack_rows
 from foredraft.models.cpu.projection import Projection
 from foredraft.models.cpu.team import Team
-from foredraft.models.cpu.translate import ACTIVATIONS, activation_name, translate
+from foredraft.models.cpu.translate import translate
 from foredraft.models.families import FAMILIES, Shape, find
 from foredraft.models.group import Group
+from foredraft.models.parts import ACTIVATIONS, activation_name
 from foredraft.models.runner import flatten
 
 
