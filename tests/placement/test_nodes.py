@@ -35,6 +35,8 @@ def test_a_replica_gets_the_gpus_that_are_there_or_is_told_what_is_missing(clust
     assert "needs 1 GPU of type B200, but the cluster has 2 GPUs of type H100" in missing
     shared, squeezed = reserve({"share_gpu": True}, {})
     assert sorted([shared, squeezed]) == [[(large.id, "0")] * 2, [(large.id, "1")] * 2]
+    assert reserve({"device": "cpu"}, {"device": "cpu"}) == [[(cluster.head.id,)] * 2] * 2  # Beside their maker.
+    assert "2 replicas each use all the cores of node" in (cluster.home / "nodes.log").read_text()
     wait_until(lambda: not cluster.call(ray_node.placement_groups), "no group is left")
 
 
