@@ -24,9 +24,9 @@ class Reader:
         self._fresh_pages = count()
         self._pages: dict[Text, list[int]] = {}  # Of the texts of the last call.
 
-    def start(self, prompts: Sequence[Text]) -> dict[Text, np.ndarray]:
+    def start(self, texts: Sequence[Text]) -> dict[Text, np.ndarray]:
         logits = {}
-        for prompt in dict.fromkeys(prompts):
+        for prompt in dict.fromkeys(texts):
             pages = self._pages[prompt] = [next(self._fresh_pages) for _ in range(pages_for(len(prompt)))]
             for start in range(0, len(prompt), PREFILL_ROWS):
                 chunk = self._known(prompt[start : start + PREFILL_ROWS])
