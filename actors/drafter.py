@@ -1,7 +1,6 @@
 """The drafter's loop: plan, tell the target, expand, record."""
 
 import gc
-import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
@@ -10,14 +9,9 @@ from typing import Any
 
 from foredraft.actors.loop import Link, Loop, Mailbox, Span
 from foredraft.actors.reports import Report
-from foredraft.decoding.costs import CostTable
-from foredraft.decoding.pages import PagePool
-from foredraft.decoding.planner import Planner, Step
-from foredraft.decoding.protocol import Pace
+from foredraft.decoding.planner import Step
 from foredraft.decoding.request import Request
-from foredraft.models.loading import load_drafter, time_passes
-from foredraft.models.memory import drafter_pages
-from foredraft.models.propose import propose
+from foredraft.models.drafters import Setting, open_drafter
 from foredraft.models.sampling import Sampler, warm_up
 from foredraft.text.grammar import Grammars, Matcher
 
@@ -35,25 +29,19 @@ class Drafter:
         self._compilers = ThreadPoolExecutor(4, "grammar")
         self._compiling = lru_cache(256)(self._compile)
 
-    def load(self, name: str | None, device: str, threads: int) -> None:
+    def load(self, name: str | None, device: str, threads: int, target: str = "") -> None:
         """With no name there is no model, and only hints are drafted."""
-        self._device = device
-        self._runner = load_drafter(name, device, threads) if name else None
+        self._source = open_drafter(name, target, device, threads)
         warm_up()
 
     def start(self, target_name: str, vocab_size: int, pages_of_target: int, shares_device: bool) -> int:
         """Returns its context length."""
-        runner, self._vocab_size, self._shares_device = self._runner, vocab_size, shares_device
+        self._shares_device = shares_device
         self._grammars = Grammars(target_name, vocab_size)
-        pace, pages, context_length = None, 0, sys.maxsize
-        if runner:
-            pace, context_length = Pace.of(CostTable(time_passes(runner))), runner.shape.context_length
-            pages = drafter_pages(runner, self._device, pages_of_target)
-            runner.reserve(pages)
-        self._planner = Planner(PagePool(pages), pace, context_length, self._sampler, self._incarnation)
+        self._planner = self._source.start(Setting(vocab_size, pages_of_target, self._sampler, self._incarnation))
         gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a step.
         self._loop.start()
-        return context_length
+        return self._planner.context_length
 
     def connect(self, target: Any, incarnation: int) -> None:
         def switch() -> None:
@@ -81,11 +69,11 @@ class Drafter:
         if drafts := planner.report(step, self._last):
             self._target.send(drafts)
         self._last = step
-        if step is None or self._runner is None:
+        if step is None:
             return inf
         rows = sum(len(expansion.segment.tokens) for expansion in step.expansions)
         with self._loop.span("draft" if step.awaited else "run ahead", rows):
-            results = propose(self._runner, step, self._vocab_size, self._shares_device and not step.awaited)
+            results = self._source.propose(step, self._shares_device and not step.awaited)
         planner.record(step, results)
         return now
 

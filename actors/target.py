@@ -7,6 +7,7 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from foredraft.actors.loop import Link, Loop, Mailbox, Span
@@ -15,9 +16,11 @@ from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.controller import Controller
 from foredraft.decoding.costs import CostTable
 from foredraft.decoding.ledger import Submission
+from foredraft.decoding.liaison import ReadFeatures
 from foredraft.decoding.output import Delta, Outbox, Stats
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.scheduler import Scheduler
+from foredraft.models.block.features import tap
 from foredraft.models.loading import load_target, time_passes
 from foredraft.models.memory import target_pages
 from foredraft.models.parallel.mirror import Leader
@@ -41,6 +44,7 @@ class Target:
         self._cancelled: deque[str] = deque(maxlen=1024)  # A cancellation can overtake its submission.
         self._news = threading.Condition()
         self._compilers = ThreadPoolExecutor(4, "grammar")
+        self._read_features: ReadFeatures | None = None
 
     def convene(self, addresses: tuple[str, ...]) -> Meeting:
         """Only for a target that is divided among ranks, of which this is the first."""
@@ -52,17 +56,23 @@ class Target:
         ranks = Ranks(self._store, 0, meeting.addresses, device) if meeting else None
         model = load_target(name, device, dtype, threads, kernels, ranks)
         self._model = replace(model, runner=Leader(model.runner, ranks)) if ranks else model
-        self._grammars = Grammars(name, self._model.runner.shape.vocab_size)
+        runner = self._model.runner
+        self._count_pages = runner.target_pages if isinstance(runner, Leader) else partial(target_pages, runner)
+        self._grammars = Grammars(name, runner.shape.vocab_size)
         warm_up()
+
+    def tap(self, drafter: str, target: str) -> None:
+        """For a block drafter: from now on each pass also keeps the features that it reads."""
+        store = tap(self._model.runner, drafter, target)
+        self._model, self._read_features = replace(self._model, runner=store), store.read
 
     def start(self, max_running: int, kv_cache_tokens: int | None, shares_device: bool) -> TargetInfo:
         """Separate from `load`, so that passes are timed and memory is measured once the drafter has loaded too."""
         model, runner = self._model, self._model.runner
         controller = Controller(CostTable(time_passes(runner)), shares_device)
-        budget = (self._device, max_running, kv_cache_tokens)
-        pages = runner.target_pages(*budget) if isinstance(runner, Leader) else target_pages(runner, *budget)
+        pages = self._count_pages(self._device, max_running, kv_cache_tokens)
         runner.reserve(pages)
-        self._scheduler = Scheduler(PagePool(pages), controller, max_running, self._incarnation)
+        self._scheduler = Scheduler(PagePool(pages), controller, max_running, self._incarnation, self._read_features)
         gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a pass.
         self._loop.start()
         return TargetInfo(

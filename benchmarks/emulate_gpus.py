@@ -57,8 +57,9 @@ def use_replays(traces: list[Trace]) -> None:
     class Drafter(remote.Host):
         def __init__(self, incarnation: int) -> None:
             from foredraft.actors import drafter
+            from foredraft.models import drafters
 
-            drafter.load_drafter = lambda *_: PacedRunner(traces, True)
+            drafters.load_drafter = lambda *_: PacedRunner(traces, True)
             super().__init__(drafter.Drafter(incarnation))
 
     supervisor.TargetActor, supervisor.DrafterActor = (ray.remote(**remote.OPTIONS)(c) for c in (Target, Drafter))

@@ -15,6 +15,7 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.grpc_front import GrpcFront
 from foredraft.cluster.grpc_status import keep_aborts_out_of_the_log
 from foredraft.cluster.loopback import HOST_VARIABLE
+from foredraft.text.block_format import is_block_drafter
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -86,6 +87,6 @@ def _load_tokenizer(config: Config) -> "Tokenizer":
     from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
 
     tokenizer = Tokenizer.load(config.target)
-    if config.draft_model:
+    if config.draft_model and not is_block_drafter(config.draft_model):
         check_same_tokenizer(tokenizer, Tokenizer.load(config.draft_model))
     return tokenizer

@@ -15,6 +15,7 @@ from foredraft.cluster.reservation import Reservation
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.errors import StartupError
 from foredraft.decoding.output import Delta
+from foredraft.text.block_format import is_block_drafter
 
 logger = logging.getLogger(__name__)
 
@@ -84,10 +85,12 @@ class Supervisor:
         config = self._config
         device = choose_device(config, "target", await self.target.spawn(self._reservation.target_seats))
         await self.target.load_ranks(config.target, device, config.dtype, self._threads.target, config.kernels)
+        if config.draft_model and await asyncio.to_thread(is_block_drafter, config.draft_model):
+            await self.target.set_up("tap", config.draft_model, config.target)
 
     async def _load_drafter(self) -> None:
         device = choose_device(self._config, "drafter", await self.drafter.spawn([self._reservation.drafter_seat]))
-        await self.drafter.set_up("load", self._config.draft_model, device, self._threads.drafter)
+        await self.drafter.set_up("load", self._config.draft_model, device, self._threads.drafter, self._config.target)
 
     async def _start_target(self, kv_cache_tokens: int | None) -> TargetInfo:
         arguments = (self._config.max_running, kv_cache_tokens, self._shares_device)

@@ -1,0 +1,41 @@
+"""A block drafter on the Triton kernels, against the same on the CPU's, which tests/block holds to the reference."""
+
+import json
+
+import numpy as np
+import torch
+from rig import DEVICE
+from safetensors.torch import save_file
+
+from foredraft.decoding.batch import Segment
+from foredraft.models.block.checkpoint import BlockCheckpoint
+from foredraft.models.block.cpu import CpuKernels
+from foredraft.models.block.gpu import GpuKernels
+from foredraft.models.block.model import BlockModel
+from support import tiny
+
+
+def write_drafter(folder):
+    """The layers of a Qwen3 are those of a DFlash, so that this needs no package of its makers."""
+    layers = {"use_sliding_window": True, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+    body = tiny.model("qwen3", seed=1, **layers).model
+    weights = {key: tensor for key, tensor in body.state_dict().items() if not key.startswith("embed")}
+    folder.mkdir()
+    save_file(weights | {"hidden_norm.weight": body.norm.weight.flip(0)}, folder / "model.safetensors")
+    own = {"dflash_config": {"block_size": 5, "mask_token_id": 9, "target_layer_ids": [0]}}
+    (folder / "config.json").write_text(json.dumps(body.config.to_dict() | own))
+    return str(folder)
+
+
+def test_blocks_agree_with_the_cpu_kernels(tmp_path):
+    tiny.model("qwen3").save_pretrained(tmp_path)
+    checkpoint = BlockCheckpoint(write_drafter(tmp_path / "drafter"), str(tmp_path))
+    features = torch.randn(17, 64, generator=torch.Generator().manual_seed(0)).half().numpy()
+    found = []
+    for kernels in (GpuKernels(checkpoint, str(DEVICE)), CpuKernels(checkpoint, 1, quantize=False)):
+        model = BlockModel(checkpoint, kernels)
+        model.reserve(3)
+        model.remember([Segment([0] * 14, 0, [2, 0], 0), Segment([0] * 3, 0, [1], 0)], features)
+        found.append(model.draft([Segment([4, 9, 9, 9, 9], 14, [2, 0], 4), Segment([7, 9, 9], 3, [1], 2)]))
+    np.testing.assert_allclose(found[0].logits, found[1].logits, atol=2e-3)
+    assert found[0].tokens[:, 0].tolist() == found[1].tokens[:, 0].tolist()
