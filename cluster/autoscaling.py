@@ -30,7 +30,7 @@ def scaling_options(config: Config) -> dict[str, Any]:
     return {
         "autoscaling_config": AutoscalingConfig(
             min_replicas=config.min_replicas,
-            max_replicas=config.max_replicas,
+            max_replicas=config.max_replicas or config.min_replicas,
             upscale_delay_s=config.scale_up_seconds,
             downscale_delay_s=config.scale_down_seconds,
             metrics_interval_s=period,

@@ -62,7 +62,7 @@ class ClusterReplica(Replica):
     """One of several, which Serve adds, routes between and retires."""
 
     async def __init__(self, config: Config, api_key: ApiKey | None) -> None:  # type: ignore[misc]
-        await super().__init__(config, api_key)  # type: ignore[func-returns-value,misc]
+        await super().__init__(config, api_key)
         # Serve waits for every open call, and a health watch would never end. Calls that were already on their way
         # here are still served.
         ray_internals.on_retirement(lambda: setattr(self, "_drained", True))

@@ -1,6 +1,7 @@
 """Which replica gets a call. This runs in Serve's proxies."""
 
 import random
+from typing import Any
 
 from ray.serve.config import RequestRouterConfig
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
@@ -10,7 +11,8 @@ REPORT_SECONDS = 2.0  # How stale the proxies' view of a replica can be.
 
 
 def router_config() -> RequestRouterConfig:
-    return RequestRouterConfig(request_router_class=Router, request_routing_stats_period_s=REPORT_SECONDS)
+    settings: dict[str, Any] = {"request_router_class": Router, "request_routing_stats_period_s": REPORT_SECONDS}
+    return RequestRouterConfig(**settings)
 
 
 def report(serving: bool, has_room: bool) -> dict[str, bool]:

@@ -124,7 +124,7 @@ class Story:
             ]
             self.wait(lambda: self.open_requests(busy) == 9 or any(call.done() for call in calls), "both have arrived")
             assert self.open_requests(busy) == 9
-            inch(target_on(self.first), lambda: all(call.done() for call in calls), "both are answered")
+            self.run_until_done(self.first, lambda: all(call.done() for call in calls))
             assert all(call.result() for call in calls)
 
     def check_health_with_a_target_down(self):
@@ -143,7 +143,7 @@ class Story:
         (other,) = hold(target_on(self.second), self.client, [LONG], self.sessions[self.second])
         streams = {self.first: self.long, self.second: other}
         watches = {node: self.watch(node) for node in streams}
-        inch(target_on(self.first), lambda: all(stream.done for stream in self.short), "the load has fallen")
+        self.run_until_done(self.first, lambda: all(stream.done for stream in self.short))
         leaving = self.wait_for_a_drain()
         assert list(watches[leaving]) == []
         assert all(stream.midway for stream in streams.values())
@@ -170,7 +170,8 @@ class Story:
 
     def lose_the_node(self, caplog):
         with self.cluster.client(retry_seconds=PATIENCE, timeout=None) as client:
-            streams = hold(target_on(self.survivor), client, [LONG] * 3)
+            # For a moment they count twice, on the lost replica and in the proxy, and three would add a replica.
+            streams = hold(target_on(self.survivor), client, [LONG] * 2)
             self.cluster.kill_node(self.survivor)
             assert all(stream.midway for stream in streams)
             self.finish(streams)
@@ -178,16 +179,17 @@ class Story:
         self.wait(lambda: self.states() == {self.spare: "RUNNING"}, "the replica is on the other node")
 
     def wait(self, condition, what):
+        return wait_until(lambda: self.breathe() or condition(), what, PATIENCE)
+
+    def run_until_done(self, node, is_done):
+        inch(target_on(node), lambda: self.breathe() or is_done(), "the calls are answered")
+
+    def breathe(self):
         """gRPC gives up on a process that answers no ping for a minute, so suspended targets get a moment at times."""
-
-        def holds():
-            if time.monotonic() > self.next_breath:
-                self.next_breath = time.monotonic() + 8
-                for target in filter(is_suspended, self.cluster.processes("ray::TargetActor")):
-                    inch(target, lambda: True, "it has had a moment")
-            return condition()
-
-        return wait_until(holds, what, PATIENCE)
+        if time.monotonic() > self.next_breath:
+            self.next_breath = time.monotonic() + 8
+            for target in filter(is_suspended, self.cluster.processes("ray::TargetActor")):
+                inch(target, lambda: True, "it has had a moment")
 
     def states(self):
         """The state of the replica on each node."""
