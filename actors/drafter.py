@@ -29,7 +29,7 @@ class Drafter:
         self._compilers = ThreadPoolExecutor(4, "grammar")
         self._compiling = lru_cache(256)(self._compile)
 
-    def load(self, name: str | None, device: str, threads: int, target: str = "") -> None:
+    def load(self, name: str | None, device: str, threads: int, target: str) -> None:
         """With no name there is no model, and only hints are drafted."""
         self._source = open_drafter(name, target, device, threads)
         warm_up()

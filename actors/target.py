@@ -28,6 +28,7 @@ from foredraft.models.parallel.ranks import Ranks
 from foredraft.models.parallel.rendezvous import open_store
 from foredraft.models.sampling import Sampler, warm_up
 from foredraft.models.verify import verify
+from foredraft.text.block_format import is_block_drafter
 from foredraft.text.grammar import Grammars
 from foredraft.text.hub import first_line
 
@@ -62,9 +63,10 @@ class Target:
         warm_up()
 
     def tap(self, drafter: str, target: str) -> None:
-        """For a block drafter: from now on each pass also keeps the features that it reads."""
-        store = tap(self._model.runner, drafter, target)
-        self._model, self._read_features = replace(self._model, runner=store), store.read
+        """If `drafter` is a block drafter, each pass from now on also keeps the features that it reads."""
+        if is_block_drafter(drafter):
+            store = tap(self._model.runner, drafter, target)
+            self._model, self._read_features = replace(self._model, runner=store), store.read
 
     def start(self, max_running: int, kv_cache_tokens: int | None, shares_device: bool) -> TargetInfo:
         """Separate from `load`, so that passes are timed and memory is measured once the drafter has loaded too."""

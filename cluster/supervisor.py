@@ -15,7 +15,6 @@ from foredraft.cluster.reservation import Reservation
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.errors import StartupError
 from foredraft.decoding.output import Delta
-from foredraft.text.block_format import is_block_drafter
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +84,7 @@ class Supervisor:
         config = self._config
         device = choose_device(config, "target", await self.target.spawn(self._reservation.target_seats))
         await self.target.load_ranks(config.target, device, config.dtype, self._threads.target, config.kernels)
-        if config.draft_model and await asyncio.to_thread(is_block_drafter, config.draft_model):
+        if config.draft_model:
             await self.target.set_up("tap", config.draft_model, config.target)
 
     async def _load_drafter(self) -> None:

@@ -38,7 +38,7 @@ def _draw(expansion: Expansion) -> Draw | None:
 def _guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
     tree, odds = expansion.tree, None
     if isinstance(row, Leaders):
-        return _believe(*row, tree.request.sampling.temperature, odds)
+        return _believe(row, tree.request.sampling.temperature, odds)
     raw = row[:vocab_size] if len(row) >= vocab_size else np.pad(row, (0, vocab_size - len(row)), constant_values=-inf)
     try:
         field = tree.sampler.field(raw, tree.tokens, [node.token for node in expansion.path])
@@ -50,10 +50,11 @@ def _guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
         support = np.flatnonzero(field.logits > -inf)
         weights = np.exp(field.logits[support])
         odds = Odds(tuple(support.tolist()), tuple((weights / weights.sum()).tolist()))
-    return _believe(*field.leaders(CHILDREN), tree.request.sampling.temperature, odds)
+    return _believe(Leaders(*field.leaders(CHILDREN)), tree.request.sampling.temperature, odds)
 
 
-def _believe(tokens: list[int], scores: list[float], temperature: float, odds: Odds | None) -> list[Guess]:
+def _believe(leaders: Leaders, temperature: float, odds: Odds | None) -> list[Guess]:
+    tokens, scores = leaders
     # The target's scores are taken to differ from these by about one more Gumbel variable each. A temperature below
     # one magnifies that difference along with the logits.
     sharpness = min(temperature or 1, 1)

@@ -11,11 +11,10 @@ from foredraft.cli.terminal import note
 from foredraft.cluster.config import LOOKUP_DRAFTER
 from foredraft.cluster.placement import usable_cores
 from foredraft.models.loading import load_drafter, load_target, time_passes
-from foredraft.text.hub import fetch, read_json
+from foredraft.text.block_format import is_block_drafter
 from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
 
 TIMING_ROUNDS = 3
-_BLOCK_DRAFTER_KEYS = {"dflash_config", "speculators_model_type"}
 
 
 class Pair:
@@ -57,7 +56,7 @@ def _choose_device(wanted: str) -> str:
 
 
 def _refuse_block_drafter(name: str) -> None:
-    if _BLOCK_DRAFTER_KEYS & read_json(fetch(name, weights=False) / "config.json").keys():
+    if is_block_drafter(name):
         raise PairError(
             f"{name} is a block drafter: its proposals depend on where a block begins, and pair judges one token at "
             "a time. Serve it, and measure it with `foredraft bench`"

@@ -109,7 +109,9 @@ class _Layer:
         self._down = reader.linear({f"{name}.mlp.down_proj": width}, inner)
         self._norms = [reader.norm(f"{name}.{part}_layernorm") for part in ("input", "post_attention")]
         sizes = config.refinements
-        self._convolutions = [sizes and _Convolution(reader, f"{name}.{p}_conv", sizes) for p in ("attention", "mlp")]
+        self._convolutions = [
+            _Convolution(reader, f"{name}.{part}_conv", sizes) if sizes else None for part in ("attention", "mlp")
+        ]
 
     def remember(self, features: torch.Tensor, rows: Any) -> None:
         self._kernels.store(self._index, rows, self._kv(features))

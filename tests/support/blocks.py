@@ -60,6 +60,7 @@ def features_of(drafter, model, tokens):
 
 def train(drafter, model, steps=150, temperature=0.0):
     """On the target's own continuations of random prompts."""
+    torch.set_num_threads(1)  # On tensors this small, a second thread only spins.
     torch.manual_seed(0)
     model.requires_grad_(False)
     prompts, sampling = torch.randint(2, MASK, (192, 4)), {"temperature": temperature, "top_k": 0}
