@@ -47,7 +47,7 @@ class JoinedServer:
         self._config = config.model_copy(update=folders)
         self._address = address
         self._progress = progress
-        self._deployed_at: float | None = None
+        self._version: str | None = None
 
     def __enter__(self) -> Self:
         api_key = ApiKey.from_environment()
@@ -69,7 +69,7 @@ class JoinedServer:
             else:
                 serve.delete(app.NAME, _blocking=False)
             raise
-        self._deployed_at = _deployed_at()
+        self._version = _deployed_version()
         if host == _EVERY_INTERFACE:  # The head always has a proxy.
             host = ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]")
         self.grpc_address = loopback.address(host, grpc_port)
@@ -84,7 +84,7 @@ class JoinedServer:
         """Block until another has taken the application over. A signal handler may end the wait by raising."""
         while self._owns_application():
             time.sleep(_POLL_SECONDS)
-        if _deployed_at() is None:
+        if _deployed_version() is None:
             raise UnavailableError("the application was deleted from the cluster")
         self._progress("a newer deployment has taken the application over")
 
@@ -92,11 +92,11 @@ class JoinedServer:
         """Remove the application, and wait while its open requests get `drain_seconds` to finish."""
         if self._owns_application():
             serve.delete(app.NAME, _blocking=False)
-            while self._owns_application():
+            while self._owns_application() or _application().get("status") == "DELETING":
                 time.sleep(_POLL_SECONDS)
 
     def _owns_application(self) -> bool:
-        return _deployed_at() == self._deployed_at
+        return _deployed_version() == self._version
 
 
 def listeners(config: Config, running: dict[str, Any] | None) -> tuple[str, int, int]:
@@ -159,10 +159,15 @@ def _start_serve(host: str, grpc_port: int, http_port: int) -> None:
         raise StartupError(f"Serve did not start: {str(error).strip().splitlines()[-1]}") from None
 
 
-def _deployed_at() -> float | None:
-    """When the application was last deployed, which tells whose it is. None if there is none."""
+def _application() -> dict[str, Any]:
+    """Serve's details of it, or nothing if there is none."""
     try:
-        found = serve.status().applications.get(app.NAME)
+        running = ray_internals.serve_details()
     except RayError as error:
         raise UnavailableError(f"lost the cluster: {first_line(error)}") from None
-    return None if found is None else found.last_deployed_time_s
+    return running["applications"].get(app.NAME, {}) if running else {}
+
+
+def _deployed_version() -> str | None:
+    """Each deployment draws a new one, so it tells whose the application is."""
+    return next((each["target_version"] for each in _application().get("deployments", {}).values()), None)
