@@ -38,7 +38,7 @@ _SAMPLED_BETS = (
 )
 # All that apply must be ruled out before an endpoint is called consistent.
 STATED = (
-    *(Cheat("weights", 0.4), Cheat("relaxed", 0.7, rank=2)),
+    *(Cheat("weights", 0.2), Cheat("relaxed", 0.7, rank=2)),
     *(Cheat("temperature", 0.8), Cheat("temperature", 1.25)),
     *(Cheat("top_k", 50), Cheat("top_p", 0.95), Cheat("min_p", 0.05), Cheat("blur", 1.2)),
 )

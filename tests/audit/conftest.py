@@ -1,6 +1,7 @@
 import json
 import logging
 import threading
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -12,6 +13,8 @@ from foredraft.cli.main import main
 from foredraft.models.loading import load_target
 from foredraft.text.tokenizer import Tokenizer
 from support import babbler
+
+load_once = cache(Reference.load)
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +30,7 @@ def audit(capsys, monkeypatch, tmp_path, model):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(logging.getLogger("foredraft"), "handlers", [])
     monkeypatch.setattr("foredraft.cli.audit.endpoint.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(Reference, "load", load_once)
 
     def run(*arguments, target=model.folder):
         path = tmp_path / "result.json"

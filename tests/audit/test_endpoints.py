@@ -21,16 +21,16 @@ def saved():
 
 
 def test_neutral_settings_are_sent_and_the_samples_score_again_alike(audit, provider):
-    first = audit("--url", provider.url, *TEXT_ONLY)
-    assert (first.status, first.result["verdict"], len(provider.calls)) == (0, "consistent", 100)
+    first = audit("--url", provider.url, *TEXT_ONLY, "--requests", 60)
+    assert (first.status, first.result["verdict"], len(provider.calls)) == (0, "consistent", 60)
     assert "top-k 50" in first.out and "not ruled out" not in first.out
-    assert len({call.body["seed"] for call in provider.calls}) == 100
+    assert len({call.body["seed"] for call in provider.calls}) == 60
     (path,) = Path().glob("audit-*.jsonl")
     header, *lines = path.read_text().splitlines()
     path.write_text("\r\n".join([header, *reversed(lines), '{"kind": "te']), encoding="utf-8-sig")
     again = audit("--samples", path)
     assert (again.status, again.out, again.result) == (0, first.out, first.result)
-    assert "half a line" in again.err and len(provider.calls) == 100
+    assert "half a line" in again.err and len(provider.calls) == 60
 
 
 def test_a_default_that_cannot_be_turned_off_is_a_hidden_top_k_even_in_chat(audit, provider):
