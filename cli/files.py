@@ -1,6 +1,8 @@
-"""Reading the text files that users name."""
+"""Reading and writing the files that users name."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from foredraft.decoding.errors import ForedraftError
@@ -16,3 +18,11 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ForedraftError(f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ForedraftError(f"cannot write {path}: {error.strerror}") from None

@@ -82,6 +82,11 @@ def gumbel(key: int, token: int) -> float:
     return -log(-log(uniform(key, token)))
 
 
+def gumbels(key: int, tokens: np.ndarray) -> np.ndarray:
+    """For a few tokens at once, with NumPy running the kernels' own source."""
+    return -np.log(-np.log(_uniform.py_func(_child.py_func(u64(key), tokens.astype(u64)))))
+
+
 def leaders(logits: np.ndarray, key: int | None, count: int) -> tuple[list[int], list[float]]:
     """The `count` tokens with the highest scores, and those scores. Ties go to the lowest id; -inf never leads.
 

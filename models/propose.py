@@ -23,19 +23,19 @@ def propose(runner: Runner, step: Step, vocab_size: int, background: bool = Fals
     if known < vocab_size:
         segments = [replace(s, tokens=[token if token < known else 0 for token in s.tokens]) for s in segments]
     # A device would rank tokens that the target lacks.
-    draws = (_draw(e) if known <= vocab_size else None for e in step.expansions if e.segment.outputs)
+    draws = (draw_for(e) if known <= vocab_size else None for e in step.expansions if e.segment.outputs)
     outputs = zip(step.expansions, split_outputs(runner, segments, draws, background), strict=True)
-    return [_guess(expansion, rows[0], vocab_size) if len(rows) else [] for expansion, rows in outputs]
+    return [guess(expansion, rows[0], vocab_size) if len(rows) else [] for expansion, rows in outputs]
 
 
-def _draw(expansion: Expansion) -> Draw | None:
+def draw_for(expansion: Expansion) -> Draw | None:
     tree = expansion.tree
     if tree.request.speculation.rule == Rejection() and tree.request.sampling.temperature:
         return None
     return tree.sampler.draw(tree.tokens, [node.token for node in expansion.path])
 
 
-def _guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
+def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
     tree, odds = expansion.tree, None
     if isinstance(row, Leaders):
         return _believe(row, tree.request.sampling.temperature, odds)

@@ -12,7 +12,7 @@ from foredraft.decoding.output import Logprobs
 from foredraft.decoding.request import Request, Sampling
 from foredraft.models import noise
 from foredraft.models.noise import Stream
-from foredraft.models.runner import MAX_DRAW_TOP_K, Draw
+from foredraft.models.runner import MAX_DRAW_TOP_K, MAX_LEADERS, Draw, Leaders
 
 if TYPE_CHECKING:  # `make test-gpu` does without llguidance.
     from foredraft.text.grammar import Matcher
@@ -128,7 +128,19 @@ class Sampler:
         logits[written] -= sampling.presence_penalty + sampling.frequency_penalty * times
 
 
-def _truncate(logits: np.ndarray, sampling: Sampling) -> None:
+def rank_candidates(tokens: np.ndarray, raw: np.ndarray, draw: Draw) -> Leaders:
+    """The leaders of a field that allows only `tokens`, whose finite logits are `raw`."""
+    logits = raw.astype(np.float64) - raw.max()
+    if draw.temperature:
+        with np.errstate(over="ignore"):
+            logits /= draw.temperature
+        _truncate(logits, draw)
+        logits += noise.gumbels(draw.key, tokens)
+    places, scores = noise.leaders(logits, None, MAX_LEADERS)
+    return Leaders(tokens[places].tolist(), scores)
+
+
+def _truncate(logits: np.ndarray, sampling: Sampling | Draw) -> None:
     if 0 < sampling.top_k < len(logits):
         keep_highest(logits, sampling.top_k)
     if sampling.top_p < 1:

@@ -10,8 +10,8 @@ from typing import Any
 
 from foredraft.cli import settings
 from foredraft.cli.audit.verdict import Verdict
-from foredraft.cli.bench.command import _distinct, _listed, _ranged
 from foredraft.cli.bench.prompts import read_prompts
+from foredraft.cli.flags import distinct, listed, ranged
 from foredraft.cli.terminal import note
 from foredraft.cli.writable import check_writable
 from foredraft.decoding.errors import ForedraftError
@@ -23,33 +23,33 @@ _SET_BY_THE_AUDIT = {"model", "prompt", "messages", "temperature", "max_tokens",
 
 def add_collecting_arguments(group: argparse._ActionsContainer) -> None:
     """A flag that is not given is None, so that it can be refused where it does not apply."""
-    add, count = group.add_argument, _ranged(int, 1, 100_000)
+    add, count = group.add_argument, ranged(int, 1, 100_000)
     add("--model", metavar="NAME", help="the endpoint's name for the model (default: --target)")
     add("--api-key-env", metavar="NAME", help="the variable that holds the endpoint's key (default: none is sent)")
     add("--api", choices=("auto", "completions", "chat"), help="auto chats only if it must (default: auto)")
     add("--requests", type=count, metavar="N", help=f"the budget, second tries included (default: {REQUESTS})")
     add(
         "--format-checks",
-        type=_ranged(int, 0, 100_000),
+        type=ranged(int, 0, 100_000),
         metavar="N",
         help=f"how many of them ask for JSON or a tool call (default: a tenth, up to {FORMAT_CHECKS})",
     )
     add("--max-tokens", type=count, metavar="N", help=f"the longest reply (default: {MAX_TOKENS})")
-    add("--temperature", type=_listed(_ranged(float, 0, 100)), metavar="LIST", help="taken in turn (default: 0,1)")
+    add("--temperature", type=listed(ranged(float, 0, 100)), metavar="LIST", help="taken in turn (default: 0,1)")
     add("--prompts", type=Path, metavar="FILE", help="Spec-Bench JSONL, or a prompt a line (default: 500 of ours)")
-    add("--seed", type=_ranged(int, 0, 2**63), metavar="N", help="picks the prompts and their seeds (default: drawn)")
+    add("--seed", type=ranged(int, 0, 2**63), metavar="N", help="picks the prompts and their seeds (default: drawn)")
     add("--extra-body", type=_json_object, metavar="JSON", help="fields for every request; a null takes one out")
-    add("--concurrency", type=_ranged(int, 1, 256), metavar="N", help=f"requests at once (default: {CONCURRENCY})")
-    add("--timeout", type=_ranged(float, 0.001, 86_400), metavar="S", help=f"for a reply (default: {TIMEOUT})")
+    add("--concurrency", type=ranged(int, 1, 256), metavar="N", help=f"requests at once (default: {CONCURRENCY})")
+    add("--timeout", type=ranged(float, 0.001, 86_400), metavar="S", help=f"for a reply (default: {TIMEOUT})")
     add("--save", type=Path, metavar="FILE", help="a new file for the samples (default: audit-DATE-TIME.jsonl)")
 
 
 def add_testing_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
-    add("--level", type=_ranged(float, 1e-12, 0.2), metavar="P", help=f"of false accusations (default: {LEVEL})")
+    add("--level", type=ranged(float, 1e-12, 0.2), metavar="P", help=f"of false accusations (default: {LEVEL})")
     add(
         "--rounding",
-        type=_ranged(float, 0.001, 0.25),
+        type=ranged(float, 0.001, 0.25),
         metavar="NATS",
         help=f"the noise in the logits that is held to be honest (default: {ROUNDING}, enough for 16 bits)",
     )
@@ -101,7 +101,7 @@ def _collect(arguments: argparse.Namespace) -> Path:
         requests=requests,
         format_checks=checks,
         max_tokens=arguments.max_tokens or MAX_TOKENS,
-        temperatures=_distinct([arguments.temperature or list(TEMPERATURES)]),
+        temperatures=distinct([arguments.temperature or list(TEMPERATURES)]),
         concurrency=arguments.concurrency or CONCURRENCY,
         timeout=arguments.timeout or TIMEOUT,
         api=arguments.api or "auto",

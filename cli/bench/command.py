@@ -2,22 +2,19 @@
 
 import argparse
 import asyncio
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from foredraft.cli.bench.errors import BenchError
 from foredraft.cli.bench.plan import Plan
 from foredraft.cli.bench.prompts import DEFAULT_PROMPTS, read_prompts, select
 from foredraft.cli.bench.records import Batch
 from foredraft.cli.bench.sides import HttpSide, Side, default_sides, parse_side
+from foredraft.cli.flags import distinct, listed, ranged
 from foredraft.client.clients import DEFAULT_ADDRESS
-
-Number = TypeVar("Number", int, float)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count = _ranged(int, 1, 1_000_000)
+    count = ranged(int, 1, 1_000_000)
 
     group = parser.add_argument_group("sides", "The servers must be running. The first side is the baseline.")
     add = group.add_mutually_exclusive_group().add_argument
@@ -38,13 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cached-prompts", action="store_true", help="put each in the side's prefix cache before it is timed")
 
     add = parser.add_argument_group("load", "A LIST is separated by commas or spaces.").add_argument
-    for flag, parse, default in (("--temperature", _ranged(float, 0, 100), 0), ("--concurrency", count, 1)):
-        add(flag, type=_listed(parse), nargs="+", action="extend", metavar="LIST", help=f"(default: {default})")
+    for flag, parse, default in (("--temperature", ranged(float, 0, 100), 0), ("--concurrency", count, 1)):
+        add(flag, type=listed(parse), nargs="+", action="extend", metavar="LIST", help=f"(default: {default})")
     add("--repeats", type=count, default=3, metavar="N", help="times that each request is sent (default: 3)")
     add("--max-tokens", type=count, default=128, metavar="N", help="the longest reply (default: 128)")
     add("--ignore-eos", action="store_true", help="go on to --max-tokens in every reply")
-    add("--seed", type=_ranged(int, 0, 2**30), default=1, metavar="N", help="of the first request (default: 1)")
-    add("--timeout", type=_ranged(float, 0.001, 86_400), default=600, metavar="S", help="for a reply (default: 600)")
+    add("--seed", type=ranged(int, 0, 2**30), default=1, metavar="N", help="of the first request (default: 1)")
+    add("--timeout", type=ranged(float, 0.001, 86_400), default=600, metavar="S", help="for a reply (default: 600)")
 
     add = parser.add_argument_group("output", "A table goes to standard output in any case.").add_argument
     add("--json", type=Path, metavar="FILE", help="the settings, the figures and every sample")
@@ -70,8 +67,8 @@ def _read_plan(arguments: argparse.Namespace) -> Plan:
     return Plan(
         sides=_read_sides(arguments),
         prompts=select(prompts, arguments.per_category, arguments.max_prompt_chars),
-        temperatures=_distinct(arguments.temperature or [[0.0]]),
-        concurrencies=_distinct(arguments.concurrency or [[1]]),
+        temperatures=distinct(arguments.temperature or [[0.0]]),
+        concurrencies=distinct(arguments.concurrency or [[1]]),
         repeats=arguments.repeats,
         max_tokens=arguments.max_tokens,
         seed=arguments.seed,
@@ -93,23 +90,3 @@ def _read_sides(arguments: argparse.Namespace) -> list[Side]:
         if uncached and arguments.cached_prompts:
             raise BenchError(f"side {side.name} turns off the cache that --cached-prompts is to fill")
     return sides
-
-
-def _ranged(kind: type[Number], low: Number, high: Number) -> Callable[[str], Number]:
-    def parse(text: str) -> Number:
-        try:
-            if low <= (value := kind(text)) <= high:
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high}")
-
-    return parse
-
-
-def _listed(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
-    return lambda text: [parse(item) for item in text.removesuffix(",").split(",")]
-
-
-def _distinct(lists: list[list[Number]]) -> list[Number]:
-    return list(dict.fromkeys(value for values in lists for value in values))

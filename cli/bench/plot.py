@@ -13,26 +13,13 @@ from matplotlib.patches import Patch
 
 from foredraft.cli.bench import labels
 from foredraft.cli.bench.comparison import Ratio, Row
+from foredraft.cli.plot_style import COLORS, STYLE
 
 _BASELINE_COLOR = "#a9b0b8"
-_COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442")  # Okabe and Ito's.
-_STYLE = {
-    "text.parse_math": False,  # A name may hold dollar signs.
-    "figure.constrained_layout.h_pad": 0.1,
-    "figure.constrained_layout.w_pad": 0.1,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "axes.edgecolor": "#888888",
-    "axes.titlelocation": "left",
-    "axes.titlesize": 11,
-    "ytick.major.size": 0,
-    "grid.color": "#e8e8e8",
-}
 
 
 def save_plot(rows: Sequence[Row], sides: Sequence[str], path: Path) -> None:
-    colors = {side: _COLORS[index % len(_COLORS)] for index, side in enumerate(sides[1:])}
+    colors = {side: COLORS[index % len(COLORS)] for index, side in enumerate(sides[1:])}
     colors = {sides[0]: _BASELINE_COLOR} | colors
     # The wall time of a busy server belongs to no one category.
     shown = [row for row in rows if row.concurrency == 1 or row.category is None]
@@ -42,7 +29,7 @@ def save_plot(rows: Sequence[Row], sides: Sequence[str], path: Path) -> None:
     lines = [panels[start : start + columns] for start in range(0, len(panels), columns)]
     heights = [max(len({row.category for row in panel}) for panel in line) * (len(sides) + 0.6) for line in lines]
 
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         size = (2.5 + 4.5 * columns, 0.6 + 1.05 * len(lines) + 0.2 * sum(heights))
         figure = Figure(figsize=size, dpi=160, layout="constrained")
         grid = figure.add_gridspec(len(lines), columns, height_ratios=heights)

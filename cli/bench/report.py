@@ -1,9 +1,8 @@
 """Where the results go."""
 
-import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -14,6 +13,7 @@ from foredraft.cli.bench.errors import BenchError
 from foredraft.cli.bench.plan import Plan
 from foredraft.cli.bench.records import Batch
 from foredraft.cli.bench.table import print_tables
+from foredraft.cli.files import writing
 from foredraft.cli.terminal import note
 
 
@@ -27,7 +27,7 @@ def check_outputs(json_path: Path | None, plot_path: Path | None, prompts_path: 
     if len(set(files)) < len(files):
         raise BenchError("--json, --plot and --prompts must be different files")
     for path in filter(None, (json_path, plot_path)):
-        with _writing(path):
+        with writing(path):
             existed = os.path.lexists(path)
             path.open("a").close()
             if not existed:
@@ -47,12 +47,12 @@ def report(plan: Plan, batches: Sequence[Batch], json_path: Path | None, plot_pa
                 "rows": [asdict(row) for row in rows],
                 "batches": [asdict(batch) for batch in batches],
             }
-            with _writing(json_path):
+            with writing(json_path):
                 json_path.write_text(json.dumps(results) + "\n")
         if plot_path:
             from foredraft.cli.bench.plot import save_plot
 
-            with _writing(plot_path):
+            with writing(plot_path):
                 save_plot(rows, sides, plot_path)
     finally:  # A full disk does not cost the table, nor a closed pipe the files.
         print_tables(rows)
@@ -61,11 +61,3 @@ def report(plan: Plan, batches: Sequence[Batch], json_path: Path | None, plot_pa
     flattered = {row.side for row in rows if row.figures.cached_share and not plan.cached_prompts}
     for side in sorted(flattered):
         note(f"warning: side {side} found prompts in its cache; give it cache_prompt=false or cache_salt=fresh")
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BenchError(f"cannot write {path}: {error.strerror}") from None

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from foredraft.cli.bench.command import _distinct, _listed, _ranged
 from foredraft.cli.bench.prompts import read_prompts, select
+from foredraft.cli.flags import distinct, listed, ranged
 from foredraft.cli.pair.errors import PairError
 from foredraft.cli.pair.plan import BASELINE, Plan, parse_rule
 from foredraft.cli.pair.prompts import DEFAULT_PROMPTS
@@ -32,13 +32,13 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count = _ranged(int, 1, 1_000_000)
+    count = ranged(int, 1, 1_000_000)
 
     add = parser.add_argument_group("models", "They are loaded into this process. No server is needed.").add_argument
     add("--target", metavar="M", help=f"a hub name or a folder (default: {DEFAULT_TARGET})")
     add("--drafter", metavar="M", help=f"a hub name, a folder or '{LOOKUP_DRAFTER}' (default: {DEFAULT_DRAFTER})")
     add("--device", choices=("auto", "cpu", "cuda"), help="where both run (default: auto, a GPU if there is one)")
-    add("--threads", type=_ranged(int, 1, 1024), metavar="N", help="CPU threads (default: one for each core)")
+    add("--threads", type=ranged(int, 1, 1024), metavar="N", help="CPU threads (default: one for each core)")
 
     add = parser.add_argument_group("prompts", "Replies in the category 'python' are parsed, never run.").add_argument
     add("--prompts", type=Path, metavar="FILE", help="Spec-Bench JSONL, or a prompt a line (default: 18 of ours)")
@@ -48,15 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("settings", "A LIST is separated by commas or spaces.").add_argument
     for name, parse, meaning in (
-        ("temperature", _listed(_ranged(float, 0, limits.MAX_TEMPERATURE)), "0 is greedy"),
-        ("top_k", _listed(_ranged(int, 0, 2**31 - 1)), "the sampler's filter; 0 keeps every token"),
+        ("temperature", listed(ranged(float, 0, limits.MAX_TEMPERATURE)), "0 is greedy"),
+        ("top_k", listed(ranged(int, 0, 2**31 - 1)), "the sampler's filter; 0 keeps every token"),
         ("rule", _rules, "rejection, top_k=K or margin=DELTA, beside exact, which is always run"),
     ):
         text = f"{meaning} (default: {','.join(map(str, _DEFAULTS[name][0]))})"
         add(_flag(name), type=parse, nargs="+", action="extend", metavar="LIST", help=text)
     add("--max-tokens", type=count, metavar="N", help=f"the longest reply (default: {_DEFAULTS['max_tokens']})")
     add("--repeats", type=count, metavar="N", help="seeds for each prompt and setting (default: 1)")
-    add("--seed", type=_ranged(int, 0, 2**53), metavar="N", help="of the first repeat (default: 1)")
+    add("--seed", type=ranged(int, 0, 2**53), metavar="N", help="of the first repeat (default: 1)")
 
     add = parser.add_argument_group("results", "The tables go to standard output in any case.").add_argument
     add("--json", type=Path, metavar="FILE", help="the plan, the costs, the figures and every reply")
@@ -121,7 +121,7 @@ def _read_plan(arguments: argparse.Namespace) -> Plan:
         if arguments.rule and len(rules) > 1:
             raise PairError(f"the rule {rules[1]} needs a draft model; ngram lookup works with exact alone")
         rules = (BASELINE,)
-    temperatures = tuple(sorted(map(float, _distinct(flags.temperature))))
+    temperatures = tuple(sorted(map(float, distinct(flags.temperature))))
     if any(0 < temperature < limits.MIN_TEMPERATURE for temperature in temperatures):
         raise PairError(f"a temperature must be 0 (greedy) or at least {limits.MIN_TEMPERATURE}")
     prompts = read_prompts(flags.prompts) if flags.prompts else DEFAULT_PROMPTS
@@ -133,7 +133,7 @@ def _read_plan(arguments: argparse.Namespace) -> Plan:
         prompts=tuple(select(prompts, flags.per_category, flags.max_prompt_chars)),
         raw=flags.raw,
         temperatures=temperatures,
-        top_ks=tuple(sorted(_distinct(flags.top_k))),
+        top_ks=tuple(sorted(distinct(flags.top_k))),
         rules=rules,
         max_tokens=flags.max_tokens,
         repeats=flags.repeats,

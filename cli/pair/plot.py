@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from foredraft.cli.bench.labels import label
-from foredraft.cli.bench.plot import _COLORS, _STYLE
 from foredraft.cli.pair.figures import Row
 from foredraft.cli.pair.intervals import Estimate
 from foredraft.cli.pair.plan import BASELINE, Plan
+from foredraft.cli.plot_style import COLORS, STYLE
 
 _ACCEPTANCE = "share of proposals accepted"
 _MEASURES: dict[str, Callable[[Row], Estimate | None]] = {
@@ -26,8 +26,8 @@ _MEASURES: dict[str, Callable[[Row], Estimate | None]] = {
 
 def save_plot(plan: Plan, rows: Sequence[Row], path: Path) -> None:
     titles = [title for title, measure in _MEASURES.items() if any(map(measure, rows))]
-    colors = dict(zip(plan.rules, cycle(_COLORS)))
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+    colors = dict(zip(plan.rules, cycle(COLORS)))
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(3.7 * len(titles), 1 + 2.9 * len(plan.top_ks)), dpi=130, layout="constrained")
         grid = figure.subplots(len(plan.top_ks), len(titles), sharey="col", squeeze=False)
         for top_k, line in zip(plan.top_ks, grid, strict=True):

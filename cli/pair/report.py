@@ -5,7 +5,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
-from foredraft.cli.bench.report import _writing
+from foredraft.cli.files import writing
 from foredraft.cli.pair.figures import summarize
 from foredraft.cli.pair.records import Results
 from foredraft.cli.pair.table import print_tables
@@ -17,12 +17,12 @@ def report(results: Results, json_path: Path | None, plot_path: Path | None) -> 
     try:
         if json_path:
             derived = {"version": version("foredraft"), "complete": results.complete, "rows": list(map(asdict, rows))}
-            with _writing(json_path):
+            with writing(json_path):
                 json_path.write_text(json.dumps(derived | asdict(results)) + "\n")
         if plot_path:
             from foredraft.cli.pair.plot import save_plot
 
-            with _writing(plot_path):
+            with writing(plot_path):
                 save_plot(results.plan, rows, plot_path)
     finally:  # A full disk does not cost the tables, nor a closed pipe the files.
         print_tables(results, rows)

@@ -1,6 +1,7 @@
 """A block drafter's settings, from either format of checkpoint, and whether they fit a target."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class BlockConfig:
     logit_scale: float = 1.0
     logit_cap: float = 0.0
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return Shape.of(self.layer)
 

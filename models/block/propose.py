@@ -12,10 +12,10 @@ from foredraft.decoding.planner import Expansion, Step
 from foredraft.decoding.protocol import Guess
 from foredraft.decoding.tree import Path
 from foredraft.models.block.model import BlockModel, Slots
-from foredraft.models.propose import _guess
+from foredraft.models.propose import draw_for, guess
+from foredraft.models.sampling import rank_candidates
 
 PASS_ROWS = 512  # No expansion has more.
-NOISE_SHARE = 1.0
 
 
 def propose_blocks(model: BlockModel, step: Step) -> list[Block | None]:
@@ -34,9 +34,15 @@ def propose_blocks(model: BlockModel, step: Step) -> list[Block | None]:
 def _guess_slot(model: BlockModel, expansion: Expansion, slots: Slots, first: int, path: Path) -> list[Guess]:
     """The slot's candidates pass through the request's own sampler, as any drafter's logits do."""
     slot, previous = first + len(path), path[-1].token if path else expansion.tree.tokens[-1]
-    raw = np.full(model.config.shape.vocab_size, -inf, np.float32)
-    raw[slots.tokens[slot]] = model.scores(slots, slot, previous) / NOISE_SHARE
-    return _guess(replace(expansion, path=path), raw, len(raw))
+    tokens, scores = slots.tokens[slot], model.scores(slots, slot, previous)
+    expansion, vocab_size = replace(expansion, path=path), model.config.shape.vocab_size
+    if not np.isfinite(scores).all():
+        return []
+    if draw := draw_for(expansion):
+        return guess(expansion, rank_candidates(tokens, scores, draw), vocab_size)
+    raw = np.full(vocab_size, -inf, np.float32)
+    raw[tokens] = scores
+    return guess(expansion, raw, vocab_size)
 
 
 def _passes(expansions: list[Expansion]) -> Iterator[list[Expansion]]:

@@ -12,6 +12,7 @@ from scipy.stats import chisquare
 from foredraft.decoding.liaison import BACKLOG_ROWS, MAX_UNANSWERED
 from foredraft.decoding.output import Origin
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Request, Sampling, Speculation, TopK
+from foredraft.models.sampling import Sampler, rank_candidates
 from support import toy
 from support.simulator import CPU, Cost, Simulation, World
 
@@ -159,3 +160,16 @@ def test_under_rejection_every_drawn_proposal_is_verified():
     simulation.run([request(0, 200, sampling=Sampling(1, 0.5), speculation=Speculation(rule=Rejection()))])
     verified = [len(job.window.line) for _, jobs in simulation.passes for job in jobs if job.window.line]
     assert verified == drawn and any(a != b for a, b in pairwise(drawn))
+
+
+@pytest.mark.parametrize(
+    "sampling", [GREEDY, Sampling(3), Sampling(4, 2.0, top_k=5), Sampling(5, 0.5, top_p=0.8)], ids=str
+)
+def test_ranking_a_few_candidates_is_the_samplers_own_ranking(sampling):
+    rng, sampler = np.random.default_rng(0), Sampler(Request("", (1, 2), 9, sampling))
+    tokens, scores = rng.permutation(5000)[:64], rng.normal(size=64).astype(np.float32)
+    raw = np.full(5000, -np.inf, np.float32)
+    raw[tokens] = scores
+    found = rank_candidates(tokens, scores, sampler.draw((1, 2), [7]))
+    expected_tokens, expected_scores = sampler.field(raw, (1, 2), [7]).leaders(8)
+    assert found.tokens == expected_tokens and found.scores == pytest.approx(expected_scores)
