@@ -1,6 +1,7 @@
 """`foredraft serve --address`."""
 
 import signal
+import time
 
 import pytest
 
@@ -39,7 +40,8 @@ def test_joining_with_a_key_and_leaving_with_a_drain(cluster, server, tiny_targe
             (target,) = node.processes("ray::TargetActor")
             (stream,) = hold(target, client, [LONG])
             command.signal_group(signal.SIGTERM)
-            command.wait_for(lambda: cluster.replicas("STOPPING"), "it drains")
+            command.wait_for(lambda: cluster.status()["status"] == "DELETING", "it drains")
+            time.sleep(4)  # Serve would stop an idle replica after 2 s.
             assert stream.midway and command.process.poll() is None
             target.resume()
             stream.check_against(server.client)

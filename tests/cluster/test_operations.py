@@ -42,6 +42,7 @@ def test_streams_outlive_scaling_an_update_and_a_lost_node(cluster, server, tiny
             story.deploy(target=tiny_target, drafter=tiny_drafter)
             story.check_the_metrics()
             story.scale_up()
+            story.check_that_every_socket_is_on_loopback()
             story.check_that_sessions_stick()
             story.check_health_with_a_target_down()
             story.scale_down()
@@ -99,6 +100,11 @@ class Story:
         self.wait(lambda: self.states() == {self.first: "RUNNING", self.second: "RUNNING"}, "there are two replicas")
         self.wait(lambda: self.open_requests() == 0, "the proxy knows of the second")
         assert all(stream.midway for stream in (self.long, *self.short))
+
+    def check_that_every_socket_is_on_loopback(self):
+        pids = {process.pid for process in self.cluster.processes()}
+        ends = [end for each in psutil.net_connections() if each.pid in pids for end in (each.laddr, each.raddr) if end]
+        assert {end.ip.removeprefix("::ffff:") for end in ends} == {"127.0.0.1"}
 
     def check_that_sessions_stick(self):
         """The replicas are told apart by their load: the first has seven requests open, and the second none."""
