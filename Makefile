@@ -15,7 +15,7 @@ demo: .venv/installed
 	$(BIN)/foredraft generate --color --max-tokens 200 "$(PROMPT)"
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # Installs nothing: any Python with torch, Triton, transformers, Numba, psutil and pytest sees the tree through a link.
 test-gpu:
@@ -46,5 +46,5 @@ check-types: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/pip install --no-deps dflash==0.1.0  # The block drafters' reference, for the tests. It pins another torch.
+	$(BIN)/pip install --no-deps dflash==0.1.0  # The block drafters' reference, for the tests. It needs none of its pins.
 	touch $@

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from foredraft.cli import settings
+from foredraft.cli.files import writing
 from foredraft.cli.terminal import note
 from foredraft.client import Client
 from foredraft.cluster import loopback
@@ -75,8 +76,5 @@ def _check_remote(arguments: argparse.Namespace) -> None:
 
 
 def _write(path: Path, text: str, mode: str = "w") -> None:
-    try:
-        with path.open(mode) as file:
-            file.write(text)
-    except OSError as error:
-        raise StartupError(f"cannot write {path}: {error.strerror}") from None
+    with writing(path), path.open(mode) as file:
+        file.write(text)

@@ -117,7 +117,7 @@ def test_a_fork_sees_what_the_same_pass_wrote_before_it(runner):
 def test_what_another_request_left_in_a_page_cannot_leak():
     runner = CpuRunner(build("llama"), threads=1)
     clean = at_once(runner)
-    runner._kv.fill(np.nan)
+    runner._cache.kv.fill(np.nan)
     np.testing.assert_array_equal(runner.forward([Segment(TOKENS[:19], 0, [3, 1], 19)]), clean[:19])
 
 
