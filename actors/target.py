@@ -28,9 +28,8 @@ from foredraft.models.parallel.ranks import Ranks
 from foredraft.models.parallel.rendezvous import open_store
 from foredraft.models.sampling import Sampler, warm_up
 from foredraft.models.verify import verify
-from foredraft.text.block_format import is_block_drafter
 from foredraft.text.grammar import Grammars
-from foredraft.text.hub import first_line
+from foredraft.text.hub import first_line, is_block_drafter
 
 
 class Target:

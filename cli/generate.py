@@ -7,7 +7,7 @@ from pathlib import Path
 from foredraft.cli import answer, servers
 from foredraft.cli.writable import check_writable
 from foredraft.client import Input, save_receipt
-from foredraft.decoding.errors import InvalidRequestError
+from foredraft.decoding.errors import GenerationError, InvalidRequestError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +28,8 @@ def run(arguments: argparse.Namespace) -> None:
     with servers.connect(arguments) as client:
         if receipt := answer.stream(client, input, options, arguments.color)[-1].receipt:
             save_receipt(receipt, arguments.receipt_file)
+        elif arguments.receipt_file is not None:
+            raise GenerationError(f"the server sent no receipt, so {arguments.receipt_file} was not written")
 
 
 def _read_input(arguments: argparse.Namespace) -> Input:

@@ -59,9 +59,9 @@ def load_receipt(path: str | os.PathLike[str]) -> pb.Receipt:
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     """With two of a key, a person could read one text while the audit passed the other."""
-    fields: dict[str, object] = {}
-    for name, value in pairs:
-        if name in fields:
+    seen: set[str] = set()
+    for name, _ in pairs:
+        if (plain := name.replace("_", "").lower()) in seen:  # Protobuf takes top_k and topK for the same field.
             raise ValueError(f"the key {name!r:.60} is there twice")
-        fields[name] = value
-    return fields
+        seen.add(plain)
+    return dict(pairs)

@@ -43,7 +43,7 @@ class Auditor:
         receipt, info = query.receipt, self._engine.info
         await asyncio.to_thread(self._check, query)
         request = await self._request(receipt, query.cache_salt)
-        objections = await self._prompt_objections(receipt)
+        objections = [*verdicts.model_objections(receipt), *await self._prompt_objections(receipt)]
         objections += await asyncio.to_thread(list, self._text_objections(receipt, request))
 
         same = receipt.issued.fingerprint == info.fingerprint

@@ -19,6 +19,10 @@ class LostError(Exception):
     """An actor has died, or the loop has stopped moving."""
 
 
+class UnplacedError(StartupError):
+    """Ray found no room for an actor in time, as when its node is gone."""
+
+
 class Child:
     def __init__(self, role: str, actor_class: Any, stall_seconds: float) -> None:
         self.role = role
@@ -33,12 +37,16 @@ class Child:
         self._followers: list[Any] = []
         self._following: list[asyncio.Future[Any]] = []  # Each ends only when its follower fails.
 
-    async def spawn(self, seats: Sequence[dict[str, Any]]) -> list[Site]:
-        """One actor for each of `seats`, which are Ray's options for it."""
+    async def spawn(self, seats: Sequence[dict[str, Any]], seconds: float | None = None) -> list[Site]:
+        """One actor for each of `seats`, which are Ray's options for it. They have `seconds` to appear."""
         self.handle = self._actor_class.options(**seats[0]).remote(self.incarnation)
         self._followers = [FollowerActor.options(**seat).remote() for seat in seats[1:]]  # type: ignore[attr-defined]
         surveys = asyncio.gather(*(actor.site.remote() for actor in [self.handle, *self._followers]))
-        self.sites = await self._await_set_up(surveys)
+        try:
+            async with asyncio.timeout(seconds):
+                self.sites = await self._await_set_up(surveys)
+        except TimeoutError:
+            raise UnplacedError(f"the {self.role} found no place to run within {seconds:.0f} s") from None
         return self.sites
 
     async def load_ranks(self, *arguments: Any) -> None:

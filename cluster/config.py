@@ -47,7 +47,9 @@ class Config(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="the type of the target's weights; 'auto' keeps the checkpoint's and rounds nothing"
     )
-    target_threads: int | None = Field(None, ge=1, description="CPU threads of each rank of the target (default: from the cores)")
+    target_threads: int | None = Field(
+        None, ge=1, description="CPU threads of each rank of the target (default: from the cores)"
+    )
     drafter_threads: int | None = Field(None, ge=1, description="CPU threads of the drafter (default: from the cores)")
     kv_cache_tokens: int | None = Field(
         None, ge=32, description="how many tokens the target's KV cache holds (default: from free memory)"

@@ -69,6 +69,7 @@ def private_environment(home: Path, host: str, metrics: bool = False) -> dict[st
         HOST_VARIABLE: host,
         # These would otherwise move with HOME. Models and compiled kernels are in the first.
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        "TRITON_HOME": os.environ.get("TRITON_HOME") or str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
     }
     return inherited | _PRIVACY | _THRIFT | _PATIENCE | (_METRICS if metrics else {}) | own

@@ -1,4 +1,7 @@
-"""Every use of Ray's private names. tests/server and tests/cluster check their effects."""
+"""Our uses of Ray's private names, but for one each in metrics.py and request_log.py.
+
+tests/server and tests/cluster check their effects.
+"""
 
 import functools
 import os

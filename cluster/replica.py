@@ -15,7 +15,7 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.grpc_front import GrpcFront
 from foredraft.cluster.grpc_status import keep_aborts_out_of_the_log
 from foredraft.cluster.loopback import HOST_VARIABLE
-from foredraft.text.block_format import is_block_drafter
+from foredraft.text.hub import is_block_drafter
 
 if TYPE_CHECKING:
     from fastapi import FastAPI

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from foredraft.actors.remote import DrafterActor, TargetActor
 from foredraft.actors.reports import TargetInfo
-from foredraft.cluster.child import Child, LostError
+from foredraft.cluster.child import Child, LostError, UnplacedError
 from foredraft.cluster.config import NO_DRAFTER, Config
 from foredraft.cluster.placement import choose_device, divide_cores, shares_device, usable_cores
 from foredraft.cluster.reservation import Reservation
@@ -19,6 +19,7 @@ from foredraft.decoding.output import Delta
 logger = logging.getLogger(__name__)
 
 TARGET_ATTEMPTS = 3
+SPAWN_SECONDS = 90  # For a process to start and import torch.
 LONGEST_BACKOFF_SECONDS = 60
 
 
@@ -80,9 +81,10 @@ class Supervisor:
             self.target.kill()
             self._listener.on_giving_up("the server's supervision failed")
 
-    async def _load_target(self) -> None:
+    async def _load_target(self, spawn_seconds: float | None = None) -> None:
         config = self._config
-        device = choose_device(config, "target", await self.target.spawn(self._reservation.target_seats))
+        sites = await self.target.spawn(self._reservation.target_seats, spawn_seconds)
+        device = choose_device(config, "target", sites)
         await self.target.load_ranks(config.target, device, config.dtype, self._threads.target, config.kernels)
         if config.draft_model:
             await self.target.set_up("tap", config.draft_model, config.target)
@@ -131,12 +133,15 @@ class Supervisor:
         for attempt in range(TARGET_ATTEMPTS):
             await asyncio.sleep(2**attempt - 1)
             try:
-                await self._load_target()
+                await self._load_target(self._config.placement_seconds + SPAWN_SECONDS)
                 # The same cache, because requests were accepted on the promise of its size.
                 info = await self._start_target(self.info.pages * PAGE_SIZE)
                 if info.fingerprint == self.info.fingerprint:
                     return None
                 problem = "its files or its hardware have changed"
+            except UnplacedError as error:  # Streams are better off resuming on another replica than waiting here.
+                self.target.kill()
+                return f"the target cannot be restarted: {error}"
             except StartupError as error:
                 problem = str(error)
             self.target.kill()

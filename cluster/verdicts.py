@@ -30,6 +30,12 @@ def excuse(doubt: Doubt, tolerance: float) -> Excuse:
     return Excuse.ROUNDING if tolerance and doubt.error <= tolerance else Excuse.NONE  # A lost tie has no error.
 
 
+def model_objections(receipt: Receipt) -> Iterator[Objection]:
+    asked, served = receipt.query.model, receipt.issued.target
+    if asked and asked not in (served, PurePath(served).name):
+        yield Verdict.INCONSISTENT, f"the request is for {asked[:200]!r}, but the reply is from {served[:200]!r}"
+
+
 def token_objections(
     receipt: Receipt, departures: Sequence[Departure], checked: int, reference: Reference
 ) -> Iterator[Objection]:

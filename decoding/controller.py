@@ -59,6 +59,7 @@ class Controller:
         self._saving = 0.0 if crowded else 1 / plain - 1 / self._rate
         asked = sum(sequence.mode == Mode.PIPELINED for sequence in sequences) > 1
         self.staggers = bool(self.pace.block) and (asked or self._staggering_pays(best_window, len(drafted)))
+        self.staggers &= any(sequence.mode in (Mode.AUTO, Mode.PIPELINED) for sequence in sequences)
 
     def order(self, sequence: Sequence, room: int) -> Order:
         """`room` is how many more proposals can be of use."""
@@ -79,7 +80,7 @@ class Controller:
         """Which requests join this pass. A block drafter cannot run ahead, so it overlaps with other requests."""
         if not self.staggers:
             return dict(offers)
-        drafted = [s for s in offers if s.order and s.order.floors]
+        drafted = [s for s in offers if s.order and s.order.floors and s.mode != Mode.SERIAL]
         turn = sorted((s for s in drafted if s not in late), key=lambda s: s.waiting_since)[: -(-len(drafted) // 2)]
         resting = set(drafted) - set(turn)
         return {sequence: offer for sequence, offer in offers.items() if sequence not in resting}

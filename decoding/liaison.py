@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Mapping
 from math import inf
 from typing import Any
 
-from foredraft.decoding.protocol import CATCH_UP_ROWS, NEVER, Drafts, Features, Order, Stamp, Sync, Update
+from foredraft.decoding.protocol import NEVER, Drafts, Features, Order, Stamp, Sync, Update
 from foredraft.decoding.sequence import Sequence
 
 RESEND_SECONDS = 0.1
-# Features wait in the pages, so these two bound all that is ever on its way to a block drafter.
-BACKLOG_ROWS = 512  # In one `Sync`, beyond a verdict's worth for each request.
+# Features wait in the pages, so these bound all that is ever on its way to a block drafter.
+BACKLOG_ROWS, SYNC_ROWS = 512, 1024  # In one `Sync`: for one request, and for all.
 MAX_UNANSWERED = 4  # Syncs. Later ones carry no features.
 
 ReadFeatures = Callable[[list[int], range], Any]  # From a text's pages and some of its positions.
@@ -74,11 +74,10 @@ class Liaison:
             for sequence in sequences
             if (draft := sequence.draft) and draft.features is not None
         }
-        budget = BACKLOG_ROWS
+        budget = SYNC_ROWS
         for sequence, positions in sorted(lacking.items(), key=lambda item: len(item[1])):
-            if len(positions) > CATCH_UP_ROWS:
-                lacking[sequence] = positions[:budget]
-                budget -= len(lacking[sequence])
+            lacking[sequence] = positions[: min(budget, BACKLOG_ROWS)]
+            budget -= len(lacking[sequence])
         return lacking
 
     def _update(self, sequence: Sequence, order: Order, due: range | None) -> Update:

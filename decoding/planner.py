@@ -10,13 +10,14 @@ from typing import Any
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.calibration import Calibration
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import CATCH_UP_ROWS, NEVER, Draft, Drafts, Order, Pace, Stamp, Sync
+from foredraft.decoding.protocol import NEVER, Draft, Drafts, Order, Pace, Stamp, Sync
 from foredraft.decoding.request import Request
 from foredraft.decoding.tree import DraftTree, Path
 
 SURE_HINT = 0.93  # A hint this good is not worth a step of the model.
 CHUNK_SECONDS = 0.05  # How long a step may spend reading prompts.
 CHUNK_ROWS = (32, 512)
+CATCH_UP_ROWS = 20  # A verdict's worth of unread text is not a prompt, and never queues behind one.
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,6 @@ from typing import Any, NamedTuple
 
 from foredraft.decoding.request import Request
 
-CATCH_UP_ROWS = 20  # A verdict's worth of unread text is not a prompt, and never queues behind one.
-
 
 class Stamp(NamedTuple):
     incarnation: int  # Goes up when the sender is restarted.
@@ -121,7 +119,7 @@ class Pace(NamedTuple):
     def of(cls, costs: Callable[[int], float]) -> "Pace":
         """For a model that guesses one token a step, from the seconds of a pass by its rows."""
         row = (costs(8) - costs(1)) / 7
-        return cls(max(costs(1) - row, 0), row, read=row)
+        return cls(max(costs(1) - row, 0), row, read=(costs(256) - costs(8)) / 248)
 
     def seconds(self, length: int, windows: int) -> float:
         return (min(length, 1) if self.block else length) * (self.step + self.row * windows)

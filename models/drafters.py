@@ -17,7 +17,7 @@ from foredraft.models.loading import load_drafter, time_passes
 from foredraft.models.memory import drafter_pages
 from foredraft.models.propose import propose
 from foredraft.models.runner import Runner
-from foredraft.text.block_format import is_block_drafter
+from foredraft.text.hub import is_block_drafter
 
 
 class Setting(NamedTuple):

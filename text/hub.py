@@ -57,6 +57,17 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(read_json(folder / _WEIGHT_INDEX).get("weight_map", {}).values()))]
 
 
+def _drafts_blocks(folder: Path) -> bool:
+    """Such a checkpoint has no tokenizer: it writes the ids of the target that it was trained for."""
+    settings = read_json(folder / "config.json")
+    named = any(str(architecture).startswith("DFlash") for architecture in settings.get("architectures") or ())
+    return named or "dflash_config" in settings or "speculators_model_type" in settings
+
+
+def is_block_drafter(name: str) -> bool:
+    return _drafts_blocks(fetch(name, weights=False))
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
@@ -67,7 +78,7 @@ def _snapshot(name: str, weights: bool) -> Path:
         with suppress(LocalEntryNotFoundError):
             cached = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
             # The hub's client vouches for a snapshot only if it kept the listing, which other tools do not write.
-            if not _missing(cached, weights) and any(cached.glob("tokenizer*")):
+            if not _missing(cached, weights) and (any(cached.glob("tokenizer*")) or _drafts_blocks(cached)):
                 return cached
         return Path(snapshot_download(name, allow_patterns=patterns))
     except HFValidationError as error:

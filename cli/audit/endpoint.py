@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import random
 import re
@@ -143,7 +144,11 @@ class Endpoint:
 
     def _hide(self, content: bytes) -> bytes:
         """Some endpoints quote the key in an error, and errors are printed and saved."""
-        return content.replace(self._key.encode(), b"[key]") if self._key else content
+        if not self._key:
+            return content
+        with contextlib.suppress(ValueError, RecursionError):  # JSON has several ways to spell a character.
+            content = json.dumps(json.loads(content), ensure_ascii=False).encode()
+        return content.replace(json.dumps(self._key)[1:-1].encode(), b"[key]").replace(self._key.encode(), b"[key]")
 
     def _keep_quiet(self, seconds: float) -> None:
         """All requests pause, since a rate limit is on all of them."""
@@ -156,7 +161,7 @@ def base_url(address: str) -> str:
         url = urlsplit(address)
         if url.username or url.password or url.query:
             raise ForedraftError("--url is saved, so it holds no key, password or query; see --api-key-env")
-        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+        if url.scheme in ("http", "https") and (url.hostname or "").encode("idna") and url.port != 0:
             return f"{url.scheme}://{url.netloc}" + (
                 re.sub(r"(/chat)?/completions$", "", url.path.rstrip("/")) or "/v1"
             )

@@ -19,6 +19,18 @@ from foredraft.decoding.errors import ForedraftError
 REQUESTS, FORMAT_CHECKS, MAX_TOKENS, TEMPERATURES, CONCURRENCY, TIMEOUT = 100, 8, 32, (0.0, 1.0), 4, 120
 LEVEL, ROUNDING = 0.01, 0.1
 _SET_BY_THE_AUDIT = {"model", "prompt", "messages", "temperature", "max_tokens", "n", "stream", "echo", "api_key"}
+# The reference knows nothing of `--extra-body`, so any other value of these would accuse an honest endpoint.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "top_p": (1,),
+    "top_k": (0, -1),
+    "min_p": (0,),
+    "repetition_penalty": (1,),
+    "repeat_penalty": (1,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "logit_bias": ({},),
+    "seed": (),
+}
 
 
 def add_collecting_arguments(group: argparse._ActionsContainer) -> None:
@@ -124,4 +136,6 @@ def _json_object(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError("it must be a JSON object, such as '{\"cache_prompt\": false}'")
     if taken := fields.keys() & _SET_BY_THE_AUDIT:
         raise argparse.ArgumentTypeError(f"{min(taken)} is not for it to set")
+    if bent := [name for name, neutral in _NEUTRAL.items() if fields.get(name) not in (None, *neutral)]:
+        raise argparse.ArgumentTypeError(f"that {bent[0]} would make an honest endpoint look like a cheat")
     return fields

@@ -11,7 +11,7 @@ from foredraft.cli.terminal import note
 from foredraft.cluster.config import LOOKUP_DRAFTER
 from foredraft.cluster.placement import usable_cores
 from foredraft.models.loading import load_drafter, load_target, time_passes
-from foredraft.text.block_format import is_block_drafter
+from foredraft.text.hub import is_block_drafter
 from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
 
 TIMING_ROUNDS = 3

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.errors import StartupError
@@ -20,6 +21,8 @@ _TIMED_BLOCKS, _TIMED_FEATURES = 4, 64
 def load_block_model(name: str, target: str, device: str, threads: int = 1, quantize: bool = True) -> BlockModel:
     with loading(name, 1):  # torch's threads would spin between its small operations, against those of the kernels.
         checkpoint = BlockCheckpoint(name, target)
+        if device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0):
+            raise StartupError(f"the block drafter {name} needs a GPU of compute capability 8.0, or the CPU")
         if takes_triton(device):
             from foredraft.models.block.gpu import GpuKernels  # Triton comes only with torch's CUDA builds.
 

@@ -179,6 +179,8 @@ def test_damaged_samples_are_an_error(audit, content, message):
         (("--url", "URL", "--save", "old.jsonl"), 1, "old.jsonl exists"),
         (("--samples", "old.jsonl", "--json", "old.jsonl"), 1, "must be different files"),
         (("--url", "URL", "--extra-body", '{"temperature": 2}'), 2, "temperature is not for it to set"),
+        (("--url", "URL", "--extra-body", '{"top_p": 0.9}'), 2, "that top_p would make an honest endpoint"),
+        (("--url", "http://a..invalid/v1"), 1, "must be an http(s) URL"),
         (("--url", "URL", "--api-key-env", "UNSET_KEY"), 1, "must hold a key"),
         (("--url", "URL", "--target", "."), 1, "has no config.json"),
         (("--url", "http://me:s3cret@127.0.0.1"), 1, "holds no key"),

@@ -14,7 +14,7 @@ from foredraft.models.block.features import tap
 from foredraft.models.block.loading import load_block_model
 from foredraft.models.cpu.runner import CpuRunner
 from foredraft.models.plain import PlainRunner
-from foredraft.text.block_format import is_block_drafter
+from foredraft.text.hub import is_block_drafter
 from support import blocks, tiny
 from support.blocks import BLOCK, MASK
 

@@ -30,7 +30,7 @@ def test_the_tokens_are_those_of_the_target_alone(served, temperature):
 
 @pytest.mark.parametrize("rule", [{"rule": "rejection"}, {"rule": "top_k", "k": 3}, {"rule": "margin", "delta": 1.0}])
 def test_every_rule_gets_its_proposals(served, rule):
-    speculation = served.client.generate(PROMPT, **LONG, **rule).speculation
+    speculation = served.client.generate(PROMPT, **LONG, **rule, temperature=0.2).speculation
     assert speculation.accepted_tokens > 0 and speculation.unproposed_tokens == 0
 
 

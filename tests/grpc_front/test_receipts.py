@@ -224,3 +224,16 @@ def test_a_damaged_file_gets_one_line(tmp_path, content, cause):
     with pytest.raises(client.ReceiptError, match=cause) as raised:
         client.load_receipt(path)
     assert "\n" not in str(raised.value)
+
+
+def test_a_reply_from_another_model_than_the_one_asked_for_is_inconsistent(server, honest):
+    receipt = deepcopy(honest)
+    receipt.request.model = "a-larger-model"
+    findings = server.client.audit(receipt)
+    assert findings.verdict == pb.VERDICT_INCONSISTENT and "is for 'a-larger-model'" in findings.reasons[0]
+
+
+def test_a_key_in_both_of_its_spellings_is_refused(tmp_path):
+    (path := tmp_path / "receipt.json").write_text(VERSION_1.replace('"top_k": 0,', '"top_k": 0, "topK": 1,'))
+    with pytest.raises(client.ReceiptError, match="'topK' is there twice"):
+        client.load_receipt(path)

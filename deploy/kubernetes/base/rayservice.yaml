@@ -81,6 +81,7 @@ spec:
         maxReplicas: 5  # Above max_replicas, so that a replica's successor can start before it drains.
         rayStartParams:
           num-cpus: "1"  # A replica claims one, so it gets the whole pod. Its threads follow the container's limit.
+          # With target_threads set it claims that many, so raise this to match.
           object-store-memory: "268435456"
         template:
           metadata:
