@@ -9,13 +9,17 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iforedraft=. \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) foredraft/protos/decoder.proto
 scratch = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT
 
-.PHONY: demo test test-gpu lint stubs check-stubs check-types
+.PHONY: demo test test-cluster test-gpu lint stubs check-stubs check-types
 
 demo: .venv/installed
 	$(BIN)/foredraft generate --color --max-tokens 200 "$(PROMPT)"
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not cluster"
+
+# Scaling, updates, lost nodes and placement, on a Ray cluster of several nodes on loopback.
+test-cluster: .venv/installed
+	$(BIN)/pytest -m cluster
 
 # Installs nothing: any Python with torch, Triton, transformers, Numba, psutil and pytest sees the tree through a link.
 test-gpu:

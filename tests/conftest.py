@@ -43,11 +43,9 @@ def cluster():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker takes all tests of the shared server and cluster, so that each starts once. The rest go by folder.
-
-    An idle cluster takes CPU from every test after it, so its tests come last.
-    """
+    """One worker takes all tests of the shared server and cluster, so that each starts once. The rest go by folder."""
     for item in items:
         shared = {"server", "cluster"} & set(item.fixturenames)
+        if "cluster" in shared:
+            item.add_marker(pytest.mark.cluster)
         item.add_marker(pytest.mark.xdist_group("shared" if shared else item.path.parent.name))
-    items.sort(key=lambda item: "cluster" in getattr(item, "fixturenames", ()))

@@ -14,13 +14,15 @@ from foredraft.models.cpu import rowwise
 from foredraft.models.cpu.linear import address, multiply
 from foredraft.models.cpu.machine import LANES
 from foredraft.models.cpu.team import Member, share
-from foredraft.models.cpu.tile import Format, Operands
+from foredraft.models.cpu.tile import Format, Operands, prefetch
 from foredraft.models.jit import kernel
 
 assert PAGE_SIZE == LANES
 KEYS, VALUES = 0, 1
 ROW, ROWS, FIRST_PAGE, FORK, END = range(5)  # Columns of `Rows.runs`.
 QUERIES_PER_TASK = 24
+# A head's pages lie megabytes apart. Touching one this many pages early has its address translated in good time.
+PAGES_AHEAD = 8
 
 
 class Attention(NamedTuple):
@@ -106,6 +108,7 @@ def _attend(
     for page in range(first_page, end_page):
         keys = address(kv[table[page], plane, KEYS])
         following = kv[table[page + 1], plane, KEYS] if page + 1 < end_page else kv[table[first_page], plane, VALUES]
+        prefetch(address(kv[table[min(page + PAGES_AHEAD, end_page - 1)], plane, KEYS]))
         target = address(scores) + page * PAGE_SIZE * 4
         operands = Operands(
             address(queries), size * 4, keys, 0, 0, size, target, scores.strides[0], 0, address(following) - keys, 0
@@ -122,6 +125,7 @@ def _attend(
 
     for page in range(first_page, end_page):
         values = address(kv[table[page], plane, VALUES])
+        prefetch(address(kv[table[min(page + PAGES_AHEAD, end_page - 1)], plane, VALUES]))
         operands = Operands(
             address(scores) + page * PAGE_SIZE * 4,
             scores.strides[0],

@@ -179,3 +179,15 @@ def run_tile(_typing: Any, format: Any, height: Any, width: Any, operands: Any) 
         emit_tiles(builder, _REGISTERS, arguments[:3], values)
 
     return types.void(types.int64, types.int64, types.int64, operands), generate
+
+
+@intrinsic
+def prefetch(_typing: Any, address: Any) -> Any:
+    """Start to bring a cache line into the second-level cache."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], I8.as_pointer()), I32(0), I32(2), I32(1)])
+
+    return types.void(types.int64), generate
