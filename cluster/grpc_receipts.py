@@ -55,5 +55,5 @@ def _receipt(receipt: pb.Receipt) -> Receipt:
 
 def write_findings(findings: Findings) -> pb.AuditResponse:
     departures = [vars(each) | {"excuse": f"EXCUSE_{each.excuse.name}"} for each in findings.departures]
-    fields: dict[str, Any] = vars(findings) | {"verdict": f"VERDICT_{findings.verdict.name}", "departures": departures}
-    return pb.AuditResponse(**fields)
+    spelled: dict[str, Any] = {"verdict": f"VERDICT_{findings.verdict.name}", "departures": departures}
+    return pb.AuditResponse(**vars(findings) | spelled)

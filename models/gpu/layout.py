@@ -100,7 +100,7 @@ class Layout:
         counts = (rows, len(runs) // 4, len(forks) // 2)
         packed = np.zeros(self._starts[-1] + len(pages), np.int32)
         tables: list[Sequence[int]] = [counts, tokens, positions, wanted, bounds, slots, runs, forks, pages]
-        for start, table in zip(self._starts, tables, strict=True):
+        for start, table in zip(self._starts, map(np.asarray, tables), strict=True):
             packed[start : start + len(table)] = table
         upload(self._buffer[: len(packed)], packed)
         return rows, len(wanted)
