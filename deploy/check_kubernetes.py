@@ -140,11 +140,24 @@ def check_planted_faults(kubectl: Kubectl, service: Resource) -> None:
             sys.exit(f"a planted fault was accepted; expected: {complaint}")
 
 
+def await_crds(kubectl: Kubectl) -> None:
+    """`kubectl wait` fails at once on a CRD that has no conditions yet."""
+    deadline = time.monotonic() + START_SECONDS
+    while True:
+        try:
+            kubectl("wait", "crd", "--all", "--for=condition=Established", f"--timeout={START_SECONDS}s")
+            return
+        except RejectedError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.2)
+
+
 def check(kubectl: Kubectl, crds: list[str]) -> None:
     kubectl("create", "--filename=-", stdin="\n---\n".join(crds))
     kubectl("create", "namespace", NAMESPACE)
     kubectl("label", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted")
-    kubectl("wait", "crd", "--all", "--for=condition=Established", f"--timeout={START_SECONDS}s")
+    await_crds(kubectl)
 
     cached = kubectl.home / "cpu with shared-cache"
     cached.mkdir()
