@@ -7,6 +7,7 @@ PROMPT ?= Write a Python function that checks whether a number is prime.
 # Mapping this folder to foredraft/ gives the stubs their real import path.
 protoc = $(BIN)/python -m grpc_tools.protoc -Iforedraft=. \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) foredraft/protos/decoder.proto
+pip = $(BIN)/pip install --quiet --disable-pip-version-check
 scratch = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT
 
 .PHONY: demo test test-cluster test-gpu lint stubs check-stubs check-types
@@ -48,7 +49,8 @@ check-types: .venv/installed
 		--config-file foredraft/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" $(SOURCES:%=-p foredraft.%)
 
 .venv/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/pip install --no-deps dflash==0.1.0  # The block drafters' reference, for the tests. It needs none of its pins.
-	touch $@
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv, which takes a few minutes the first time"
+	@$(pip) --constraint constraints.txt --editable '.[dev]'
+	@$(pip) --no-deps dflash==0.1.0  # The block drafters' reference, for the tests. It needs none of its pins.
+	@touch $@
