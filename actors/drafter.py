@@ -27,7 +27,7 @@ class Drafter:
         self._target_incarnation = -1
         self._last: Step | None = None
         self._compilers = ThreadPoolExecutor(4, "grammar")
-        self._compiling = lru_cache(256)(self._compile)
+        self._compiling = lru_cache(256)(self._compile)  # Each must stay until its request is sent again.
 
     def load(self, name: str | None, device: str, threads: int, target: str) -> None:
         """With no name there is no model, and only hints are drafted."""

@@ -1,5 +1,8 @@
 """The two loops as Ray actors. Whoever holds a handle does not have to import the models behind it."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -9,6 +12,17 @@ from foredraft.actors.site import survey
 
 # Threads for a waiting poll, the peer's messages and the replica's calls, side by side.
 OPTIONS: dict[str, Any] = {"max_concurrency": 4, "enable_task_events": False}
+
+
+@contextmanager
+def _lasting() -> Iterator[None]:
+    """For importing torch and transformers, whose objects the garbage collector would walk again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class Host:
@@ -28,7 +42,8 @@ class Host:
 @ray.remote(**OPTIONS)
 class TargetActor(Host):
     def __init__(self, incarnation: int) -> None:
-        from foredraft.actors.target import Target
+        with _lasting():
+            from foredraft.actors.target import Target
 
         super().__init__(Target(incarnation))
 
@@ -36,7 +51,8 @@ class TargetActor(Host):
 @ray.remote(**OPTIONS)
 class FollowerActor(Host):
     def __init__(self) -> None:
-        from foredraft.actors.follower import Follower
+        with _lasting():
+            from foredraft.actors.follower import Follower
 
         super().__init__(Follower())
 
@@ -44,6 +60,7 @@ class FollowerActor(Host):
 @ray.remote(**OPTIONS)
 class DrafterActor(Host):
     def __init__(self, incarnation: int) -> None:
-        from foredraft.actors.drafter import Drafter
+        with _lasting():
+            from foredraft.actors.drafter import Drafter
 
         super().__init__(Drafter(incarnation))

@@ -16,6 +16,17 @@ class Site:
 
 
 @dataclass(frozen=True)
+class ModelChoice:
+    """What each rank of the target loads."""
+
+    name: str
+    device: str
+    dtype: str
+    threads: int
+    kernels: str
+
+
+@dataclass(frozen=True)
 class Meeting:
     """How the ranks of a divided target find each other."""
 
@@ -29,6 +40,7 @@ class TargetInfo:
     context_length: int  # The most tokens that one request can have, prompt included.
     pages: int
     fingerprint: str
+    sampler_version: int
     invariant: bool
     device: str
     dtype: str
@@ -41,7 +53,6 @@ class Report:
     stuck_seconds: float = 0.0
     pages_used: int = 0
     running: int = 0
-    queued: int = 0
     deltas: tuple[Delta, ...] = ()
     # Totals since this incarnation began:
     busy_seconds: float = 0.0  # Spent running the model.

@@ -3,7 +3,7 @@
 import ray
 
 from foredraft.actors.reports import Site
-from foredraft.text.hub import first_line
+from foredraft.decoding.errors import first_line
 
 
 def survey() -> Site:

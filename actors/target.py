@@ -11,10 +11,11 @@ from functools import partial
 from typing import Any
 
 from foredraft.actors.loop import Link, Loop, Mailbox, Span
-from foredraft.actors.reports import Meeting, Report, TargetInfo
+from foredraft.actors.reports import Meeting, ModelChoice, Report, TargetInfo
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.controller import Controller
 from foredraft.decoding.costs import CostTable
+from foredraft.decoding.errors import first_line
 from foredraft.decoding.ledger import Submission
 from foredraft.decoding.liaison import ReadFeatures
 from foredraft.decoding.output import Delta, Outbox, Stats
@@ -23,13 +24,14 @@ from foredraft.decoding.scheduler import Scheduler
 from foredraft.models.block.features import tap
 from foredraft.models.loading import load_target, time_passes
 from foredraft.models.memory import target_pages
+from foredraft.models.noise import SAMPLER_VERSION
 from foredraft.models.parallel.mirror import Leader
 from foredraft.models.parallel.ranks import Ranks
 from foredraft.models.parallel.rendezvous import open_store
 from foredraft.models.sampling import Sampler, warm_up
 from foredraft.models.verify import verify
 from foredraft.text.grammar import Grammars
-from foredraft.text.hub import first_line, is_block_drafter
+from foredraft.text.hub import is_block_drafter
 
 
 class Target:
@@ -41,7 +43,8 @@ class Target:
         self._mailbox = Mailbox(self._loop)
         self._drafter = Link()
         self._outbox = Outbox()
-        self._cancelled: deque[str] = deque(maxlen=1024)  # A cancellation can overtake its submission.
+        # A cancellation can overtake its submission. The engine would then repeat it, but only after the prefill.
+        self._cancelled: deque[str] = deque(maxlen=1024)
         self._news = threading.Condition()
         self._compilers = ThreadPoolExecutor(4, "grammar")
         self._read_features: ReadFeatures | None = None
@@ -51,14 +54,14 @@ class Target:
         self._store, venue = open_store(addresses[0], os.environ.get("RAY_TMPDIR"))
         return Meeting(venue, addresses)
 
-    def load(self, name: str, device: str, dtype: str, threads: int, kernels: str, meeting: Meeting | None) -> None:
-        self._device = device
-        ranks = Ranks(self._store, 0, meeting.addresses, device) if meeting else None
-        model = load_target(name, device, dtype, threads, kernels, ranks)
+    def load(self, choice: ModelChoice, meeting: Meeting | None) -> None:
+        self._device = choice.device
+        ranks = Ranks(self._store, 0, meeting.addresses, choice.device) if meeting else None
+        model = load_target(**vars(choice), group=ranks)
         self._model = replace(model, runner=Leader(model.runner, ranks)) if ranks else model
         runner = self._model.runner
         self._count_pages = runner.target_pages if isinstance(runner, Leader) else partial(target_pages, runner)
-        self._grammars = Grammars(name, runner.shape.vocab_size)
+        self._grammars = Grammars(choice.name, runner.shape.vocab_size)
         warm_up()
 
     def tap(self, drafter: str, target: str) -> None:
@@ -81,6 +84,7 @@ class Target:
             context_length=min(runner.shape.context_length, pages * PAGE_SIZE),
             pages=pages,
             fingerprint=model.fingerprint,
+            sampler_version=SAMPLER_VERSION,
             invariant=model.invariant,
             device=self._device,
             dtype=model.dtype,
@@ -116,10 +120,15 @@ class Target:
         with self._news:
             self._news.wait_for(lambda: self._outbox, timeout)
             deltas = self._outbox.take()
-        scheduler, admission = self._scheduler, self._scheduler.admission
-        load = (scheduler.pool.used, len(admission.running), len(admission.waiting))
-        totals = (self._loop.busy_seconds, tuple(scheduler.judged), tuple(scheduler.kept))
-        return Report(self._loop.stuck_seconds, *load, deltas, *totals)
+        return Report(
+            stuck_seconds=self._loop.stuck_seconds,
+            pages_used=self._scheduler.pool.used,
+            running=len(self._scheduler.admission.running),
+            deltas=deltas,
+            busy_seconds=self._loop.busy_seconds,
+            judged=tuple(self._scheduler.judged),
+            kept=tuple(self._scheduler.kept),
+        )
 
     def spans(self) -> list[Span]:
         return list(self._loop.spans)
@@ -146,7 +155,7 @@ class Target:
             self._drafter.send(sync)
         if not jobs:
             return scheduler.wake_at
-        name = "prefill" if any(job.sequence.prefilling for job in jobs) else "verify"
+        name = "prefill" if any(job.prefill for job in jobs) else "verify"
         with self._loop.span(name, sum(job.rows for job in jobs)):
             verdicts = verify(self._model.runner, jobs)
         self._publish(scheduler.record(jobs, verdicts, time.monotonic() - now))

@@ -51,7 +51,7 @@ def use_replays(traces: list[Trace]) -> None:
             from foredraft.actors import target
             from foredraft.models import loading
 
-            target.load_target = lambda *_: loading.Target(PacedRunner(traces, False), "", True, "replay", None)
+            target.load_target = lambda **_: loading.Target(PacedRunner(traces, False), "", True, "replay", None)
             super().__init__(target.Target(incarnation))
 
     class Drafter(remote.Host):

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from foredraft.cli.bench.prompts import read_prompts
+from foredraft.cli.prompts import read_prompts
 from foredraft.client import Client, Reply
 
 

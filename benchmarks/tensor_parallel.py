@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 
-from foredraft.cli.bench.prompts import read_prompts
+from foredraft.cli.prompts import read_prompts
 from foredraft.client import Client, Reply
 from foredraft.cluster.config import DEFAULT_DRAFTER, Config
 from foredraft.cluster.embedded import EmbeddedServer

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, logging
 from transformers.generation.streamers import BaseStreamer
 
-from foredraft.cli.bench.prompts import read_prompts
+from foredraft.cli.prompts import read_prompts
 from foredraft.client import Client
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import cast
 
 from foredraft.cli.files import read_text
+from foredraft.cli.flags import UsageError
 from foredraft.cli.terminal import Painter, inert, legend, note
-from foredraft.client import Client, Input, Options, Reply
+from foredraft.client import Client, Input, InvalidRequestError, Options, Reply
 from foredraft.client.request import generate_request
 from foredraft.decoding.errors import ForedraftError
 
@@ -57,7 +58,10 @@ def read_options(arguments: argparse.Namespace) -> Options:
     options["logit_bias"] = dict(arguments.logit_bias or ())
     if arguments.color:
         options["logprobs"] = 0  # They carry each token's own text.
-    generate_request("", options)  # Options that contradict each other fail here, before any model is loaded.
+    try:
+        generate_request("", options)  # Options that contradict each other fail here, before any model is loaded.
+    except InvalidRequestError as error:
+        raise UsageError(str(error)) from None
     return options
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import sys
 import uuid
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from foredraft.cli import answer, servers
 from foredraft.cli.terminal import note
 from foredraft.client import InvalidRequestError, OverloadedError
+from foredraft.decoding.errors import ForedraftError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     options = answer.read_options(arguments)
-    options["session"] = uuid.uuid4().hex  # Each turn goes to the replica that has the turns before it.
+    options["session_id"] = uuid.uuid4().hex  # Each turn goes to the replica that has the turns before it.
     history = answer.opening_messages(arguments)
     with servers.connect(arguments) as client:
         client.tokenize([{"role": "user", "content": "Hello"}])  # Fails at once with no server, key or chat template.
@@ -45,7 +47,13 @@ def _lines() -> Iterator[str]:
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` editing and history)
-    with contextlib.suppress(EOFError):
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    try:
         while True:
             if line := input("> " if interactive else "").strip():
                 yield line
+    except EOFError:
+        return
+    except UnicodeDecodeError:
+        raise ForedraftError("standard input is not UTF-8 text") from None

@@ -1,10 +1,27 @@
-"""Parsers for the values of flags."""
+"""The names of flags, parsers for their values, and the error of a wrong command line."""
 
 import argparse
 from collections.abc import Callable
 from typing import TypeVar
 
+from foredraft.cluster.loopback import split_address
+from foredraft.decoding.errors import ForedraftError
+
 Number = TypeVar("Number", int, float)
+
+
+class UsageError(ForedraftError):
+    """The flags alone show that the command cannot run. Its exit status is 2, as when they do not parse."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def host_and_port(text: str) -> str:
+    if split_address(text) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9000")
+    return text
 
 
 def ranged(kind: type[Number], low: Number, high: Number) -> Callable[[str], Number]:

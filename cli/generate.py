@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from foredraft.cli import answer, servers
-from foredraft.cli.writable import check_writable
+from foredraft.cli.files import check_outputs, decode
+from foredraft.cli.flags import UsageError
 from foredraft.client import Input, save_receipt
 from foredraft.decoding.errors import GenerationError, InvalidRequestError
 
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     input, options = _read_input(arguments), answer.read_options(arguments)
     if arguments.receipt_file is not None:
-        check_writable(arguments.receipt_file)
+        check_outputs({"receipt": arguments.receipt_file})
         options["receipt"] = True
     with servers.connect(arguments) as client:
         if receipt := answer.stream(client, input, options, arguments.color)[-1].receipt:
@@ -33,15 +34,13 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _read_input(arguments: argparse.Namespace) -> Input:
+    if arguments.raw and arguments.system is not None:
+        raise UsageError("--system cannot go with --raw, which uses no chat template")
+    prompt = decode(sys.stdin.buffer.read(), "standard input") if arguments.prompt == "-" else arguments.prompt
     try:
-        prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
         prompt.encode()
     except UnicodeError:
         raise InvalidRequestError("the prompt is not valid UTF-8") from None
     if not prompt:
         raise InvalidRequestError("the prompt is empty")
-    if not arguments.raw:
-        return [*answer.opening_messages(arguments), {"role": "user", "content": prompt}]
-    if arguments.system is not None:
-        raise InvalidRequestError("--system cannot go with --raw, which uses no chat template")
-    return prompt
+    return prompt if arguments.raw else [*answer.opening_messages(arguments), {"role": "user", "content": prompt}]

@@ -12,11 +12,13 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from foredraft.cli import audit, bench, chat, generate, pair, serve
+from foredraft.cli.flags import UsageError
 from foredraft.cli.terminal import note
 from foredraft.client import ClientError
+from foredraft.cluster.setting_errors import nearest
 from foredraft.decoding.errors import ForedraftError
 
 COMMANDS = {
@@ -30,6 +32,13 @@ COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    def parse_known_args(self, *args: Any, **kwargs: Any) -> tuple[Any, list[str]]:
+        """Only here is it still known which command's flags a word could have been meant for."""
+        arguments, left_over = super().parse_known_args(*args, **kwargs)
+        if unknown := next((word.partition("=")[0] for word in left_over if word.startswith("--")), None):
+            self.error(f"{unknown} is not a flag; the nearest is {nearest(unknown, self._option_string_actions)}")
+        return arguments, left_over
+
     def error(self, message: str) -> NoReturn:
         note(f"error: {message} (see {self.prog} --help)")
         sys.exit(2)
@@ -65,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(arguments.run(arguments) or 0)
     except (ForedraftError, ClientError) as error:
         note(f"error: {error}")
-        return 1
+        return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:

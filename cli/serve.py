@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NoReturn
 
 from foredraft.cli import servers, settings
+from foredraft.cli.flags import UsageError
 from foredraft.cli.terminal import note
 from foredraft.cluster.config import Config
-from foredraft.decoding.errors import StartupError
 
 if TYPE_CHECKING:
     from foredraft.cluster.embedded import EmbeddedServer
@@ -26,7 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     settings.add_arguments(parser)
     servers.add_timeline_argument(parser)
-    settings.suggest_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -47,7 +46,7 @@ def _server(config: Config, arguments: argparse.Namespace) -> AbstractContextMan
     if arguments.address is None:
         return servers.start(config, arguments.timeline)
     if arguments.timeline is not None:
-        raise StartupError("--timeline cannot go with --address: a timeline is of one replica")
+        raise UsageError("--timeline cannot go with --address: a timeline is of one replica")
 
     from foredraft.cluster.joined import JoinedServer
 

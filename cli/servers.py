@@ -8,16 +8,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from foredraft.cli import settings
-from foredraft.cli.files import writing
+from foredraft.cli.files import check_outputs, writing
+from foredraft.cli.flags import UsageError, flag, host_and_port
 from foredraft.cli.terminal import note
 from foredraft.client import Client
 from foredraft.cluster import loopback
 from foredraft.cluster.auth import API_KEY_VARIABLE, ApiKey
-from foredraft.cluster.config import CLUSTER_SETTINGS, Config
-from foredraft.decoding.errors import StartupError
+from foredraft.cluster.config import Config
 
 if TYPE_CHECKING:
     from foredraft.cluster.embedded import EmbeddedServer
+
+# All that matters to a server with one caller. A config file can set the rest.
+_MODEL_SETTINGS = (
+    *("target", "drafter", "device", "kernels", "dtype", "tensor_parallel", "share_gpu"),
+    *("target_threads", "drafter_threads", "kv_cache_tokens"),
+)
 
 
 def add_timeline_argument(group: argparse._ActionsContainer) -> None:
@@ -29,9 +35,8 @@ def add_timeline_argument(group: argparse._ActionsContainer) -> None:
 def add_connection_arguments(parser: argparse.ArgumentParser) -> None:
     """For a command that calls `connect`."""
     group = parser.add_argument_group("server", "Without --server, one is started for as long as the command runs.")
-    group.add_argument("--server", metavar="HOST:PORT", help="the gRPC address of a running server")
-    settings.add_arguments(group, without=("host", "grpc_port", "http_port", *CLUSTER_SETTINGS))
-    settings.suggest_flags(parser)
+    group.add_argument("--server", type=host_and_port, metavar="HOST:PORT", help="the gRPC address of a running server")
+    settings.add_arguments(group, _MODEL_SETTINGS)
     add_timeline_argument(group)
 
 
@@ -43,7 +48,7 @@ def connect(arguments: argparse.Namespace) -> Iterator[Client]:
             config = settings.read(arguments, {"grpc_port": grpc_port, "http_port": http_port})
             address = stack.enter_context(start(config, arguments.timeline)).grpc_address
         else:
-            _check_remote(arguments)
+            _refuse_settings(arguments)
             address = arguments.server
         yield stack.enter_context(Client(address))
 
@@ -56,25 +61,17 @@ def start(config: Config, timeline: Path | None) -> Iterator["EmbeddedServer"]:
         note(
             f"warning: anyone who can reach {config.host} can use this server; set {API_KEY_VARIABLE} to require a key"
         )
-    if timeline is not None:
-        _write(timeline, "", mode="a")  # Better to fail now than after the run.
+    check_outputs({"timeline": timeline})
     with EmbeddedServer(config, progress=note) as server:
         try:
             yield server
         finally:
             if timeline is not None:
-                _write(timeline, json.dumps(server.timeline()))
+                with writing(timeline):
+                    timeline.write_text(json.dumps(server.timeline()))
 
 
-def _check_remote(arguments: argparse.Namespace) -> None:
-    host, _, port = arguments.server.rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 65536) or "/" in host:
-        raise StartupError(f"--server must be HOST:PORT, such as 127.0.0.1:9000, not {arguments.server!r}")
+def _refuse_settings(arguments: argparse.Namespace) -> None:
     for name in (*settings.given(arguments), "config", "timeline"):
         if getattr(arguments, name) is not None:
-            raise StartupError(f"{settings.flag(name)} cannot go with --server: that server has its own settings")
-
-
-def _write(path: Path, text: str, mode: str = "w") -> None:
-    with writing(path), path.open(mode) as file:
-        file.write(text)
+            raise UsageError(f"{flag(name)} cannot go with --server: that server has its own settings")

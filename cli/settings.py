@@ -2,27 +2,24 @@
 
 import argparse
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
+from foredraft.cli.files import read_text
+from foredraft.cli.flags import UsageError, flag
 from foredraft.cluster.config import Config
-from foredraft.cluster.setting_errors import SettingError, nearest
-from foredraft.decoding.errors import StartupError
+from foredraft.cluster.setting_errors import SettingError
+from foredraft.decoding.errors import StartupError, first_line
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def add_arguments(group: argparse._ActionsContainer, without: Collection[str] = ()) -> None:
+def add_arguments(group: argparse._ActionsContainer, names: Iterable[str] = Config.model_fields) -> None:
     """A flag that is not given is None, so that it overrides nothing."""
     group.add_argument("--config", type=Path, metavar="FILE", help="these settings as YAML; flags override it")
-    for name, field in Config.model_fields.items():
-        if name in without:
-            continue
+    for name in names:
+        field = Config.model_fields[name]
         shape: dict[str, Any] = {}
         if field.annotation is bool:
             shape["action"] = argparse.BooleanOptionalAction
@@ -50,32 +47,27 @@ def named_as_given(arguments: argparse.Namespace) -> Iterator[None]:
     try:
         yield
     except SettingError as error:
-        by_flag = error.name in given(arguments) or not arguments.config
-        where = flag(error.name) if by_flag else f"{arguments.config}: {error.name}"
-        raise StartupError(f"{where} {error.problem}") from None
-
-
-def suggest_flags(parser: argparse.ArgumentParser) -> None:
-    """Makes a subcommand name the flag that is nearest to one that it does not know."""
-    parse = parser.parse_known_args
-
-    def parse_or_suggest(*args: Any, **kwargs: Any) -> tuple[argparse.Namespace, list[str]]:
-        arguments, left_over = parse(*args, **kwargs)
-        if unknown := next((word.partition("=")[0] for word in left_over if word.startswith("--")), None):
-            parser.error(f"{unknown} is not a flag; the nearest is {nearest(unknown, parser._option_string_actions)}")
-        return arguments, left_over
-
-    parser.parse_known_args = parse_or_suggest  # type: ignore[method-assign,assignment]
+        if error.name in given(arguments) or not arguments.config:
+            raise UsageError(f"{flag(error.name)} {error.problem}") from None
+        raise StartupError(f"{arguments.config}: {error}") from None
 
 
 def _read_file(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        settings = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+        document, settings = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
-        raise StartupError(f"{path} is not valid YAML" + (f", at line {mark.line + 1}" if mark else "")) from None
-    if not isinstance(settings, dict | None):
+        where = f", at line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else f": {first_line(error)}"
+        raise StartupError(f"{path} is not valid YAML{where}") from None
+    if document is None or settings is None:
+        return {}
+    if not isinstance(settings, dict):
         raise StartupError(f"{path} must hold lines of the form 'setting: value'")
-    return {str(name).replace("-", "_"): value for name, value in (settings or {}).items()}
+    lines: dict[str, int] = {}
+    for key, _ in document.value:  # PyYAML would let the later one win.
+        name, line = key.value.replace("-", "_"), key.start_mark.line + 1
+        if name in lines:
+            raise StartupError(f"{path} has {name!r} twice, on lines {lines[name]} and {line}")
+        lines[name] = line
+    return {str(name).replace("-", "_"): value for name, value in settings.items()}

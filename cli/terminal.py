@@ -17,6 +17,11 @@ def inert(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
+def label(text: str) -> str:
+    """A user's name for something, on one line and with nothing that a terminal or XML would obey."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def note(message: str) -> None:
     print(inert(message), file=sys.stderr, flush=True)
 

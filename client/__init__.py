@@ -17,9 +17,10 @@ from foredraft.client.errors import (
     ServerError,
     UnavailableError,
 )
+from foredraft.client.findings import Departure, Findings
 from foredraft.client.receipts import load_receipt, save_receipt
 from foredraft.client.reply import Reply
-from foredraft.client.request import Input, Options
+from foredraft.client.request import Input, Messages, Options
 
 __all__ = [
     "AsyncClient",
@@ -28,8 +29,11 @@ __all__ = [
     "Client",
     "ClientError",
     "DeadlineError",
+    "Departure",
+    "Findings",
     "Input",
     "InvalidRequestError",
+    "Messages",
     "Options",
     "OverloadedError",
     "ReceiptError",

@@ -10,9 +10,10 @@ from typing import Any, Self, Unpack
 import grpc
 
 from foredraft.client.errors import AuthenticationError, InvalidRequestError
+from foredraft.client.findings import Findings, read_findings
 from foredraft.client.receipts import complete
 from foredraft.client.recovery import Attempts, Bookmark, Peer
-from foredraft.client.reply import Reply
+from foredraft.client.reply import Reply, read_reply
 from foredraft.client.request import Input, Messages, Options, generate_request, tokenize_request
 from foredraft.protos import decoder_pb2 as pb
 from foredraft.protos.decoder_pb2_grpc import DecoderStub
@@ -61,12 +62,14 @@ class _Connection:
             self._channel = self._grpc.secure_channel(address, credentials, options)
         self._stub = DecoderStub(self._channel)
 
-    def _metadata(self, session: str | None) -> tuple[tuple[str, str], ...]:
-        if not session:
+    def _metadata(self, session_id: str | None) -> tuple[tuple[str, str], ...]:
+        if not session_id:
             return self._authorization
-        if not (isinstance(session, str) and session.isascii() and session.isprintable() and len(session) <= 256):
-            raise InvalidRequestError("session must be at most 256 characters of printable ASCII")
-        return (*self._authorization, ("session_id", session))
+        if not (
+            isinstance(session_id, str) and session_id.isascii() and session_id.isprintable() and len(session_id) <= 256
+        ):
+            raise InvalidRequestError("session_id must be at most 256 characters of printable ASCII")
+        return (*self._authorization, ("session_id", session_id))
 
 
 class Client(_Connection):
@@ -76,11 +79,11 @@ class Client(_Connection):
 
     def generate(self, input: Input, **options: Unpack[Options]) -> Reply:
         request = generate_request(input, options)
-        return _whole_reply(request, self._call(self._stub.Generate, request, options.get("session")))
+        return _whole_reply(request, self._call(self._stub.Generate, request, options.get("session_id")))
 
     def stream(self, input: Input, **options: Unpack[Options]) -> Generator[Reply, None, None]:
         """The request is sent when iteration starts. Closing the generator cancels it."""
-        bookmark, metadata = Bookmark(generate_request(input, options)), self._metadata(options.get("session"))
+        bookmark, metadata = Bookmark(generate_request(input, options)), self._metadata(options.get("session_id"))
         attempts = Attempts(self._peer)
         while True:
             call = self._stub.GenerateStream(bookmark.request, timeout=attempts.timeout, metadata=metadata)
@@ -88,7 +91,7 @@ class Client(_Connection):
                 for message in call:
                     attempts.answered()
                     bookmark.advance(message)
-                    yield Reply.from_message(message)
+                    yield read_reply(message)
                 return
             except grpc.RpcError as failure:
                 if bookmark.finished:
@@ -100,11 +103,10 @@ class Client(_Connection):
     def tokenize(self, input: str | Messages, *, tools: Iterable[Mapping[str, Any]] = ()) -> list[int]:
         return list(self._call(self._stub.Tokenize, tokenize_request(input, tools)).token_ids)
 
-    def audit(self, receipt: pb.Receipt, *, tolerance: float | None = None, cache_salt: str = "") -> pb.AuditResponse:
+    def audit(self, receipt: pb.Receipt, *, tolerance: float | None = None, cache_salt: str = "") -> Findings:
         """Has the server's target replay the receipt, which may be from any server."""
-        return self._call(
-            self._stub.Audit, pb.AuditRequest(receipt=receipt, tolerance=tolerance, cache_salt=cache_salt)
-        )
+        request = pb.AuditRequest(receipt=receipt, tolerance=tolerance, cache_salt=cache_salt)
+        return read_findings(self._call(self._stub.Audit, request))
 
     def info(self) -> pb.GetModelInfoResponse:
         return self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest())
@@ -119,8 +121,8 @@ class Client(_Connection):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, method: Callable[..., Any], request: object, session: str | None = None) -> Any:
-        attempts, metadata = Attempts(self._peer), self._metadata(session)
+    def _call(self, method: Callable[..., Any], request: object, session_id: str | None = None) -> Any:
+        attempts, metadata = Attempts(self._peer), self._metadata(session_id)
         while True:
             try:
                 response = method(request, timeout=attempts.timeout, metadata=metadata)
@@ -138,11 +140,11 @@ class AsyncClient(_Connection):
 
     async def generate(self, input: Input, **options: Unpack[Options]) -> Reply:
         request = generate_request(input, options)
-        return _whole_reply(request, await self._call(self._stub.Generate, request, options.get("session")))
+        return _whole_reply(request, await self._call(self._stub.Generate, request, options.get("session_id")))
 
     async def stream(self, input: Input, **options: Unpack[Options]) -> AsyncGenerator[Reply, None]:
         """The request is sent when iteration starts. Closing the generator cancels it."""
-        bookmark, metadata = Bookmark(generate_request(input, options)), self._metadata(options.get("session"))
+        bookmark, metadata = Bookmark(generate_request(input, options)), self._metadata(options.get("session_id"))
         attempts = Attempts(self._peer)
         while True:
             call = self._stub.GenerateStream(bookmark.request, timeout=attempts.timeout, metadata=metadata)
@@ -150,7 +152,7 @@ class AsyncClient(_Connection):
                 async for message in call:
                     attempts.answered()
                     bookmark.advance(message)
-                    yield Reply.from_message(message)
+                    yield read_reply(message)
                 return
             except grpc.RpcError as failure:
                 if bookmark.finished:
@@ -162,11 +164,9 @@ class AsyncClient(_Connection):
     async def tokenize(self, input: str | Messages, *, tools: Iterable[Mapping[str, Any]] = ()) -> list[int]:
         return list((await self._call(self._stub.Tokenize, tokenize_request(input, tools))).token_ids)
 
-    async def audit(
-        self, receipt: pb.Receipt, *, tolerance: float | None = None, cache_salt: str = ""
-    ) -> pb.AuditResponse:
+    async def audit(self, receipt: pb.Receipt, *, tolerance: float | None = None, cache_salt: str = "") -> Findings:
         request = pb.AuditRequest(receipt=receipt, tolerance=tolerance, cache_salt=cache_salt)
-        return await self._call(self._stub.Audit, request)
+        return read_findings(await self._call(self._stub.Audit, request))
 
     async def info(self) -> pb.GetModelInfoResponse:
         return await self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest())
@@ -181,8 +181,8 @@ class AsyncClient(_Connection):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _call(self, method: Callable[..., Any], request: object, session: str | None = None) -> Any:
-        attempts, metadata = Attempts(self._peer), self._metadata(session)
+    async def _call(self, method: Callable[..., Any], request: object, session_id: str | None = None) -> Any:
+        attempts, metadata = Attempts(self._peer), self._metadata(session_id)
         while True:
             try:
                 response = await method(request, timeout=attempts.timeout, metadata=metadata)
@@ -197,4 +197,4 @@ def _whole_reply(request: pb.GenerateRequest, response: pb.GenerateResponse) -> 
     for choice in (response, *response.other_choices):
         if choice.HasField("receipt"):
             complete(choice, request, choice.text, choice)
-    return Reply.from_message(response)
+    return read_reply(response)

@@ -1,16 +1,12 @@
 """What a call returns."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from foredraft.protos import decoder_pb2 as pb
 
-_ORIGINS = {number: name.removeprefix("ORIGIN_").lower() for name, number in pb.Origin.items()}
-_FINISH_REASONS = {number: name.removeprefix("FINISH_REASON_").lower() for name, number in pb.FinishReason.items()}
-_GUARANTEES = {number: name for name, number in pb.Guarantee.items()}
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reply:
     """A whole choice, or from a stream, what one choice has gained. `decoder.proto` describes each field."""
 
@@ -38,21 +34,29 @@ class Reply:
         """All `n` choices of a call that was not streamed. This reply is the first."""
         return [self, *self.other_choices]
 
-    @classmethod
-    def from_message(cls, message: pb.GenerateResponse) -> Self:
-        last = message.finish_reason != pb.FINISH_REASON_UNSPECIFIED
-        return cls(
-            index=message.index,
-            text=message.text,
-            token_ids=list(message.token_ids),
-            origins=[_ORIGINS.get(origin, "unknown") for origin in message.origins],
-            logprobs=list(message.logprobs),
-            seed=message.seed if message.HasField("seed") else None,
-            fingerprint=message.fingerprint or None,
-            finish_reason=_FINISH_REASONS.get(message.finish_reason, "unknown") if last else None,
-            guarantee=_GUARANTEES.get(message.guarantee, "UNKNOWN") if last else None,
-            usage=message.usage,
-            speculation=message.speculation,
-            receipt=message.receipt if message.HasField("receipt") else None,
-            other_choices=[cls.from_message(choice) for choice in message.other_choices],
-        )
+
+def read_reply(message: pb.GenerateResponse) -> Reply:
+    last = message.finish_reason != pb.FINISH_REASON_UNSPECIFIED
+    guarantee = pb.Guarantee.DESCRIPTOR.values_by_number.get(message.guarantee)
+    return Reply(
+        index=message.index,
+        text=message.text,
+        token_ids=list(message.token_ids),
+        origins=[word(pb.Origin, origin) for origin in message.origins],
+        logprobs=list(message.logprobs),
+        seed=message.seed if message.HasField("seed") else None,
+        fingerprint=message.fingerprint or None,
+        finish_reason=word(pb.FinishReason, message.finish_reason) if last else None,
+        guarantee=(guarantee.name if guarantee else "UNKNOWN") if last else None,
+        usage=message.usage,
+        speculation=message.speculation,
+        receipt=message.receipt if message.HasField("receipt") else None,
+        other_choices=[read_reply(choice) for choice in message.other_choices],
+    )
+
+
+def word(enum: Any, number: int, unknown: str = "unknown") -> str:
+    """A value's name without its enum's, such as "stop". A newer server may send one that has no name here."""
+    values = enum.DESCRIPTOR.values_by_number
+    prefix = values[0].name.removesuffix("UNSPECIFIED")
+    return values[number].name.removeprefix(prefix).lower() if number and number in values else unknown

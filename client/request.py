@@ -47,7 +47,7 @@ class Options(TypedDict, total=False):
     cache_salt: str | None
     receipt: bool | None
 
-    session: str | None  # Calls with the same one go to the same replica, which has their prefix. Printable ASCII.
+    session_id: str | None  # Calls with the same one go to the replica that has their prefix. Printable ASCII.
 
 
 _MODES = {"auto": pb.MODE_UNSPECIFIED, "off": pb.MODE_OFF, "serial": pb.MODE_SERIAL, "pipelined": pb.MODE_PIPELINED}
@@ -58,7 +58,7 @@ def generate_request(input: Input, options: Options) -> pb.GenerateRequest:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unknown option {min(unknown)!r}")
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    given.pop("session", None)  # It travels as metadata, where Serve's router can see it.
+    given.pop("session_id", None)  # It travels as metadata, where Serve's router can see it.
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
     if "json_schema" in given:

@@ -7,16 +7,17 @@ from typing import Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from foredraft.cluster import autoscaling, grpc_services, routing
+from foredraft.cluster import autoscaling, routing
 from foredraft.cluster.auth import ApiKey
 from foredraft.cluster.config import Config
+from foredraft.cluster.grpc import services
 from foredraft.cluster.placement import replica_options
 from foredraft.cluster.replica import ClusterReplica, Replica
 from foredraft.cluster.setting_errors import SettingError
 from foredraft.decoding.errors import StartupError
 
 NAME = "foredraft"
-GRPC_SERVICES = f"{grpc_services.__name__}.{grpc_services.add_to_server.__name__}"
+GRPC_SERVICES = f"{services.__name__}.{services.add_to_server.__name__}"
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 METRICS_ADVICE = "each node exports its metrics on the port of `ray start --metrics-export-port`"
 
@@ -47,7 +48,7 @@ def application(config: Config, *, embedded: bool = False, api_key: ApiKey | Non
         name="Decoder",
         # The engine bounds the queue. Serve must let more calls through, or a full engine could answer no health
         # check and refuse no request; its own queue fills only while there is no replica.
-        max_ongoing_requests=config.max_running + config.max_queued + _SPARE_CALLS,
+        max_ongoing_requests=config.capacity + _SPARE_CALLS,
         max_queued_requests=_SPARE_CALLS,
         graceful_shutdown_timeout_s=config.drain_seconds + _CLOSE_SECONDS,
         logging_config=LOGGING,

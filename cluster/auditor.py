@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -35,7 +34,8 @@ class Auditor:
 
     def issue(self, request: Request) -> Issued:
         """The first call reads the whole vocabulary."""
-        names = (self._sampler_version, self._target, self._engine.info.fingerprint, self._tokenizer_digest)
+        info = self._engine.info
+        names = (info.sampler_version, self._target, info.fingerprint, self._tokenizer_digest)
         return Issued(*names, request.prompt, request.max_tokens, request.sampling)
 
     async def audit(self, query: AuditQuery) -> Findings:
@@ -61,11 +61,6 @@ class Auditor:
         reasons = [reason for _, reason in objections]
         return Findings(verdict, reasons, departures, len(tokens), tolerance, self._target, info.fingerprint)
 
-    @property
-    def _sampler_version(self) -> int:
-        named = re.match(r"fd(\d+)-", self._engine.info.fingerprint)
-        return int(named[1]) if named else 0
-
     @cached_property
     def _tokenizer_digest(self) -> str:
         pieces = [self._tokenizer.token_bytes(token) for token in range(self._tokenizer.size)]
@@ -80,8 +75,8 @@ class Auditor:
         required |= {"seed": receipt.query.seed is not None}
         if missing := [name for name, value in required.items() if not value]:
             raise InvalidRequestError(f"the receipt has no {missing[0]}")
-        if issued.sampler_version != self._sampler_version:
-            versions = f"sampler version {issued.sampler_version}, and this server has {self._sampler_version}"
+        if issued.sampler_version != info.sampler_version:
+            versions = f"sampler version {issued.sampler_version}, and this server has {info.sampler_version}"
             raise ChangedModelError(f"the receipt is from {versions}")
         if issued.tokenizer_digest != self._tokenizer_digest:
             models = f"it names {issued.target[:200]!r}, and this server has {self._target!r}"

@@ -8,7 +8,7 @@ from typing import Any
 from foredraft.cluster import limits
 from foredraft.cluster.config import NO_DRAFTER, Config
 from foredraft.cluster.query import Chat, Query
-from foredraft.decoding.errors import InvalidRequestError
+from foredraft.decoding.errors import InvalidRequestError, StartupError
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Guarantee, Margin, Mode, Rule, Speculation, TopK
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -20,7 +20,7 @@ class UnknownModelError(InvalidRequestError):
 
 def check_options(query: Query, config: Config, vocab_size: int) -> None:
     check_model(query.model, config)
-    _check_range("n", query.n, 1, min(limits.MAX_CHOICES, config.max_running + config.max_queued))
+    _check_range("n", query.n, 1, config.max_choices)
     _check_range("logprobs", query.logprobs, 0, min(limits.MAX_LOGPROBS, vocab_size))
     _check_count("cache_salt", len(query.cache_salt), "characters", limits.MAX_CACHE_SALT_CHARS)
     check_unicode("cache_salt", query.cache_salt)
@@ -29,6 +29,14 @@ def check_options(query: Query, config: Config, vocab_size: int) -> None:
     _check_speculation(query.speculation, config, vocab_size)
     _check_prediction(query)
     _check_drafts_exist(query, config)
+
+
+def check_defaults(target: str, defaults: Mapping[str, Any]) -> None:
+    """A model's own sampling settings stand in for a caller's, and so have the same ranges."""
+    try:
+        _check_sampling(Query("", **defaults), vocab_size=0)
+    except InvalidRequestError as error:
+        raise StartupError(f"in the generation_config.json of {target!r}, {error}") from None
 
 
 def check_model(name: str | None, config: Config) -> None:

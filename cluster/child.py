@@ -2,17 +2,21 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Generic, TypeVar, cast
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from foredraft.actors.loop import Span
 from foredraft.actors.remote import FollowerActor
-from foredraft.actors.reports import Report, Site
-from foredraft.decoding.errors import StartupError
-from foredraft.text.hub import first_line
+from foredraft.actors.reports import Meeting, ModelChoice, Report, Site
+from foredraft.decoding.errors import StartupError, first_line
 
 POLL_SECONDS = 0.5
+
+T = TypeVar("T")
+Worker = TypeVar("Worker")
 
 
 class LostError(Exception):
@@ -23,7 +27,15 @@ class UnplacedError(StartupError):
     """Ray found no room for an actor in time, as when its node is gone."""
 
 
-class Child:
+class _Calls:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    def __getattr__(self, method: str) -> Any:
+        return partial(self._handle.call.remote, method)
+
+
+class Child(Generic[Worker]):
     def __init__(self, role: str, actor_class: Any, stall_seconds: float) -> None:
         self.role = role
         self.incarnation = 0  # Also the number of restarts.
@@ -37,6 +49,11 @@ class Child:
         self._followers: list[Any] = []
         self._following: list[asyncio.Future[Any]] = []  # Each ends only when its follower fails.
 
+    @property
+    def remote(self) -> Worker:
+        """The object inside the actor. A call returns at once, with a reference that stands in for its result."""
+        return cast(Worker, _Calls(self.handle))
+
     async def spawn(self, seats: Sequence[dict[str, Any]], seconds: float | None = None) -> list[Site]:
         """One actor for each of `seats`, which are Ray's options for it. They have `seconds` to appear."""
         self.handle = self._actor_class.options(**seats[0]).remote(self.incarnation)
@@ -44,31 +61,35 @@ class Child:
         surveys = asyncio.gather(*(actor.site.remote() for actor in [self.handle, *self._followers]))
         try:
             async with asyncio.timeout(seconds):
-                self.sites = await self._await_set_up(surveys)
+                self.sites = await self.set_up(cast(list[Site], surveys))
         except TimeoutError:
             raise UnplacedError(f"the {self.role} found no place to run within {seconds:.0f} s") from None
         return self.sites
 
-    async def load_ranks(self, *arguments: Any) -> None:
-        meeting = None
-        if self._followers:
-            alone = len({site.node for site in self.sites}) == 1  # Then they open no port to the network.
-            meeting = await self.set_up("convene", tuple("127.0.0.1" if alone else site.address for site in self.sites))
+    def start_followers(self, choice: ModelChoice, meeting: Meeting) -> None:
         for rank, follower in enumerate(self._followers, 1):
-            self._following.append(asyncio.ensure_future(follower.call.remote("follow", *arguments, meeting, rank)))
-        await self.set_up("load", *arguments, meeting)
+            self._following.append(asyncio.ensure_future(_Calls(follower).follow(choice, meeting, rank)))
 
-    async def set_up(self, method: str, *arguments: Any) -> Any:
-        return await self._await_set_up(self.tell(method, *arguments))
+    async def set_up(self, call: T) -> T:
+        """The result of a call on `remote` that is part of starting."""
+        try:
+            async with asyncio.timeout(self.set_up_seconds):
+                return await self._unless_a_follower_fails(cast(Awaitable[T], call))
+        except TimeoutError:
+            raise StartupError(f"the {self.role} did not start within {self.set_up_seconds:.0f} s") from None
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            own = isinstance(cause, StartupError)
+            raise StartupError(str(cause) if own else f"the {self.role} failed to start: {first_line(cause)}") from None
 
-    def tell(self, method: str, *arguments: Any) -> Any:
-        return self.handle.call.remote(method, *arguments)
+    async def spans(self) -> list[Span]:
+        return await _Calls(self.handle).spans() if self.up else []
 
     async def poll(self) -> Report:
         """Health is the progress of the loop, which a stalled follower halts too. To merely answer is not enough."""
         try:
             async with asyncio.timeout(POLL_SECONDS + self._stall_seconds):
-                self.report = await self._unless_a_follower_fails(self.tell("poll", POLL_SECONDS))
+                self.report = await self._unless_a_follower_fails(_Calls(self.handle).poll(POLL_SECONDS))
         except TimeoutError:
             raise LostError("stopped answering") from None
         except RayError:
@@ -86,17 +107,6 @@ class Child:
             self.incarnation += 1
         self.handle, self.up, self.report = None, False, Report()
         self._followers, self._following = [], []
-
-    async def _await_set_up(self, answer: Awaitable[Any]) -> Any:
-        try:
-            async with asyncio.timeout(self.set_up_seconds):
-                return await self._unless_a_follower_fails(answer)
-        except TimeoutError:
-            raise StartupError(f"the {self.role} did not start within {self.set_up_seconds:.0f} s") from None
-        except RayError as error:
-            cause = error.cause if isinstance(error, RayTaskError) else error
-            own = isinstance(cause, StartupError)
-            raise StartupError(str(cause) if own else f"the {self.role} failed to start: {first_line(cause)}") from None
 
     async def _unless_a_follower_fails(self, answer: Awaitable[Any]) -> Any:
         """The first rank would wait for that follower for ever, or not miss it before the next request."""

@@ -1,10 +1,13 @@
 """The server's settings. Each field is also a flag of `foredraft serve`, with its description as the help."""
 
+import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from foredraft.cluster.limits import MAX_CHOICES
 from foredraft.cluster.setting_errors import SettingError, explain
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -14,6 +17,8 @@ LOOKUP_DRAFTER = "ngram"
 
 _SCALING = ("scale_at_requests", "scale_at_kv_share", "scale_up_seconds", "scale_down_seconds")
 CLUSTER_SETTINGS = ("min_replicas", "max_replicas", *_SCALING, "surge_percent")
+# A plain value of a node's label. Ray would read others, such as "!L4", as expressions.
+_LABEL_VALUE = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
 
 
 class Config(BaseModel):
@@ -22,7 +27,10 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     target: str = Field(DEFAULT_TARGET, description="the model that decides the text: a hub name or a folder")
-    drafter: str = Field(DEFAULT_DRAFTER, description="what guesses ahead: a hub name, a folder, 'ngram' or 'none'")
+    drafter: str = Field(
+        DEFAULT_DRAFTER,
+        description="what guesses ahead: a hub name, a folder, 'none', or 'ngram', the default for any other target",
+    )
     host: str = Field("127.0.0.1", description="the address to listen on")
     grpc_port: int = Field(9000, ge=1, le=65535, description="the gRPC port")
     http_port: int = Field(8000, ge=1, le=65535, description="the HTTP port")
@@ -74,6 +82,12 @@ class Config(BaseModel):
         25, ge=0, le=100, description="extra replicas during an update; 0 stops old ones first, to free their hardware"
     )
 
+    @field_validator("target", "drafter")
+    @classmethod
+    def _spell_out(cls, model: str) -> str:
+        """The actors have another home folder than whoever wrote a ~."""
+        return model.lower() if model.lower() in (NO_DRAFTER, LOOKUP_DRAFTER) else os.path.expanduser(model)  # noqa: PTH111
+
     @model_validator(mode="wrap")
     @classmethod
     def _name_the_fault(cls, settings: Any, validate: Callable[[Any], Self]) -> Self:
@@ -82,12 +96,38 @@ class Config(BaseModel):
             for name, field in cls.model_fields.items():  # Pydantic would take YAML's yes for 1.
                 if isinstance(settings.get(name), bool) and field.annotation is not bool:
                     raise SettingError(name, f"is {settings[name]}, but it is not a switch")
+            if settings.get("target", DEFAULT_TARGET) != DEFAULT_TARGET:  # It may well have another tokenizer.
+                settings.setdefault("drafter", LOOKUP_DRAFTER)
         try:
             config = validate(settings)
         except ValidationError as invalid:
             raise explain(invalid, cls.model_fields) from None
+        config._check_ports()
+        config._check_gpus()
         config._check_replicas()
         return config
+
+    def _check_ports(self) -> None:
+        uses: dict[int, str] = {}
+        for name in sorted(("grpc_port", "http_port", "metrics_port"), key=self.model_fields_set.__contains__):
+            if (port := getattr(self, name)) is not None and uses.setdefault(port, name) != name:
+                raise SettingError(name, f"is {port}, but so is {uses[port]}")
+
+    def _check_gpus(self) -> None:
+        """Refuse what no cluster could honour."""
+        if self.device == "cpu" and (name := self.first_changed(("share_gpu", "target_gpu_type", "drafter_gpu_type"))):
+            raise SettingError(name, "is set, but the device is cpu")
+        for name in ("target_gpu_type", "drafter_gpu_type"):
+            if (kind := getattr(self, name)) is not None and not _LABEL_VALUE.fullmatch(kind):
+                raise SettingError(name, f"is {kind!r}, but Ray names a type like H100 or GeForce-RTX-4090")
+        if not self.drafter_gpu_type:
+            return
+        if not self.draft_model:
+            raise SettingError("drafter_gpu_type", f"is set, but the drafter {self.drafter!r} uses no GPU")
+        if self.share_gpu:
+            raise SettingError("drafter_gpu_type", "is set, but share_gpu puts the drafter on the target's GPU")
+        if self.one_node and self.target_gpu_type not in (None, self.drafter_gpu_type):
+            raise SettingError("one_node", "is set, but the two types of GPU differ, and a node has one type")
 
     def _check_replicas(self) -> None:
         if self.max_replicas is not None and self.max_replicas < self.min_replicas:
@@ -95,14 +135,22 @@ class Config(BaseModel):
             raise SettingError("max_replicas", problem)
         if not self.autoscales and (name := self.first_changed(_SCALING)):
             raise SettingError(name, "is set, but nothing scales unless max_replicas is above min_replicas")
-        capacity = self.max_running + self.max_queued
-        if self.scale_at_requests is not None and self.scale_at_requests >= capacity:
+        if self.scale_at_requests is not None and self.scale_at_requests >= self.capacity:
             problem = f"is {self.scale_at_requests}, but max_running and max_queued never let a replica go above that"
             raise SettingError("scale_at_requests", problem)
 
     def first_changed(self, names: Iterable[str]) -> str | None:
         """The first of these settings that is not at its default."""
         return next((name for name in names if getattr(self, name) != Config.model_fields[name].default), None)
+
+    @property
+    def capacity(self) -> int:
+        """How many requests a replica takes before it refuses one."""
+        return self.max_running + self.max_queued
+
+    @property
+    def max_choices(self) -> int:
+        return min(MAX_CHOICES, self.capacity)
 
     @property
     def autoscales(self) -> bool:

@@ -21,7 +21,7 @@ from typing import Any, NoReturn, Self
 from foredraft.cluster import head, loopback, scrapes
 from foredraft.cluster.config import CLUSTER_SETTINGS, Config
 from foredraft.cluster.setting_errors import SettingError
-from foredraft.decoding.errors import ForedraftError, StartupError, UnavailableError
+from foredraft.decoding.errors import ForedraftError, UnavailableError
 from foredraft.text.hub import fetch
 
 logger = logging.getLogger(__name__)
@@ -90,11 +90,7 @@ class EmbeddedServer:
 
     def _reserve_ports(self, cleanup: contextlib.ExitStack) -> None:
         config = self._config
-        uses: dict[int, str] = {}
-        for use, port in (("gRPC", config.grpc_port), ("HTTP", config.http_port), ("metrics", config.metrics_port)):
-            if port is not None and uses.setdefault(port, use) != use:
-                raise StartupError(f"{uses[port]} and {use} cannot both use port {port}")
-        for port in uses:
+        for port in filter(None, (config.grpc_port, config.http_port, config.metrics_port)):
             cleanup.enter_context(loopback.reserve_port(config.host, port))
 
     def _spawn_head(self, cleanup: contextlib.ExitStack) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.actors.reports import TargetInfo
+from foredraft.cluster.child import Child
 from foredraft.cluster.config import NO_DRAFTER, Config
 from foredraft.cluster.metrics import PUBLISH_SECONDS, Metrics
 from foredraft.cluster.request_log import Outcome
@@ -38,7 +39,7 @@ class _Call:
 
 class Engine:
     def __init__(self, config: Config) -> None:
-        self._capacity = config.max_running + config.max_queued
+        self._capacity = config.capacity
         self._supervisor = Supervisor(config, self)
         self._target = self._supervisor.target
         self._drafter = None if config.drafter == NO_DRAFTER else self._supervisor.drafter
@@ -87,9 +88,10 @@ class Engine:
 
     def load(self) -> Load:
         target, drafter = self._target, self._supervisor.drafter
+        running = min(target.report.running, len(self._ledger))
         return Load(
-            running=target.report.running,
-            queued=target.report.queued,
+            running=running,
+            queued=len(self._ledger) - running,  # The target's own count would be 0 while it restarts.
             open_requests=len(self._calls),
             target_pages_used=target.report.pages_used,
             target_pages=self.info.pages,
@@ -102,10 +104,11 @@ class Engine:
     async def timeline(self) -> dict[str, Any]:
         """The recent steps of both actors, in the trace format that Perfetto opens."""
         events: list[dict[str, Any]] = []
-        for track, child in enumerate([self._target, self._supervisor.drafter], 1):
+        children: list[Child[Any]] = [self._target, self._supervisor.drafter]
+        for track, child in enumerate(children, 1):
             where = {"pid": track, "tid": track}
             events.append({"ph": "M", "name": "process_name", "args": {"name": child.role}, **where})
-            for name, start, seconds, rows in await child.tell("spans") if child.up else ():
+            for name, start, seconds, rows in await child.spans():
                 when = {"ts": start * 1e6, "dur": seconds * 1e6}
                 events.append({"ph": "X", "name": name, "args": {"rows": rows}, **when, **where})
         return {"traceEvents": events}
@@ -128,17 +131,18 @@ class Engine:
                         continue
                     if delta.tokens or delta.finish:
                         yield delta
-                    if delta.error is not None:
+                    # If those tokens held a stop string, what went wrong after them is no part of the reply.
+                    if delta.error is not None and delta.request_id in call.unfinished:
                         raise GenerationError(delta.error)
                     if delta.finish:
-                        self.cancel(delta.request_id)
+                        self.complete(delta.request_id)
                 if call.unfinished and not call.outbox:
                     self.check()
         finally:
             for request in requests:
                 self._end(request.id, Outcome.FAILED if self._given_up else Outcome.CANCELLED)
 
-    def cancel(self, request_id: str) -> None:
+    def complete(self, request_id: str) -> None:
         """Ends a request whose text is complete, as at a stop string."""
         self._end(request_id, Outcome.COMPLETED)
 
@@ -147,7 +151,7 @@ class Engine:
             if seen := self._ledger.absorb(delta):
                 self._deliver(seen)
             elif not delta.last:  # Its cancellation overtook its submission.
-                self._target.tell("cancel", delta.request_id)
+                self._target.remote.cancel(delta.request_id)
         self._submit()
 
     def on_target_lost(self) -> None:
@@ -168,7 +172,7 @@ class Engine:
             call.unfinished.discard(request_id)
             call.news.set()
         if self._ledger.close(request_id) and self._target.up:
-            self._target.tell("cancel", request_id)
+            self._target.remote.cancel(request_id)
             self._submit()  # It may have been on trial, with others waiting.
 
     def _deliver(self, delta: Delta) -> None:
@@ -179,7 +183,7 @@ class Engine:
 
     def _submit(self) -> None:
         if self._target.up and (submissions := self._ledger.submissions()):
-            self._target.tell("submit", submissions)
+            self._target.remote.submit(submissions)
 
     async def _publish_metrics(self) -> None:
         while True:

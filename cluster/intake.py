@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
 
-from foredraft.cluster.checks import check_options, check_token_ids, check_unicode, measure_input
+from foredraft.cluster.bulky import BULKY
+from foredraft.cluster.checks import check_defaults, check_options, check_token_ids, check_unicode, measure_input
 from foredraft.cluster.config import Config
 from foredraft.cluster.query import Chat, JsonSchema, Query, Regex
 from foredraft.decoding.errors import InvalidRequestError
@@ -19,7 +20,6 @@ from foredraft.text.tokenizer import Tokenizer
 T = TypeVar("T")
 
 _DRAWN_SEED_BITS = 53  # What a JSON number carries exactly.
-_BULKY_CHARS = 32 * 1024
 _SAMPLING_OPTIONS = (
     "temperature",
     "top_k",
@@ -33,6 +33,7 @@ _SAMPLING_OPTIONS = (
 
 class Intake:
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        check_defaults(config.target, tokenizer.sampling_defaults)
         self._config = config
         self._tokenizer = tokenizer
         # Bulky inputs queue among themselves, so that no number of them can take every thread from the others.
@@ -91,13 +92,15 @@ class Intake:
         return tuple(tokens)
 
     def _lane(self, size: int) -> ThreadPoolExecutor:
-        return self._bulky_lane if size > _BULKY_CHARS else self._usual_lane
+        return self._bulky_lane if size > BULKY else self._usual_lane
 
     async def _encode(self, given: str | Chat, size: int) -> list[int]:
         lane = self._lane(size)
         if isinstance(given, str):
             return await _run(lane, lambda: self._tokenizer.encode(given))
-        return await _run(lane, lambda: self._tokenizer.encode_chat(given.messages, given.tools))
+        # Templates paste or drop a role that they do not know, and "developer" is OpenAI's newer word for "system".
+        messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in given.messages]
+        return await _run(lane, lambda: self._tokenizer.encode_chat(messages, given.tools))
 
     async def _grammar(self, constraint: JsonSchema | Regex | None) -> str | None:
         match constraint:

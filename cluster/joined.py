@@ -18,8 +18,7 @@ from foredraft.cluster import app, loopback, ray_internals
 from foredraft.cluster.auth import API_KEY_VARIABLE, ApiKey
 from foredraft.cluster.config import Config
 from foredraft.cluster.setting_errors import SettingError
-from foredraft.decoding.errors import StartupError, UnavailableError
-from foredraft.text.hub import first_line
+from foredraft.decoding.errors import StartupError, UnavailableError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -104,8 +103,6 @@ def listeners(config: Config, running: dict[str, Any] | None) -> tuple[str, int,
     if running is None:
         if "host" in config.model_fields_set and config.host != _EVERY_INTERFACE:
             raise SettingError("host", f"is {config.host!r}, but on a cluster gRPC listens on every interface")
-        if config.grpc_port == config.http_port:
-            raise StartupError(f"gRPC and HTTP cannot both use port {config.grpc_port}")
         return _EVERY_INTERFACE, config.grpc_port, config.http_port
     http, grpc = running["http_options"], running["grpc_options"]
     if running["proxy_location"] == "Disabled" or app.GRPC_SERVICES not in grpc.get("grpc_servicer_functions", ()):
@@ -134,11 +131,10 @@ def _connect(address: str) -> None:
     if address == "auto":
         address = os.environ.get("RAY_ADDRESS") or address
     if address != "auto":
-        host, _, port = address.rpartition(":")
-        if not (host and port.isdecimal() and 0 < int(port) < 65536) or "/" in host:
+        if not (head := loopback.split_address(address)):
             raise StartupError(f"the cluster's address must be auto or its head's HOST:PORT, not {address!r}")
         try:  # Ray would keep trying for minutes.
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+            socket.create_connection(head, _CONNECT_SECONDS).close()
         except (OSError, UnicodeError) as error:
             raise StartupError(f"no Ray cluster answers at {address}: {first_line(error)}") from None
     on_sigterm = signal.getsignal(signal.SIGTERM)

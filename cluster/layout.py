@@ -1,15 +1,10 @@
 """Which GPUs a replica asks for, given those that the cluster has. Nothing here calls Ray."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foredraft.cluster.config import Config
-from foredraft.decoding.errors import StartupError
-
-# A plain value of a node's label. Ray would read others, such as "!L4", as expressions.
-_LABEL_VALUE = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -31,23 +26,6 @@ class Layout:
             return any(self.fits([node]) for node in nodes)
         have = _count(nodes)
         return len(self.gpus) <= have.total() and Counter(filter(None, self.gpus)) <= have
-
-
-def check_settings(config: Config) -> None:
-    """Refuse what no cluster could honour."""
-    target_type, drafter_type = config.target_gpu_type, config.drafter_gpu_type
-    for name in ("share_gpu", "target_gpu_type", "drafter_gpu_type"):
-        if config.device == "cpu" and getattr(config, name):
-            raise StartupError(f"{name} is set, but the device is cpu")
-    for name in ("target_gpu_type", "drafter_gpu_type"):
-        if (kind := getattr(config, name)) is not None and not _LABEL_VALUE.fullmatch(kind):
-            raise StartupError(f"{name} is {kind!r}, but Ray names a type like H100 or GeForce-RTX-4090")
-    if drafter_type and not config.draft_model:
-        raise StartupError(f"drafter_gpu_type is set, but the drafter {config.drafter!r} uses no GPU")
-    if drafter_type and config.share_gpu:
-        raise StartupError("drafter_gpu_type is set, but share_gpu puts the drafter on the target's GPU")
-    if config.one_node and target_type and drafter_type and target_type != drafter_type:
-        raise StartupError("one_node is set, but target_gpu_type and drafter_gpu_type differ, and a node has one type")
 
 
 def layouts(config: Config, nodes: Sequence[Node]) -> list[Layout]:

@@ -92,6 +92,13 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def split_address(text: str) -> tuple[str, int] | None:
+    """None unless it is HOST:PORT."""
+    host, _, port = text.rpartition(":")
+    valid = host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536
+    return (host.strip("[]"), int(port)) if valid else None
+
+
 def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

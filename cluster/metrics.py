@@ -11,6 +11,7 @@ from typing import Literal, Protocol, get_args
 from ray.serve import metrics
 
 from foredraft.actors.reports import Report
+from foredraft.cluster import ray_internals
 from foredraft.cluster.request_log import Account, Outcome, call_id, log_refusal, log_request
 from foredraft.decoding.output import Delta, Origin
 from foredraft.decoding.request import Request
@@ -43,7 +44,7 @@ class _Tally(metrics.Counter):
 
     def publish(self) -> None:
         for value, amount in self._unpublished.items():
-            self._record(amount, {self._label: value} if self._label else None)  # `inc` refuses a zero.
+            ray_internals.count(self, amount, {self._label: value} if self._label else None)
         self._unpublished.clear()
 
 
@@ -71,8 +72,8 @@ class Metrics:
         self._up = metrics.Gauge("foredraft_actor_up", "1 while an actor is loaded and working.", ("actor",))
         self._running = metrics.Gauge("foredraft_requests_running", "Requests that the target is working on.")
         self._queued = metrics.Gauge("foredraft_requests_queued", "Requests that wait for the target.")
-        self._pages_used = metrics.Gauge("foredraft_kv_pages_used", "The target's KV pages that requests hold.")
-        self._pages = metrics.Gauge("foredraft_kv_pages", "The target's KV pages.")
+        self._pages_used = metrics.Gauge("foredraft_target_pages_used", "The target's KV pages that requests hold.")
+        self._pages = metrics.Gauge("foredraft_target_pages", "The target's KV pages.")
 
         self._first_token = metrics.Histogram(
             "foredraft_time_to_first_token_seconds", "From joining the queue to the first token.", _REQUEST_BUCKETS

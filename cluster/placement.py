@@ -12,7 +12,6 @@ import psutil
 
 from foredraft.actors.reports import Site
 from foredraft.cluster.config import Config
-from foredraft.cluster.layout import check_settings
 from foredraft.cluster.loopback import HOST_VARIABLE
 from foredraft.decoding.errors import StartupError
 
@@ -39,7 +38,6 @@ def divide_cores(config: Config, cores: int) -> Threads:
 
 def replica_options(config: Config) -> dict[str, Any]:
     """What Serve has to know to place a replica: options of its deployment."""
-    check_settings(config)
     options: dict[str, Any] = {}
     embedded = HOST_VARIABLE in os.environ  # That Ray has one CPU, for its one replica.
     if config.target_threads and config.device != "cuda" and not embedded:

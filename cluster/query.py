@@ -7,6 +7,8 @@ from typing import Any
 from foredraft.decoding.output import Finish, Origin
 from foredraft.decoding.request import Guarantee, Speculation
 
+NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}  # For a tool that gives none.
+
 
 @dataclass(frozen=True)
 class Chat:

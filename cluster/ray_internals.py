@@ -1,7 +1,4 @@
-"""Our uses of Ray's private names, but for one each in metrics.py and request_log.py.
-
-tests/server and tests/cluster check their effects.
-"""
+"""All of our uses of Ray's private names. tests/server and tests/cluster check their effects."""
 
 import functools
 import os
@@ -14,7 +11,8 @@ from ray._private import utils
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.serve._private import constants, default_impl, replica
-from ray.serve.context import _get_global_client
+from ray.serve.context import _get_global_client, _get_serve_request_context
+from ray.serve.metrics import Counter
 
 from foredraft.cluster.limits import MAX_MESSAGE_BYTES
 from foredraft.cluster.loopback import HOST_VARIABLE, address
@@ -61,6 +59,16 @@ def on_retirement(callback: Callable[[], None]) -> None:
         await wait_for_calls(*args, **kwargs)
 
     _replace(replica.Replica, "_drain_ongoing_requests", announce_and_wait)
+
+
+def request_id() -> str:
+    """Serve's id of the call in hand, which its caller may have chosen."""
+    return _get_serve_request_context().request_id
+
+
+def count(counter: Counter, amount: float, labels: dict[str, str] | None) -> None:
+    """Unlike `inc`, this takes a zero."""
+    counter._record(amount, labels)
 
 
 def serve_details() -> dict[str, Any] | None:

@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
 from typing import TYPE_CHECKING
 
 from grpc_health.v1.health_pb2 import HealthCheckResponse as Health
@@ -12,8 +13,8 @@ from ray.serve.grpc_util import RayServegRPCContext
 from foredraft.cluster import autoscaling, ray_internals, routing
 from foredraft.cluster.auth import ApiKey
 from foredraft.cluster.config import Config
-from foredraft.cluster.grpc_front import GrpcFront
-from foredraft.cluster.grpc_status import keep_aborts_out_of_the_log
+from foredraft.cluster.grpc.front import GrpcFront
+from foredraft.cluster.grpc.status import keep_aborts_out_of_the_log
 from foredraft.cluster.loopback import HOST_VARIABLE
 from foredraft.text.hub import is_block_drafter
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Replica(GrpcFront):
-    """Whatever imports torch is imported in a method, so that only the replica's own process pays for it."""
+    """Whatever is slow to import is imported in a method, so that only the replica's own process pays for it."""
 
     async def __init__(self, config: Config, api_key: ApiKey | None) -> None:  # type: ignore[misc]
         from foredraft.cluster.engine import Engine
@@ -45,7 +46,7 @@ class Replica(GrpcFront):
     def __serve_build_asgi_app__(self) -> "FastAPI":
         from foredraft.cluster.openai.app import build_app
 
-        return build_app(lambda: self._service, self._api_key)
+        return build_app(self._service, self._api_key)
 
     async def check_health(self) -> None:
         self._engine.check()
@@ -71,8 +72,7 @@ class ClusterReplica(Replica):
         return autoscaling.report(self._engine.load())
 
     async def record_routing_stats(self) -> dict[str, bool]:
-        config = self._service.config
-        has_room = self._engine.load().open_requests < config.max_running + config.max_queued
+        has_room = self._engine.load().open_requests < self._service.config.capacity
         return routing.report(self._engine.serving, has_room)
 
     async def Watch(self, wire: bytes, grpc_context: RayServegRPCContext) -> AsyncIterator[Health]:
@@ -84,9 +84,22 @@ class ClusterReplica(Replica):
 
 
 def _load_tokenizer(config: Config) -> "Tokenizer":
-    from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
+    with _torch_hidden():
+        from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
 
-    tokenizer = Tokenizer.load(config.target)
-    if config.draft_model and not is_block_drafter(config.draft_model):
-        check_same_tokenizer(tokenizer, Tokenizer.load(config.draft_model))
+        tokenizer = Tokenizer.load(config.target)
+        if config.draft_model and not is_block_drafter(config.draft_model):
+            check_same_tokenizer(tokenizer, Tokenizer.load(config.draft_model))
     return tokenizer
+
+
+@contextmanager
+def _torch_hidden() -> Iterator[None]:
+    """Tokenizers need no torch, but transformers imports it if its one look finds it: seconds, and hundreds of MB."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it would say that torch is missing.
+    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules["torch"]

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from urllib.parse import quote
 
-from ray.serve.context import _get_serve_request_context
-
+from foredraft.cluster import ray_internals
 from foredraft.decoding.output import Delta, Origin, Stats
 from foredraft.decoding.request import Request
 
@@ -67,7 +66,7 @@ class Account:
 
 def call_id() -> str:
     """Serve's id of the call in hand. A caller can choose it, so it is cut and percent-encoded."""
-    return quote(_get_serve_request_context().request_id[:_LONGEST_ID], safe=":", errors="backslashreplace")
+    return quote(ray_internals.request_id()[:_LONGEST_ID], safe=":", errors="backslashreplace")
 
 
 def log_request(account: Account, outcome: Outcome, now: float) -> None:
@@ -83,8 +82,8 @@ def log_request(account: Account, outcome: Outcome, now: float) -> None:
         accepted_tokens=account.accepted_tokens,
         target_passes=account.stats.target_passes,
         audited_tokens=account.audited_tokens if account.request.claim else None,
-        first_token_seconds=account.time_to_first_token,
-        seconds=now - account.opened,
+        time_to_first_token_seconds=account.time_to_first_token,
+        duration_seconds=now - account.opened,
     )
 
 

@@ -15,7 +15,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from foredraft.cluster.config import Config
-from foredraft.cluster.layout import Layout, Node, check_settings, layouts, shortage
+from foredraft.cluster.layout import Layout, Node, layouts, shortage
 from foredraft.cluster.loopback import HOST_VARIABLE
 from foredraft.decoding.errors import StartupError
 
@@ -34,7 +34,6 @@ class Reservation:
     drafter_seat: Seat
 
     def __init__(self, config: Config) -> None:
-        check_settings(config)
         self._config = config
         self._here = ray.get_runtime_context().get_node_id()
         self._group: PlacementGroup | None = None

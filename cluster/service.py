@@ -31,8 +31,8 @@ class TokenSource(Protocol):
     def generate(self, requests: Sequence[Request]) -> AsyncGenerator[Delta, None]:
         """The deltas of all these requests, interleaved. Closing it cancels those that are left."""
 
-    def cancel(self, request_id: str) -> None:
-        """Ends one request, which then yields nothing more."""
+    def complete(self, request_id: str) -> None:
+        """Ends one request at a stop string, and it then yields nothing more."""
 
 
 class Reply:
@@ -58,8 +58,8 @@ class Reply:
         async with aclosing(self._engine.generate(self._requests)) as deltas:
             async for delta in deltas:
                 chunk = self._choices[delta.request_id].take(delta)
-                if chunk.summary is not None and not delta.last:
-                    self._engine.cancel(delta.request_id)
+                if chunk.summary is not None and delta.finish is None:
+                    self._engine.complete(delta.request_id)
                 if chunk.token_ids or chunk.summary is not None:
                     yield chunk
 

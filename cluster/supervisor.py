@@ -4,10 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from foredraft.actors.remote import DrafterActor, TargetActor
-from foredraft.actors.reports import TargetInfo
+from foredraft.actors.reports import ModelChoice, TargetInfo
 from foredraft.cluster.child import Child, LostError, UnplacedError
 from foredraft.cluster.config import NO_DRAFTER, Config
 from foredraft.cluster.placement import choose_device, divide_cores, shares_device, usable_cores
@@ -15,6 +15,10 @@ from foredraft.cluster.reservation import Reservation
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.errors import StartupError
 from foredraft.decoding.output import Delta
+
+if TYPE_CHECKING:  # They import torch, which the replica does without.
+    from foredraft.actors.drafter import Drafter
+    from foredraft.actors.target import Target
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +45,8 @@ class Supervisor:
         self._listener = listener
         self._reservation = Reservation(config)
         self._threads = divide_cores(config, usable_cores())
-        self.target = Child("target", TargetActor, config.stall_seconds)
-        self.drafter = Child("drafter", DrafterActor, config.stall_seconds)
+        self.target: Child[Target] = Child("target", TargetActor, config.stall_seconds)
+        self.drafter: Child[Drafter] = Child("drafter", DrafterActor, config.stall_seconds)
         self._watchers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -82,34 +86,42 @@ class Supervisor:
             self._listener.on_giving_up("the server's supervision failed")
 
     async def _load_target(self, spawn_seconds: float | None = None) -> None:
-        config = self._config
-        sites = await self.target.spawn(self._reservation.target_seats, spawn_seconds)
+        config, target, meeting = self._config, self.target, None
+        sites = await target.spawn(self._reservation.target_seats, spawn_seconds)
         device = choose_device(config, "target", sites)
-        await self.target.load_ranks(config.target, device, config.dtype, self._threads.target, config.kernels)
+        choice = ModelChoice(config.target, device, config.dtype, self._threads.target, config.kernels)
+        if len(sites) > 1:
+            alone = len({site.node for site in sites}) == 1  # Then the ranks open no port to the network.
+            addresses = tuple("127.0.0.1" if alone else site.address for site in sites)
+            meeting = await target.set_up(target.remote.convene(addresses))
+            target.start_followers(choice, meeting)
+        await target.set_up(target.remote.load(choice, meeting))
         if config.draft_model:
-            await self.target.set_up("tap", config.draft_model, config.target)
+            await target.set_up(target.remote.tap(config.draft_model, config.target))
 
     async def _load_drafter(self) -> None:
-        device = choose_device(self._config, "drafter", await self.drafter.spawn([self._reservation.drafter_seat]))
-        await self.drafter.set_up("load", self._config.draft_model, device, self._threads.drafter, self._config.target)
+        config, drafter = self._config, self.drafter
+        device = choose_device(config, "drafter", await drafter.spawn([self._reservation.drafter_seat]))
+        await drafter.set_up(drafter.remote.load(config.draft_model, device, self._threads.drafter, config.target))
 
     async def _start_target(self, kv_cache_tokens: int | None) -> TargetInfo:
-        arguments = (self._config.max_running, kv_cache_tokens, self._shares_device)
-        return await self.target.set_up("start", *arguments)
+        starting = self.target.remote.start(self._config.max_running, kv_cache_tokens, self._shares_device)
+        return await self.target.set_up(starting)
 
     async def _start_drafter(self) -> None:
-        arguments = (self._config.target, self.info.vocab_size, self.info.pages, self._shares_device)
-        self._drafter_context = await self.drafter.set_up("start", *arguments)
+        info = self.info
+        starting = self.drafter.remote.start(self._config.target, info.vocab_size, info.pages, self._shares_device)
+        self._drafter_context = await self.drafter.set_up(starting)
         self.drafter.up = True
         self._introduce()
 
     def _introduce(self) -> None:
         target, drafter = self.target, self.drafter
         if target.up and drafter.up:
-            drafter.tell("connect", target.handle, target.incarnation)
-            target.tell("connect", drafter.handle, drafter.incarnation, self._drafter_context)
+            drafter.remote.connect(target.handle, target.incarnation)
+            target.remote.connect(drafter.handle, drafter.incarnation, self._drafter_context)
         elif target.up:
-            target.tell("connect", None, drafter.incarnation, 0)
+            target.remote.connect(None, drafter.incarnation, 0)
 
     async def _watch_target(self) -> None:
         while True:

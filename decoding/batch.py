@@ -26,3 +26,13 @@ class Segment:
     pages: Sequence[int]
     outputs: int
     fork: int | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    def check(self, context_length: int) -> None:
+        """For a runner whose kernels check no bounds."""
+        room = min(context_length, len(self.pages) * PAGE_SIZE)
+        if self.start < 0 or self.end > room or self.outputs > len(self.tokens):
+            raise ValueError(f"a segment from {self.start} to {self.end} does not fit its pages or the context")

@@ -57,7 +57,7 @@ class BlockPlanner(Planner):
         for expansion, block in zip(step.expansions, results, strict=True):
             tree, segment = expansion.tree, expansion.segment
             if block is None:
-                tree.table.advance(segment.start + len(segment.tokens))
+                tree.table.advance(segment.end)
                 continue
             while (frontier := tree.frontier()) and len(path := frontier[0][1]) < segment.outputs:
                 tree.expand(path, self._calibration.merge(tree, path, block(path)))

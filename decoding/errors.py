@@ -23,3 +23,8 @@ class UnavailableError(ForedraftError):
 
 class GenerationError(ForedraftError):
     """A request that was accepted could not be finished."""
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's exception has to say, for one of the messages above."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

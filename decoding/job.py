@@ -21,6 +21,7 @@ class Job:
     segment: Segment
     window: Window = field(default_factory=Window)
     forks: dict[tuple[int, int], Segment] = field(default_factory=dict)  # By the runner-up's index and token.
+    prefill: bool = False  # It reads text that is already known, and has no window.
 
     @property
     def segments(self) -> list[Segment]:
@@ -48,7 +49,7 @@ def prefill_job(sequence: Sequence, budget: int) -> Job:
     while claimed and not table.reserve(len(sequence.tokens) + len(claimed)):  # It is not worth a preemption.
         claimed = claimed[:-1]
     outputs = (rows == table.pending) + len(claimed)
-    return Job(sequence, Segment([*chunk, *claimed], table.computed, table.pages, outputs))
+    return Job(sequence, Segment([*chunk, *claimed], table.computed, table.pages, outputs), prefill=True)
 
 
 def verify_job(sequence: Sequence, wanted: Window, pool: PagePool) -> Job:

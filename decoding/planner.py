@@ -113,7 +113,7 @@ class Planner:
         for expansion, guesses in zip(step.expansions, results, strict=True):
             tree, path, segment = expansion.tree, expansion.path, expansion.segment
             if not path:
-                tree.table.advance(segment.start + len(segment.tokens))
+                tree.table.advance(segment.end)
             if segment.outputs:
                 tree.expand(path, self._calibration.merge(tree, path, guesses))
         self._news = True

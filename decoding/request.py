@@ -1,7 +1,7 @@
 """What the target is asked to generate. Every value here is checked and every default filled in."""
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
 
 class Mode(Enum):
@@ -39,9 +39,11 @@ Rule = Exact | Rejection | TopK | Margin
 
 
 class Guarantee(Enum):
-    SAME_TOKENS = "same_tokens"
-    SAME_DISTRIBUTION = "same_distribution"
-    APPROXIMATE = "approximate"
+    """Every front spells it by its name."""
+
+    SAME_TOKENS = auto()
+    SAME_DISTRIBUTION = auto()
+    APPROXIMATE = auto()
 
 
 MAX_DRAFT_TOKENS = 16

@@ -68,31 +68,14 @@ class Scheduler:
         running = self.admission.running.values()
         for sequence in running:
             sequence.count_cached(sequence.table.reuse())  # A twin may have computed the same text meanwhile.
-        at_hand = {s: s.offer(len((s.order or Order()).floors)) for s in running if not s.prefilling}
-        # The rest of an earlier block is better than nothing, but no reason not to wait for the next.
-        offers = {sequence: Window() if sequence.awaits_block else offer for sequence, offer in at_hand.items()}
-        jobs = self._prefill_jobs([sequence for sequence in running if sequence.prefilling], busy=bool(offers))
-
-        deadlines = {sequence: self._deadline(sequence, offer) for sequence, offer in offers.items()}
-        late = {sequence: deadline for sequence, deadline in deadlines.items() if now < deadline}
-        turn = self.controller.take_turns(offers, late)
-        ready = {s: offer for s, offer in turn.items() if s not in late or not _sits_out(s, offer)}
-        if not jobs and (until := self._hold_until(offers, late, ready, now)) > now:
-            self._retry_at = until
-            self._idle_since = self._idle_since if self._awaited else now
-            self._awaited = set(late)
-            return []
-
-        drafted = [offer for sequence, offer in ready.items() if offer.line or sequence in self._awaited]
-        if drafted and not jobs:
-            self.controller.observe_wait(now - self._idle_since if self._awaited else 0, drafted)
-        self._awaited = set()
-        windows = self.controller.trim({s: at_hand[s] for s in ready}, other_rows=sum(job.rows for job in jobs))
-        return [*(verify_job(sequence, window, self.pool) for sequence, window in windows.items()), *jobs]
+        decoding = [sequence for sequence in running if not sequence.prefilling]
+        prefills = self._prefill_jobs([sequence for sequence in running if sequence.prefilling], busy=bool(decoding))
+        windows = self._windows(decoding, sum(job.rows for job in prefills), now)
+        return [*(verify_job(sequence, window, self.pool) for sequence, window in windows.items()), *prefills]
 
     def sync(self, jobs: list[Job], now: float) -> Sync | None:
         """What to tell the drafter, given the pass that is about to run."""
-        windows = {j.sequence: j.window.as_tree(j.segment.outputs - 1) for j in jobs if not j.sequence.prefilling}
+        windows = {j.sequence: j.window.as_tree(j.segment.outputs - 1) for j in jobs if not j.prefill}
         orders = {}
         for sequence in self.admission.running.values():
             if not (order := sequence.order) or not order.floors:
@@ -105,7 +88,7 @@ class Scheduler:
         return self.liaison.sync(orders, now)
 
     def record(self, jobs: list[Job], verdicts: list[Verdict], seconds: float) -> list[Delta]:
-        prefill = any(job.sequence.prefilling for job in jobs)
+        prefill = any(job.prefill for job in jobs)
         self.controller.observe_pass(sum(job.rows for job in jobs), seconds, prefill)
         if prefill:
             self.admission.reconsider()  # What it published may be the prefix of a prompt that did not fit.
@@ -118,7 +101,7 @@ class Scheduler:
             elif verdict:
                 deltas.append(self._commit(job, verdict))
             else:
-                sequence.table.advance(job.segment.start + len(job.segment.tokens))
+                sequence.table.advance(job.segment.end)
         for delta in deltas:
             if delta.last:
                 self.admission.remove(delta.request_id)
@@ -157,6 +140,27 @@ class Scheduler:
             sequence.order = self.controller.order(sequence, max(room, 0))
             sequence.waiting_since = now
             sequence.found_ready = bool(sequence.order.branches and sequence.offer(1).line)
+
+    def _windows(self, sequences: list[Sequence], prefill_rows: int, now: float) -> dict[Sequence, Window]:
+        """What each request puts into this pass. Nothing at all, if the pass is better held back for drafts."""
+        at_hand = {sequence: sequence.offer(len((sequence.order or Order()).floors)) for sequence in sequences}
+        # The rest of an earlier block is better than nothing, but no reason not to wait for the next.
+        offers = {sequence: Window() if sequence.awaits_block else offer for sequence, offer in at_hand.items()}
+        deadlines = {sequence: self._deadline(sequence, offer) for sequence, offer in offers.items()}
+        late = {sequence: deadline for sequence, deadline in deadlines.items() if now < deadline}
+        turn = self.controller.take_turns(offers, late)
+        ready = {s: offer for s, offer in turn.items() if s not in late or not _sits_out(s, offer)}
+        if not prefill_rows and (until := self._hold_until(offers, late, ready, now)) > now:
+            self._retry_at = until
+            self._idle_since = self._idle_since if self._awaited else now
+            self._awaited = set(late)
+            return {}
+
+        drafted = [offer for sequence, offer in ready.items() if offer.line or sequence in self._awaited]
+        if drafted and not prefill_rows:
+            self.controller.observe_wait(now - self._idle_since if self._awaited else 0, drafted)
+        self._awaited = set()
+        return self.controller.trim({sequence: at_hand[sequence] for sequence in ready}, prefill_rows)
 
     def _deadline(self, sequence: Sequence, offer: Window) -> float:
         """Until when the rest of this request's window is expected; in the past if no more is to come."""

@@ -17,7 +17,7 @@ http_options:
 grpc_options:
   port: 9000
   grpc_servicer_functions:
-    - foredraft.cluster.grpc_services.add_to_server
+    - foredraft.cluster.grpc.services.add_to_server
 
 logging_config:
   log_level: WARNING

@@ -17,17 +17,17 @@ import numpy as np
 import torch
 
 from foredraft.decoding.batch import Segment, pages_for
-from foredraft.decoding.errors import StartupError
+from foredraft.decoding.errors import StartupError, first_line
 from foredraft.models import selfcheck
 from foredraft.models.checkpoint import Checkpoint
-from foredraft.models.cpu.runner import CpuRunner, obstacle
+from foredraft.models.cpu import machine
+from foredraft.models.cpu.runner import CpuRunner
 from foredraft.models.group import Group
 from foredraft.models.noise import SAMPLER_VERSION
 from foredraft.models.parts import ACTIVATIONS, activation_name
 from foredraft.models.plain import PlainRunner
 from foredraft.models.runner import Draw, Runner, rank
 from foredraft.models.trial import describe, first_problem, try_kernels
-from foredraft.text.hub import first_line
 
 # Goes up with any change to the bits that a kernel computes.
 KERNELS_VERSION = 1
@@ -45,6 +45,15 @@ class Target:
     invariant: bool  # Whether a row's logits are independent of the batch, bit for bit.
     fingerprint: str
     warning: str | None  # Why the tuned kernels are not in use.
+
+
+def resolve_device(wanted: str) -> str:
+    """For a command that loads a model itself. In a server, placement decides."""
+    if wanted != "cpu" and torch.cuda.is_available():
+        return "cuda"
+    if wanted == "cuda":
+        raise StartupError("the device is cuda, but torch sees no GPU")
+    return "cpu"
 
 
 def load_target(
@@ -142,8 +151,9 @@ def _gpu_runner(model: Any, device: str, group: Group | None = None, vendor: boo
 
 
 def _obstacle(config: Any, device: str) -> str | None:
-    if not takes_triton(device):
-        return obstacle(config)
+    """Why the tuned kernels cannot run this model here, if they cannot."""
+    if not takes_triton(device) and machine.INSTRUCTION_SET is None:
+        return "they need AVX2 with FMA, or 64-bit Arm"
     if device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0):
         return "they need compute capability 8.0"
     return None if (name := activation_name(config)) in ACTIVATIONS else f"they lack the activation {name!r}"

@@ -33,9 +33,12 @@ def rope_tables(model: Any, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
     kinds = np.zeros(shape.layers, np.int64)
     if rotary is None:
         return kinds, np.empty((1, shape.context_length, 2, 0), np.float32)
-    arguments = (torch.empty(0, dtype=torch.float32), torch.arange(shape.context_length)[None])
     if names := getattr(rotary, "layer_types", None):
         kinds[:] = [names.index(name) for name in model.config.layer_types]
-    tables = [rotary(*arguments, name) for name in names] if names else [rotary(*arguments)]
-    halves = [torch.stack([cos[0], sin[0]], 1)[..., : shape.head_size // 2] for cos, sin in tables]
-    return kinds, torch.stack(halves).numpy()
+    tables = [rope_table(rotary, shape, name) for name in names] if names else [rope_table(rotary, shape)]
+    return kinds, torch.stack(tables).numpy()
+
+
+def rope_table(rotary: Any, shape: Shape, *layer_type: str) -> torch.Tensor:
+    cos, sin = rotary(torch.empty(0, dtype=torch.float32), torch.arange(shape.context_length)[None], *layer_type)
+    return torch.stack([cos[0], sin[0]], 1)[..., : shape.head_size // 2]

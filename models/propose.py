@@ -8,7 +8,7 @@ import numpy as np
 from foredraft.decoding.planner import Expansion, Step
 from foredraft.decoding.protocol import Guess, Odds
 from foredraft.decoding.request import Rejection
-from foredraft.models.runner import MAX_LEADERS, Draw, Leaders, Output, Runner, split_outputs
+from foredraft.models.runner import MAX_LEADERS, Draw, Leaders, Output, Runner, run_pass
 from foredraft.models.sampling import DeadEndError, keep_highest
 
 CHILDREN = MAX_LEADERS  # The target's token is among the drafter's first eight about 19 times in 20.
@@ -24,7 +24,7 @@ def propose(runner: Runner, step: Step, vocab_size: int, background: bool = Fals
         segments = [replace(s, tokens=[token if token < known else 0 for token in s.tokens]) for s in segments]
     # A device would rank tokens that the target lacks.
     draws = (draw_for(e) if known <= vocab_size else None for e in step.expansions if e.segment.outputs)
-    outputs = zip(step.expansions, split_outputs(runner, segments, draws, background), strict=True)
+    outputs = zip(step.expansions, run_pass(runner, segments, draws, background), strict=True)
     return [guess(expansion, rows[0], vocab_size) if len(rows) else [] for expansion, rows in outputs]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 
@@ -65,18 +65,18 @@ class DeviceRunner(Runner, Protocol):
         """Start the pass, and neither wait for it nor fetch anything."""
 
 
-def on_device(runner: Runner) -> bool:
+def on_device(runner: Runner) -> TypeGuard[DeviceRunner]:
     return getattr(runner, "on_device", False)
 
 
 def rank(
-    runner: Any, segments: Sequence[Segment], draws: Iterable[Draw | None], background: bool = False
+    runner: Runner, segments: Sequence[Segment], draws: Iterable[Draw | None], background: bool = False
 ) -> Sequence[Output]:
     """Run a pass on any runner. One that cannot rank leaves `draws` unread."""
     return runner.rank(segments, draws) if on_device(runner) else list(runner.forward(segments, background))
 
 
-def follow(runner: Any, segments: Sequence[Segment]) -> None:
+def follow(runner: Runner, segments: Sequence[Segment]) -> None:
     """Run a pass on any runner, only for its part in the group's work."""
     if on_device(runner):
         runner.follow(segments)
@@ -125,15 +125,15 @@ def flatten(segments: Sequence[Segment]) -> tuple[np.ndarray, np.ndarray, np.nda
     wanted: list[int] = []
     for segment in segments:
         tokens += segment.tokens
-        positions += range(segment.start, segment.start + len(segment.tokens))
+        positions += range(segment.start, segment.end)
         wanted += range(len(tokens) - segment.outputs, len(tokens))
     return np.array(tokens, np.int64), np.array(positions, np.int64), np.array(wanted, np.int64)
 
 
-def split_outputs(
+def run_pass(
     runner: Runner, segments: Sequence[Segment], draws: Iterable[Draw | None], background: bool = False
 ) -> list[Sequence[Output]]:
-    """Run a pass, and return each segment's outputs."""
+    """Returns each segment's outputs."""
     outputs = rank(runner, segments, draws, background)
     ends = accumulate(segment.outputs for segment in segments)
     return [outputs[end - segment.outputs : end] for segment, end in zip(segments, ends, strict=True)]

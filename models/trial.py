@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from foredraft.decoding.errors import first_line
 from foredraft.models import selfcheck
 from foredraft.models.group import Group
 from foredraft.models.runner import Runner, on_device
-from foredraft.text.hub import first_line
 
 _PROBLEM_BYTES = 400
 

@@ -7,13 +7,13 @@ from foredraft.decoding.job import Job, Verdict
 from foredraft.decoding.output import Origin, Token
 from foredraft.models.audit import replay
 from foredraft.models.rules import decide
-from foredraft.models.runner import Draw, Leaders, Output, Runner, split_outputs
+from foredraft.models.runner import Draw, Leaders, Output, Runner, run_pass
 from foredraft.models.sampling import DeadEndError, logprobs
 
 
 def verify(runner: Runner, jobs: list[Job]) -> list[Verdict]:
     segments = [segment for job in jobs for segment in job.segments]
-    outputs = iter(split_outputs(runner, segments, chain.from_iterable(map(_draws, jobs))))
+    outputs = iter(run_pass(runner, segments, chain.from_iterable(map(_draws, jobs))))
     return [_judge(job, next(outputs), {key: next(outputs) for key in job.forks}) for job in jobs]
 
 

@@ -9,9 +9,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from foredraft.decoding.errors import InvalidRequestError
+from foredraft.decoding.errors import InvalidRequestError, first_line
 from foredraft.text.grammar_trial import MAX_COMPILE_SECONDS, PARSER_LIMITS, find_fault
-from foredraft.text.hub import first_line
 from foredraft.text.tokenizer import Tokenizer
 
 MAX_SCHEMA_CHARS = 256 * 1024

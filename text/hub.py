@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 
-from foredraft.decoding.errors import StartupError
+from foredraft.decoding.errors import StartupError, first_line
 
 _DESCRIPTION = [
     "config.json",
@@ -66,10 +66,6 @@ def _drafts_blocks(folder: Path) -> bool:
 
 def is_block_drafter(name: str) -> bool:
     return _drafts_blocks(fetch(name, weights=False))
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _snapshot(name: str, weights: bool) -> Path:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from foredraft.cli import servers, settings
+from foredraft.cli import servers
 from foredraft.cli.audit import provider, replay
 from foredraft.cli.audit.verdict import Verdict
-from foredraft.decoding.errors import ForedraftError
+from foredraft.cli.flags import UsageError, flag
 
 _OF_THE_REFERENCE = {"target", "dtype", "device", "target_threads"}
 
@@ -54,4 +54,4 @@ def _defaults(add_arguments: Callable[[argparse.ArgumentParser], None]) -> dict[
 def _refuse(arguments: argparse.Namespace, defaults: dict[str, Any], kind: str) -> None:
     for name, default in defaults.items():
         if getattr(arguments, name) != default:
-            raise ForedraftError(f"{settings.flag(name)} cannot go with {kind}")
+            raise UsageError(f"{flag(name)} cannot go with {kind}")

@@ -2,20 +2,16 @@
 
 import asyncio
 import contextlib
-import json
-import os
 import random
-import re
 import time
 from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, Field, ValidationError
 
-from foredraft.cli.bench.events import complaint
+from foredraft.cli.endpoints import authorization, complaint
 from foredraft.cli.terminal import note
 from foredraft.decoding.errors import ForedraftError
 
@@ -85,7 +81,7 @@ class Endpoint:
         self._quiet_until = 0.0
         self._answered = False
         self._session = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
+            headers=authorization(key),
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=timeout),
         )
@@ -121,12 +117,12 @@ class Endpoint:
             raise _PassingError(f"no reply from {url} in {self._timeout:g} s") from None
         except (aiohttp.ClientError, HttpProcessingError) as error:
             raise _PassingError(
-                f"no whole HTTP reply from {url}: {complaint(self._hide(str(error).encode()))}"
+                f"no whole HTTP reply from {url}: {complaint(str(error).encode(), self._key)}"
             ) from None
         self._answered = True
         if (status := response.status) == 200:
             return _parse(content, url)
-        reason = complaint(self._hide(content)) or "no reason given"
+        reason = complaint(content, self._key) or "no reason given"
         self.budget += 400 <= status < 500
         if status not in (408, 429) and (status < 500 or status == 501):
             raise RefusedError(url, status, "a redirect, which is not followed" if status // 100 == 3 else reason)
@@ -142,40 +138,9 @@ class Endpoint:
                 raise EndpointError(f"the reply from {response.url} is larger than {_LARGEST_REPLY_BYTES} bytes")
         return content
 
-    def _hide(self, content: bytes) -> bytes:
-        """Some endpoints quote the key in an error, and errors are printed and saved."""
-        if not self._key:
-            return content
-        with contextlib.suppress(ValueError, RecursionError):  # JSON has several ways to spell a character.
-            content = json.dumps(json.loads(content), ensure_ascii=False).encode()
-        return content.replace(json.dumps(self._key)[1:-1].encode(), b"[key]").replace(self._key.encode(), b"[key]")
-
     def _keep_quiet(self, seconds: float) -> None:
         """All requests pause, since a rate limit is on all of them."""
         self._quiet_until = max(self._quiet_until, time.monotonic() + seconds)
-
-
-def base_url(address: str) -> str:
-    """What comes before /completions."""
-    with contextlib.suppress(ValueError):
-        url = urlsplit(address)
-        if url.username or url.password or url.query:
-            raise ForedraftError("--url is saved, so it holds no key, password or query; see --api-key-env")
-        if url.scheme in ("http", "https") and (url.hostname or "").encode("idna") and url.port != 0:
-            return f"{url.scheme}://{url.netloc}" + (
-                re.sub(r"(/chat)?/completions$", "", url.path.rstrip("/")) or "/v1"
-            )
-    raise ForedraftError(f"--url must be an http(s) URL, such as http://127.0.0.1:8000/v1, not {address!r}")
-
-
-def read_key(variable: str | None) -> str | None:
-    """There is no default variable, so that no endpoint is sent a key that was meant for another."""
-    if variable is None:
-        return None
-    key = os.environ.get(variable, "").strip()
-    if not (key and key.isascii() and key.isprintable()):
-        raise ForedraftError("the variable that --api-key-env names must hold a key in printable ASCII")
-    return key
 
 
 def _parse(content: bytes, url: str) -> Completion:

@@ -10,10 +10,11 @@ from typing import Any
 
 from foredraft.cli import settings
 from foredraft.cli.audit.verdict import Verdict
-from foredraft.cli.bench.prompts import read_prompts
-from foredraft.cli.flags import distinct, listed, ranged
+from foredraft.cli.endpoints import base_url, read_key
+from foredraft.cli.files import check_outputs
+from foredraft.cli.flags import UsageError, distinct, listed, ranged
+from foredraft.cli.prompts import read_prompts
 from foredraft.cli.terminal import note
-from foredraft.cli.writable import check_writable
 from foredraft.decoding.errors import ForedraftError
 
 REQUESTS, FORMAT_CHECKS, MAX_TOKENS, TEMPERATURES, CONCURRENCY, TIMEOUT = 100, 8, 32, (0.0, 1.0), 4, 120
@@ -47,7 +48,14 @@ def add_collecting_arguments(group: argparse._ActionsContainer) -> None:
         help=f"how many of them ask for JSON or a tool call (default: a tenth, up to {FORMAT_CHECKS})",
     )
     add("--max-tokens", type=count, metavar="N", help=f"the longest reply (default: {MAX_TOKENS})")
-    add("--temperature", type=listed(ranged(float, 0, 100)), metavar="LIST", help="taken in turn (default: 0,1)")
+    add(
+        "--temperature",
+        type=listed(ranged(float, 0, 100)),
+        nargs="+",
+        action="extend",
+        metavar="LIST",
+        help="taken in turn (default: 0,1)",
+    )
     add("--prompts", type=Path, metavar="FILE", help="Spec-Bench JSONL, or a prompt a line (default: 500 of ours)")
     add("--seed", type=ranged(int, 0, 2**63), metavar="N", help="picks the prompts and their seeds (default: drawn)")
     add("--extra-body", type=_json_object, metavar="JSON", help="fields for every request; a null takes one out")
@@ -73,13 +81,9 @@ def run(arguments: argparse.Namespace) -> Verdict:
     from foredraft.text.hub import fetch
 
     if arguments.target is None:
-        raise ForedraftError("name the reference weights with --target")
+        raise UsageError("name the reference weights with --target")
     config = settings.read(arguments)
-    files = [path.resolve() for path in (arguments.json, arguments.samples, arguments.save, arguments.prompts) if path]
-    if len(set(files)) < len(files):
-        raise ForedraftError("--json, --samples, --save and --prompts must be different files")
-    if arguments.json:
-        check_writable(arguments.json)
+    check_outputs({"json": arguments.json}, {name: vars(arguments)[name] for name in ("samples", "save", "prompts")})
     fetch(config.target, weights=True)  # Better to fail before any request is paid for.
     path = arguments.samples or _collect(arguments)
     header, records = read_samples(path)
@@ -99,28 +103,27 @@ def run(arguments: argparse.Namespace) -> Verdict:
 
 def _collect(arguments: argparse.Namespace) -> Path:
     from foredraft.cli.audit.collect import Plan, collect
-    from foredraft.cli.audit.endpoint import base_url, read_key
     from foredraft.cli.audit.samples import Header, saving
 
     requests = arguments.requests or REQUESTS
     checks = min(requests // 10, FORMAT_CHECKS) if arguments.format_checks is None else arguments.format_checks
     if checks >= requests:
-        raise ForedraftError(f"--format-checks {checks} leaves none of the {requests} requests for the audit itself")
+        raise UsageError(f"--format-checks {checks} leaves none of the {requests} requests for the audit itself")
     plan = Plan(
-        url=base_url(arguments.url),
+        url=base_url(arguments.url, "--url", "--api-key-env"),
         model=arguments.model or arguments.target,
         seed=secrets.randbits(63) if arguments.seed is None else arguments.seed,
         requests=requests,
         format_checks=checks,
         max_tokens=arguments.max_tokens or MAX_TOKENS,
-        temperatures=distinct([arguments.temperature or list(TEMPERATURES)]),
+        temperatures=distinct(arguments.temperature or [list(TEMPERATURES)]),
         concurrency=arguments.concurrency or CONCURRENCY,
         timeout=arguments.timeout or TIMEOUT,
         api=arguments.api or "auto",
         prompts=arguments.prompts and [prompt.text for prompt in read_prompts(arguments.prompts)],
         extra_body=arguments.extra_body or {},
     )
-    key, now = read_key(arguments.api_key_env), datetime.now(UTC)
+    key, now = read_key(arguments.api_key_env, "--api-key-env"), datetime.now(UTC)
     path = arguments.save or Path(f"audit-{now:%Y%m%d-%H%M%S}.jsonl")
     with saving(path, Header(url=plan.url, model=plan.model, started=now.isoformat(timespec="seconds"))) as keep:
         asyncio.run(collect(plan, key, keep))

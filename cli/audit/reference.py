@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from math import log
 
 import numpy as np
-import torch
 
 from foredraft.cli.audit.choices import Choices
 from foredraft.cli.audit.samples import Sample
@@ -22,7 +21,7 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.placement import usable_cores
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.errors import ForedraftError
-from foredraft.models.loading import load_target
+from foredraft.models.loading import load_target, resolve_device
 from foredraft.models.runner import Runner
 from foredraft.text.tokenizer import Tokenizer
 
@@ -48,7 +47,7 @@ class Reference:
 
     @classmethod
     def load(cls, config: Config) -> "Reference":
-        device = config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        device = resolve_device(config.device)
         threads = config.target_threads or usable_cores()
         return cls(Tokenizer.load(config.target), load_target(config.target, device, config.dtype, threads).runner)
 

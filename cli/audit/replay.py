@@ -1,14 +1,13 @@
 """`foredraft audit FILE`: have a target replay a receipt."""
 
 import argparse
-import json
 
 from foredraft.cli import servers
 from foredraft.cli.audit import departures
 from foredraft.cli.audit.verdict import Verdict
+from foredraft.cli.files import check_outputs, save_report
 from foredraft.cli.terminal import inert
-from foredraft.cli.writable import check_writable
-from foredraft.client import ReceiptError, load_receipt
+from foredraft.client import load_receipt
 from foredraft.cluster.config import NO_DRAFTER
 from foredraft.decoding.errors import ForedraftError
 
@@ -23,14 +22,8 @@ def add_arguments(group: argparse._ActionsContainer) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Verdict:
-    try:
-        receipt = load_receipt(arguments.receipt)
-    except ReceiptError as error:
-        raise ForedraftError(str(error)) from None
-    if arguments.json is not None:
-        if arguments.json.resolve() == arguments.receipt.resolve():
-            raise ForedraftError("--json would overwrite the receipt")
-        check_writable(arguments.json)
+    check_outputs({"json": arguments.json}, {"receipt": arguments.receipt})
+    receipt = load_receipt(arguments.receipt)
     if arguments.server is None and arguments.config is None:  # The target that the receipt names, alone.
         defaults = {"target": arguments.target or receipt.target, "drafter": arguments.drafter or NO_DRAFTER}
         if not defaults["target"]:
@@ -40,8 +33,5 @@ def run(arguments: argparse.Namespace) -> Verdict:
         findings = client.audit(receipt, tolerance=arguments.tolerance)
     print(inert(departures.as_text(receipt, findings)))
     if arguments.json is not None:
-        try:
-            arguments.json.write_text(json.dumps(departures.as_json(findings), indent=2) + "\n")
-        except OSError as error:
-            raise ForedraftError(f"cannot write {arguments.json}: {error.strerror}") from None
-    return Verdict[departures.verdict_of(findings).upper()]
+        save_report(arguments.json, "receipt-audit", departures.as_json(findings), indent=2)
+    return Verdict[findings.verdict.upper()]

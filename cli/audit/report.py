@@ -1,6 +1,5 @@
 """An endpoint's audit on the terminal and as JSON."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,10 +9,8 @@ from foredraft.cli.audit.causes import Effect, describe
 from foredraft.cli.audit.evidence import MISS_RATE
 from foredraft.cli.audit.judge import Finding
 from foredraft.cli.audit.samples import Failure, FormatSample, Header, Record, Sample
-from foredraft.cli.bench.labels import label
-from foredraft.decoding.errors import ForedraftError
-
-FORMAT, VERSION = "foredraft-endpoint-audit", 1
+from foredraft.cli.files import save_report
+from foredraft.cli.terminal import label
 
 
 def report(finding: Finding, header: Header, records: Sequence[Record], target: str, json_path: Path | None) -> None:
@@ -43,18 +40,17 @@ def report(finding: Finding, header: Header, records: Sequence[Record], target: 
         result = asdict(replace(finding, ruled_out={})) | {
             "verdict": finding.verdict.name.lower(),
             "cause": cause,
-            "ruled_out": [asdict(cheat) | {"ruled_out": out} for cheat, out in finding.ruled_out.items()],
+            "reasons": [finding.doubt] if finding.doubt else [cause["description"]] if cause else [],
+            "cheats": [asdict(cheat) | {"ruled_out": out} for cheat, out in finding.ruled_out.items()],
             "tokens": tokens,
             "omitted_settings": omitted,
             "json_replies": asdict(tallies["json"]),
             "tool_calls": asdict(tallies["tool"]),
             "failures": failures,
         }
-        about = {"format": FORMAT, "version": VERSION, "url": header.url, "model": header.model, "target": target}
-        try:
-            json_path.write_text(json.dumps(about | result, indent=2) + "\n")
-        except OSError as error:
-            raise ForedraftError(f"cannot write {json_path}: {error.strerror}") from None
+        del result["doubt"], result["ruled_out"]
+        about = {"url": header.url, "model": header.model, "target": target}
+        save_report(json_path, "endpoint-audit", about | result, indent=2)
 
 
 def _verdict_rows(finding: Finding, omitted: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from foredraft.cli.files import read_text
+from foredraft.cli.files import numbered_lines, read_text, writing
 from foredraft.cli.terminal import note
 from foredraft.decoding.errors import ForedraftError
 
@@ -81,18 +81,15 @@ def saving(path: Path, header: Header) -> Iterator[Callable[[Record], None]]:
 
     def write(line: _Record) -> None:
         nonlocal replies
-        try:
+        with writing(path):
             file.write(json.dumps(line.model_dump()).encode() + b"\n")
-        except OSError as error:
-            raise ForedraftError(f"cannot write {path}: {error.strerror}") from None
         replies += isinstance(line, Sample | FormatSample)
 
-    try:
-        file = path.open("xb", buffering=0)
-    except FileExistsError:
-        raise ForedraftError(f"{path} exists: name a new file for --save, or score it with --samples") from None
-    except OSError as error:
-        raise ForedraftError(f"cannot write {path}: {error.strerror}") from None
+    with writing(path):
+        try:
+            file = path.open("xb", buffering=0)
+        except FileExistsError:
+            raise ForedraftError(f"{path} exists: name a new file for --save, or score it with --samples") from None
     try:
         with file:
             write(header)
@@ -106,8 +103,7 @@ def saving(path: Path, header: Header) -> Iterator[Callable[[Record], None]]:
 
 def read_samples(path: Path) -> tuple[Header, list[Record]]:
     text = read_text(path)
-    numbered = enumerate(text.split("\n"), start=1)  # Not `splitlines`, which also splits inside a JSON string.
-    lines = [(number, line) for number, raw in numbered if (line := raw.lstrip("\ufeff").strip())]
+    lines = numbered_lines(text)
     header = _read_header(path, lines[0][1] if lines else "")
     records: dict[int, Record] = {}
     for number, line in lines[1:]:

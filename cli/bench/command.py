@@ -4,12 +4,13 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from foredraft.cli.bench.errors import BenchError
 from foredraft.cli.bench.plan import Plan
-from foredraft.cli.bench.prompts import DEFAULT_PROMPTS, read_prompts, select
+from foredraft.cli.bench.prompts import DEFAULT_PROMPTS
 from foredraft.cli.bench.records import Batch
 from foredraft.cli.bench.sides import HttpSide, Side, default_sides, parse_side
-from foredraft.cli.flags import distinct, listed, ranged
+from foredraft.cli.files import check_outputs
+from foredraft.cli.flags import UsageError, distinct, host_and_port, listed, ranged
+from foredraft.cli.prompts import read_prompts, select
 from foredraft.client.clients import DEFAULT_ADDRESS
 
 
@@ -25,7 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="repeatable. Our server's gRPC HOST:PORT, with mode and max_draft_tokens; or the URL of an "
         "OpenAI-compatible server, with api_key_env, cache_salt=fresh and any body field, such as model",
     )
-    add("--server", metavar="HOST:PORT", help=f"compare mode off with the default mode (default: {DEFAULT_ADDRESS})")
+    add(
+        "--server",
+        type=host_and_port,
+        metavar="HOST:PORT",
+        help=f"compare mode off with the default mode (default: {DEFAULT_ADDRESS})",
+    )
 
     add = parser.add_argument_group("prompts").add_argument
     add("--prompts", type=Path, metavar="FILE", help="Spec-Bench JSONL, or a prompt a line (default: eight of ours)")
@@ -49,11 +55,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from foredraft.cli.bench.report import check_outputs, report
+    from foredraft.cli.bench.report import report
     from foredraft.cli.bench.runner import run_plan
 
     plan = _read_plan(arguments)
-    check_outputs(arguments.json, arguments.plot, arguments.prompts)
+    check_outputs({"json": arguments.json, "plot": arguments.plot}, {"prompts": arguments.prompts})
     batches: list[Batch] = []
     try:
         asyncio.run(run_plan(plan, batches.append))
@@ -85,8 +91,8 @@ def _read_sides(arguments: argparse.Namespace) -> list[Side]:
     sides = [parse_side(text) for text in arguments.side]
     for side in sides:
         if sum(other.name == side.name for other in sides) > 1:
-            raise BenchError(f"two sides are named {side.name}")
+            raise UsageError(f"two sides are named {side.name}")
         uncached = isinstance(side, HttpSide) and (side.fresh_salts or side.body.get("cache_prompt") is False)
         if uncached and arguments.cached_prompts:
-            raise BenchError(f"side {side.name} turns off the cache that --cached-prompts is to fill")
+            raise UsageError(f"side {side.name} turns off the cache that --cached-prompts is to fill")
     return sides

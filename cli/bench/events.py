@@ -5,8 +5,9 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from foredraft.cli.bench.errors import BenchError
 from foredraft.cli.bench.records import Chunk, Request, Sample
+from foredraft.cli.endpoints import complaint
+from foredraft.decoding.errors import ForedraftError
 
 
 class _Delta(BaseModel):
@@ -61,15 +62,15 @@ class _Event(BaseModel):
     error: Any = None
 
 
-def read_sample(request: Request, lines: Iterable[tuple[float, bytes]]) -> Sample:
-    """`lines` are those of the response, each with its seconds since the request was sent."""
+def read_sample(request: Request, lines: Iterable[tuple[float, bytes]], key: str | None = None) -> Sample:
+    """`lines` are those of the response, each with its seconds since the request was sent. No error shows `key`."""
     sample = Sample(request.prompt.category, request.seed)
     chunked_tokens, finished = 0, False
     for seconds, line in lines:
         name, _, data = line.strip().partition(b":")
         if name != b"data" or data.strip() in (b"", b"[DONE]"):
             continue
-        event = _parse(data)
+        event = _parse(data, key)
         _take_counts(event, sample)
         for choice in event.choices:
             if choice.said:  # An event with the role alone may come before the prompt has been read.
@@ -80,29 +81,19 @@ def read_sample(request: Request, lines: Iterable[tuple[float, bytes]]) -> Sampl
                 sample.seconds = seconds
             finished |= bool(choice.finish_reason)
     if not finished:
-        raise BenchError("the reply is not a stream of events that ends with a finish_reason")
+        raise ForedraftError("the reply is not a stream of events that ends with a finish_reason")
     if sample.text and not sample.tokens:
-        raise BenchError("the server reports no usage in a stream, so its tokens cannot be counted")
+        raise ForedraftError("the server reports no usage in a stream, so its tokens cannot be counted")
     return sample
 
 
-def complaint(body: bytes) -> str:
-    """One line from the body of a failure."""
-    try:
-        error = _Event.model_validate_json(body).error
-    except ValidationError:
-        error = None
-    message = error.get("message") if isinstance(error, dict) else error
-    return " ".join(str(message or body.decode(errors="replace")).split())[:300]
-
-
-def _parse(data: bytes) -> _Event:
+def _parse(data: bytes, key: str | None) -> _Event:
     try:
         event = _Event.model_validate_json(data)
     except ValidationError:
-        raise BenchError(f"not a completion event: {complaint(data)}") from None
+        raise ForedraftError(f"not a completion event: {complaint(data, key)}") from None
     if event.error:
-        raise BenchError(complaint(data))
+        raise ForedraftError(complaint(data, key))
     return event
 
 

@@ -18,7 +18,7 @@ class Figures:
     tokens: int
     decoding_tokens_per_second: float | None
     overall_tokens_per_second: float | None
-    first_token_seconds: float | None
+    time_to_first_token_seconds: float | None
     gap_p50_seconds: float | None
     gap_p99_seconds: float | None
     tokens_per_pass: float | None
@@ -41,7 +41,7 @@ def figures(batches: Sequence[Batch], category: str | None = None) -> Figures:
             if len(chunks) > 1  # A reply that came all at once says nothing of the pace at which it was made.
         ),
         overall_tokens_per_second=_overall_rate(batches, category),
-        first_token_seconds=_percentile([chunks[0].seconds for _, chunks in streams], 50),
+        time_to_first_token_seconds=_percentile([chunks[0].seconds for _, chunks in streams], 50),
         gap_p50_seconds=_percentile(gaps, 50),
         gap_p99_seconds=_percentile(gaps, 99),
         tokens_per_pass=_quotient((sample.tokens, sample.target_passes) for sample in samples),

@@ -1,11 +1,7 @@
 """How the table and the plot name things."""
 
 from foredraft.cli.bench.comparison import Row
-
-
-def label(text: str) -> str:
-    """A user's name for a side or a category, on one line and with nothing that a terminal or XML would obey."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+from foredraft.cli.terminal import label
 
 
 def setting(row: Row) -> str:

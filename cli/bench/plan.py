@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from foredraft.cli.bench.prompts import Prompt
 from foredraft.cli.bench.records import Request, Round
 from foredraft.cli.bench.sides import Side
+from foredraft.cli.prompts import Prompt
 
 # Long enough that a closed loop is mostly full; short enough that the sides meet the same drift of the machine.
 _REQUESTS_PER_CLIENT = 4

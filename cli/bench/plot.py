@@ -14,6 +14,7 @@ from matplotlib.patches import Patch
 from foredraft.cli.bench import labels
 from foredraft.cli.bench.comparison import Ratio, Row
 from foredraft.cli.plot_style import COLORS, STYLE
+from foredraft.cli.terminal import label
 
 _BASELINE_COLOR = "#a9b0b8"
 
@@ -38,7 +39,7 @@ def save_plot(rows: Sequence[Row], sides: Sequence[str], path: Path) -> None:
             for x, panel in enumerate(line):
                 _draw_panel(figure.add_subplot(grid[y, x]), panel, colors, top)
         handles = [Patch(color=color) for color in colors.values()]
-        names = [labels.label(side) for side in colors]
+        names = [label(side) for side in colors]
         figure.legend(handles, names, loc="outside upper center", ncols=min(len(sides), 2 + columns), frameon=False)
         figure.savefig(path)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from foredraft.cli.bench.prompts import Prompt
+from foredraft.cli.prompts import Prompt
 
 
 @dataclass(frozen=True)

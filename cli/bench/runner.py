@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
-from foredraft.cli.bench.errors import BenchError
 from foredraft.cli.bench.grpc_driver import GrpcDriver
 from foredraft.cli.bench.http_driver import HttpDriver
 from foredraft.cli.bench.plan import Plan
-from foredraft.cli.bench.prompts import Prompt
 from foredraft.cli.bench.records import Batch, Request, Round, Sample
 from foredraft.cli.bench.sides import GrpcSide, Side
+from foredraft.cli.prompts import Prompt
 from foredraft.cli.terminal import note
 from foredraft.client import ClientError
+from foredraft.decoding.errors import ForedraftError
 
 _WARM_UP_PROMPT = Prompt("Count from one to twenty in words.")  # Not a measured one, which it would leave in a cache.
 _WARM_UP_TOKENS = 16
@@ -70,7 +70,7 @@ class _SideRunner:
             async with asyncio.TaskGroup() as group:
                 for _ in range(clients):
                     group.create_task(client())
-        except* BenchError as failures:
+        except* ForedraftError as failures:
             raise failures.exceptions[0] from None
         return [samples[position] for position in range(len(requests))]
 
@@ -79,6 +79,8 @@ class _SideRunner:
             async with asyncio.timeout(self._plan.timeout):
                 return await self.driver.measure(request)
         except TimeoutError:
-            raise BenchError(f"side {self._name}: a reply took more than --timeout {self._plan.timeout:g}") from None
-        except (BenchError, ClientError) as error:
-            raise BenchError(f"side {self._name}: {error}") from None
+            raise ForedraftError(
+                f"side {self._name}: a reply took more than --timeout {self._plan.timeout:g}"
+            ) from None
+        except (ForedraftError, ClientError) as error:
+            raise ForedraftError(f"side {self._name}: {error}") from None

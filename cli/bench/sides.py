@@ -4,9 +4,10 @@ import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
 
-from foredraft.cli.bench.errors import BenchError
+from foredraft.cli.endpoints import base_url
+from foredraft.cli.flags import UsageError
+from foredraft.cluster.loopback import split_address
 
 _MODES = ("auto", "off", "serial", "pipelined")
 _SET_BY_THE_BENCHMARK = {
@@ -38,8 +39,6 @@ Side = GrpcSide | HttpSide
 
 
 def default_sides(address: str) -> list[Side]:
-    if not _is_host_and_port(address):
-        raise BenchError(f"--server must be HOST:PORT, such as 127.0.0.1:9000, not {address!r}")
     return [GrpcSide("off", address, mode="off", sends_predictions=False), GrpcSide("speculative", address)]
 
 
@@ -47,19 +46,19 @@ def parse_side(text: str) -> Side:
     head, *pairs = re.split(r",\s*(?=[\w.]+=)", text)  # A JSON value may hold commas of its own.
     name, _, address = (part.strip() for part in head.partition("="))
     if not (name and address) or "," in address:
-        raise BenchError("--side must be NAME=ADDRESS[,option=value...], such as off=127.0.0.1:9000,mode=off")
+        raise UsageError("--side must be NAME=ADDRESS[,option=value...], such as off=127.0.0.1:9000,mode=off")
     try:
         options = _parse_options(pairs)
         predicts = options.pop("prediction", True)
         if not isinstance(predicts, bool):
             raise ValueError("prediction must be true or false")
         return (_http_side if "://" in address else _grpc_side)(name, address, options, predicts)
-    except ValueError as error:
-        raise BenchError(f"side {name}: {error}") from None
+    except (ValueError, UsageError) as error:
+        raise UsageError(f"side {name}: {error}") from None
 
 
 def _grpc_side(name: str, address: str, options: dict[str, Any], predicts: bool) -> Side:
-    if not _is_host_and_port(address):
+    if not split_address(address):
         raise ValueError(f"{address!r} is neither HOST:PORT nor an http(s) URL")
     mode, window = options.pop("mode", "auto"), options.pop("max_draft_tokens", None)
     if options:
@@ -72,11 +71,9 @@ def _grpc_side(name: str, address: str, options: dict[str, Any], predicts: bool)
 
 
 def _http_side(name: str, address: str, body: dict[str, Any], predicts: bool) -> Side:
-    url = urlsplit(address)
-    if url.username or url.password or url.query or "api_key" in body:  # A side is saved with the results.
-        raise ValueError("a side holds no key, password or query; name a key's variable with api_key_env=NAME")
-    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-        raise ValueError(f"{address!r} is neither HOST:PORT nor an http(s) URL")
+    url = base_url(address, "its address", "api_key_env")
+    if "api_key" in body:
+        raise ValueError("it is saved, so it holds no key; name a key's variable with api_key_env=NAME")
     if taken := body.keys() & _SET_BY_THE_BENCHMARK:
         raise ValueError(f"{min(taken)} is set by the benchmark, alike for every side")
     if misplaced := body.keys() & {"mode", "max_draft_tokens"}:
@@ -86,8 +83,7 @@ def _http_side(name: str, address: str, body: dict[str, Any], predicts: bool) ->
         raise ValueError("cache_salt can only be 'fresh'")
     speculation = body.get("speculation")
     off = isinstance(speculation, dict) and speculation.get("mode") == "off"
-    path = re.sub(r"(/chat)?/completions$", "", url.path.rstrip("/")) or "/v1"
-    return HttpSide(name, f"{url.scheme}://{url.netloc}{path}", body, api_key_env, bool(salt), predicts and not off)
+    return HttpSide(name, url, body, api_key_env, bool(salt), predicts and not off)
 
 
 def _parse_options(pairs: list[str]) -> dict[str, Any]:
@@ -116,8 +112,3 @@ def _parse_value(key: str, text: str) -> Any:
     if not text or "," in text or text[0] in '[{"':
         raise ValueError(f"the value of {key} must be JSON or a plain word")
     return text
-
-
-def _is_host_and_port(address: str) -> bool:
-    host, _, port = address.rpartition(":")
-    return bool(host) and "/" not in host and port.isdecimal() and 0 < int(port) < 65536

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from foredraft.cli.bench import labels
 from foredraft.cli.bench.comparison import Ratio, Row
+from foredraft.cli.terminal import label
 
 _ABSENT = "-"
 
@@ -28,7 +29,7 @@ def _table(rows: Sequence[Row]) -> Table:
     table = Table("", "side", *numbers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for _, group in groupby(zip(rows, cells, strict=True), lambda pair: pair[0].category):
         for position, (row, line) in enumerate(group):
-            names = ("" if position else labels.category(row), labels.label(row.side))
+            names = ("" if position else labels.category(row), label(row.side))
             table.add_row(*map(Text, (*names, *(line[header] for header in headers))))
     return table
 
@@ -41,7 +42,7 @@ def _cells(row: Row) -> dict[str, str]:
         "decoding\nratio": _ratio(comparison.decoding if comparison else None),
         "overall\ntokens/s": _number(figures.overall_tokens_per_second, ".1f"),
         "overall\nratio": _ratio(comparison.overall if comparison else None),
-        "first\nms": _milliseconds(figures.first_token_seconds),
+        "first\nms": _milliseconds(figures.time_to_first_token_seconds),
         "gap p50\nms": _milliseconds(figures.gap_p50_seconds),
         "gap p99\nms": _milliseconds(figures.gap_p99_seconds),
         "tokens\n/pass": _number(figures.tokens_per_pass, ".2f"),

@@ -1,23 +1,22 @@
 """The flags of `foredraft pair`, and the plan that they make."""
 
 import argparse
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from foredraft.cli.bench.prompts import read_prompts, select
-from foredraft.cli.flags import distinct, listed, ranged
-from foredraft.cli.pair.errors import PairError
+from foredraft.cli.files import check_outputs
+from foredraft.cli.flags import UsageError, distinct, flag, listed, ranged
 from foredraft.cli.pair.plan import BASELINE, Plan, parse_rule
 from foredraft.cli.pair.prompts import DEFAULT_PROMPTS
+from foredraft.cli.prompts import read_prompts, select
 from foredraft.cluster import limits
-from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET, LOOKUP_DRAFTER, NO_DRAFTER
+from foredraft.cluster.config import DEFAULT_TARGET, LOOKUP_DRAFTER, NO_DRAFTER, Config
+from foredraft.decoding.errors import ForedraftError
 
 # The flags that make a plan. argparse is not told their defaults, so that `--load` can see which ones were given.
+_MODELS = ("target", "drafter")  # Their defaults are the server's.
 _DEFAULTS: dict[str, Any] = {
-    "target": DEFAULT_TARGET,
-    "drafter": DEFAULT_DRAFTER,
     "prompts": None,
     "per_category": None,
     "max_prompt_chars": None,
@@ -36,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("models", "They are loaded into this process. No server is needed.").add_argument
     add("--target", metavar="M", help=f"a hub name or a folder (default: {DEFAULT_TARGET})")
-    add("--drafter", metavar="M", help=f"a hub name, a folder or '{LOOKUP_DRAFTER}' (default: {DEFAULT_DRAFTER})")
+    add("--drafter", metavar="M", help=f"a hub name, a folder or '{LOOKUP_DRAFTER}' (default: as for serve)")
     add("--device", choices=("auto", "cpu", "cuda"), help="where both run (default: auto, a GPU if there is one)")
     add("--threads", type=ranged(int, 1, 1024), metavar="N", help="CPU threads (default: one for each core)")
 
@@ -53,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("rule", _rules, "rejection, top_k=K or margin=DELTA, beside exact, which is always run"),
     ):
         text = f"{meaning} (default: {','.join(map(str, _DEFAULTS[name][0]))})"
-        add(_flag(name), type=parse, nargs="+", action="extend", metavar="LIST", help=text)
+        add(flag(name), type=parse, nargs="+", action="extend", metavar="LIST", help=text)
     add("--max-tokens", type=count, metavar="N", help=f"the longest reply (default: {_DEFAULTS['max_tokens']})")
     add("--repeats", type=count, metavar="N", help="seeds for each prompt and setting (default: 1)")
     add("--seed", type=ranged(int, 0, 2**53), metavar="N", help="of the first repeat (default: 1)")
@@ -66,9 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from foredraft.cli.bench.report import check_outputs
-
-    check_outputs(arguments.json, arguments.plot, arguments.prompts)
+    outputs = {"json": arguments.json, "plot": arguments.plot}
+    check_outputs(outputs, {"prompts": arguments.prompts, "load": arguments.load})
     if arguments.load:
         _report_saved(arguments)
     else:
@@ -97,11 +95,9 @@ def _report_saved(arguments: argparse.Namespace) -> None:
     from foredraft.cli.pair.report import report
 
     if given := _given(arguments):
-        raise PairError(f"{_flag(next(iter(given)))} cannot go with --load, whose replies are already written")
+        raise UsageError(f"{flag(next(iter(given)))} cannot go with --load, whose replies are already written")
     if not arguments.retime and (arguments.device or arguments.threads):
-        raise PairError("with --load, --device and --threads need --retime")
-    if os.path.realpath(arguments.load) in (os.path.realpath(p) for p in (arguments.json, arguments.plot) if p):
-        raise PairError("--json and --plot must not overwrite the file of --load")
+        raise UsageError("with --load, --device and --threads need --retime")
     results = read_results(arguments.load)
     if arguments.retime:
         from foredraft.cli.pair.models import Pair
@@ -112,24 +108,25 @@ def _report_saved(arguments: argparse.Namespace) -> None:
 
 def _read_plan(arguments: argparse.Namespace) -> Plan:
     if arguments.retime:
-        raise PairError("--retime needs --load")
+        raise UsageError("--retime needs --load")
     flags = argparse.Namespace(**_DEFAULTS | _given(arguments))
+    models = Config.model_validate({name: getattr(flags, name) for name in _MODELS if name in flags})
     rules = tuple(dict.fromkeys([BASELINE, *(rule for rules in flags.rule for rule in rules)]))
-    if flags.drafter == NO_DRAFTER:
-        raise PairError("--drafter none proposes nothing, so there is nothing to measure")
-    if flags.drafter == LOOKUP_DRAFTER:
+    if models.drafter == NO_DRAFTER:
+        raise UsageError("--drafter none proposes nothing, so there is nothing to measure")
+    if models.drafter == LOOKUP_DRAFTER:
         if arguments.rule and len(rules) > 1:
-            raise PairError(f"the rule {rules[1]} needs a draft model; ngram lookup works with exact alone")
+            raise UsageError(f"the rule {rules[1]} needs a draft model; ngram lookup works with exact alone")
         rules = (BASELINE,)
     temperatures = tuple(sorted(map(float, distinct(flags.temperature))))
     if any(0 < temperature < limits.MIN_TEMPERATURE for temperature in temperatures):
-        raise PairError(f"a temperature must be 0 (greedy) or at least {limits.MIN_TEMPERATURE}")
+        raise UsageError(f"a temperature must be 0 (greedy) or at least {limits.MIN_TEMPERATURE}")
     prompts = read_prompts(flags.prompts) if flags.prompts else DEFAULT_PROMPTS
     if any(prompt.prediction for prompt in prompts):
-        raise PairError(f"{flags.prompts} has predictions, which are not measured here: remove them, or use bench")
+        raise ForedraftError(f"{flags.prompts} has predictions, which are not measured here: remove them, or use bench")
     return Plan(
-        target=flags.target,
-        drafter=flags.drafter,
+        target=models.target,
+        drafter=models.drafter,
         prompts=tuple(select(prompts, flags.per_category, flags.max_prompt_chars)),
         raw=flags.raw,
         temperatures=temperatures,
@@ -142,11 +139,7 @@ def _read_plan(arguments: argparse.Namespace) -> Plan:
 
 
 def _given(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in _DEFAULTS if (value := getattr(arguments, name)) is not None}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return {name: value for name in (*_MODELS, *_DEFAULTS) if (value := getattr(arguments, name)) is not None}
 
 
 def _rules(text: str) -> list[str]:

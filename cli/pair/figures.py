@@ -18,7 +18,7 @@ from foredraft.cli.pair.records import KEPT, Mark, Reply, Results
 class Python:
     replies: int
     valid: int  # They finished, and they parse.
-    cut_off: int  # They reached `max_tokens`.
+    cut_short: int  # They reached `max_tokens`.
     share: Estimate
 
 
@@ -27,10 +27,10 @@ class Row:
     setting: Setting
     replies: int
     tokens: int
-    proposals: int
+    proposals_judged: int
     accepted_tokens: int  # Relaxed ones included, as the server counts.
     relaxed_tokens: int
-    acceptance: Estimate | None  # None if a lookup never found anything.
+    kept_share: Estimate | None  # None if a lookup never found anything.
     theory: float | None
     overlap: float | None
 
@@ -64,10 +64,10 @@ def _row(results: Results, replies: Sequence[Reply], baseline: Sequence[Reply]) 
         setting=setting,
         replies=len(replies),
         tokens=int(tokens.sum()),
-        proposals=int(proposals.sum()),
+        proposals_judged=int(proposals.sum()),
         accepted_tokens=int(kept.sum()),
         relaxed_tokens=int(relaxed.sum()),
-        acceptance=Ratio.of(kept, proposals).estimate(0, 1) if proposals.any() else None,
+        kept_share=Ratio.of(kept, proposals).estimate(0, 1) if proposals.any() else None,
         theory=sum(reply.theory for reply in replies) / int(proposals.sum()) if by_chance else None,
         overlap=sum(reply.overlap for reply in replies) / int(proposals.sum()) if by_chance else None,
         best_window=best,
@@ -78,16 +78,16 @@ def _row(results: Results, replies: Sequence[Reply], baseline: Sequence[Reply]) 
         identical_replies=sum(a.token_ids == b.token_ids for a, b in zip(replies, baseline, strict=True)),
         logprob=_logprob(replies).estimate(most=0),
         logprob_change=_logprob(replies).minus(_logprob(baseline)).estimate(),
-        python=_python([reply for reply in replies if plan.prompts[reply.prompt].category == PYTHON]),
+        python=_python([reply for reply in replies if plan.prompts[reply.prompt].category.lower() == PYTHON]),
     )
 
 
 def _python(replies: Sequence[Reply]) -> Python | None:
     if not replies:
         return None
-    valid = _by_prompt(replies, lambda reply: reply.finished and is_python(reply.text))
+    valid = _by_prompt(replies, lambda reply: reply.stopped and is_python(reply.text))
     share = share_of_replies(valid, _by_prompt(replies, lambda _: 1))
-    return Python(len(replies), int(valid.sum()), sum(not reply.finished for reply in replies), share)
+    return Python(len(replies), int(valid.sum()), sum(not reply.stopped for reply in replies), share)
 
 
 def _logprob(replies: Sequence[Reply]) -> Ratio:

@@ -8,7 +8,6 @@ from rich.console import Console
 from rich.progress import Progress
 
 from foredraft.cli.pair.code import OPENING
-from foredraft.cli.pair.errors import PairError
 from foredraft.cli.pair.models import Pair
 from foredraft.cli.pair.plan import Plan, parse_rule
 from foredraft.cli.pair.prompts import PYTHON
@@ -17,7 +16,7 @@ from foredraft.cli.pair.records import Reply
 from foredraft.cli.pair.writing import Writer, write
 from foredraft.cli.terminal import note
 from foredraft.decoding.batch import pages_for
-from foredraft.decoding.errors import InvalidRequestError
+from foredraft.decoding.errors import ForedraftError, InvalidRequestError
 from foredraft.decoding.request import Request, Sampling, Speculation
 from foredraft.models.memory import target_pages
 
@@ -49,7 +48,7 @@ def measure(plan: Plan, pair: Pair, collect: Callable[[list[Reply]], None]) -> N
 
 def _encode(plan: Plan, pair: Pair, index: int) -> Text:
     prompt, tokenizer = plan.prompts[index], pair.tokenizer
-    opening = OPENING if prompt.category == PYTHON else ""
+    opening = OPENING if prompt.category.lower() == PYTHON else ""
     try:
         if plan.raw:
             tokens = tokenizer.encode(f"{prompt.text}\n{opening}" if opening else prompt.text)
@@ -58,15 +57,15 @@ def _encode(plan: Plan, pair: Pair, index: int) -> Text:
                 opening
             )
     except InvalidRequestError as error:
-        raise PairError(f"prompt {index + 1}: {error} (--raw applies no template)") from None
+        raise ForedraftError(f"prompt {index + 1}: {error} (--raw applies no template)") from None
     context = min(runner.shape.context_length for runner in pair.runners)
     if len(tokens) + plan.max_tokens > context:
-        raise PairError(
+        raise ForedraftError(
             f"prompt {index + 1} has {len(tokens)} tokens, and with its reply it overruns the context of {context}: "
             "lower --max-tokens or --max-prompt-chars"
         )
     if not tokens or max(tokens) >= pair.target.shape.vocab_size:
-        raise PairError(f"prompt {index + 1} has no tokens, or one that the target lacks")
+        raise ForedraftError(f"prompt {index + 1} has no tokens, or one that the target lacks")
     return tuple(tokens)
 
 
@@ -83,7 +82,7 @@ def _batches(
     while start < len(replies):
         longest = range(min(start + BATCH_REPLIES, len(replies)), start, -1)
         if not (ends := [end for end in longest if pages(replies[start:end]) <= budget]):
-            raise PairError(f"free memory does not hold prompt {replies[start].prompt + 1} and one reply")
+            raise ForedraftError(f"free memory does not hold prompt {replies[start].prompt + 1} and one reply")
         end = next((end for end in ends if not end % together), ends[0])
         yield replies[start:end], pages(replies[start:end])
         start = end
@@ -99,7 +98,7 @@ def _writer(plan: Plan, pair: Pair, prompt: Text, reply: Reply) -> Writer:
         speculation=Speculation(rule=parse_rule(setting.rule)),
         end_tokens=pair.tokenizer.eos_ids,
     )
-    return Writer(pair, request, reply, fenced=plan.prompts[reply.prompt].category == PYTHON)
+    return Writer(pair, request, reply, fenced=plan.prompts[reply.prompt].category.lower() == PYTHON)
 
 
 @contextmanager

@@ -4,13 +4,13 @@ from statistics import median
 
 import torch
 
-from foredraft.cli.pair.errors import PairError
 from foredraft.cli.pair.plan import Plan
 from foredraft.cli.pair.records import Costs
 from foredraft.cli.terminal import note
 from foredraft.cluster.config import LOOKUP_DRAFTER
 from foredraft.cluster.placement import usable_cores
-from foredraft.models.loading import load_drafter, load_target, time_passes
+from foredraft.decoding.errors import ForedraftError
+from foredraft.models.loading import load_drafter, load_target, resolve_device, time_passes
 from foredraft.text.hub import is_block_drafter
 from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
 
@@ -19,7 +19,7 @@ TIMING_ROUNDS = 3
 
 class Pair:
     def __init__(self, plan: Plan, device: str | None, threads: int | None) -> None:
-        self.device = _choose_device(device or "auto")
+        self.device = resolve_device(device or "auto")
         self._threads = threads or usable_cores()
         draft_model = None if plan.drafter == LOOKUP_DRAFTER else plan.drafter
         self.tokenizer = Tokenizer.load(plan.target)
@@ -47,17 +47,9 @@ class Pair:
         return Costs(f"{place}, {self.target.kernels} kernels", target, drafter[0] if drafter else None)
 
 
-def _choose_device(wanted: str) -> str:
-    if wanted != "cpu" and torch.cuda.is_available():
-        return "cuda"
-    if wanted == "cuda":
-        raise PairError("the device is cuda, but torch sees no GPU")
-    return "cpu"
-
-
 def _refuse_block_drafter(name: str) -> None:
     if is_block_drafter(name):
-        raise PairError(
+        raise ForedraftError(
             f"{name} is a block drafter: its proposals depend on where a block begins, and pair judges one token at "
             "a time. Serve it, and measure it with `foredraft bench`"
         )

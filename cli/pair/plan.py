@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from foredraft.cli.bench.prompts import Prompt
+from foredraft.cli.prompts import Prompt
 from foredraft.cluster.limits import MAX_RULE_K
 from foredraft.decoding.request import Exact, Margin, Rejection, Rule, TopK
 

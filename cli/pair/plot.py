@@ -9,15 +9,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from foredraft.cli.bench.labels import label
 from foredraft.cli.pair.figures import Row
 from foredraft.cli.pair.intervals import Estimate
 from foredraft.cli.pair.plan import BASELINE, Plan
 from foredraft.cli.plot_style import COLORS, STYLE
+from foredraft.cli.terminal import label
 
 _ACCEPTANCE = "share of proposals accepted"
 _MEASURES: dict[str, Callable[[Row], Estimate | None]] = {
-    _ACCEPTANCE: lambda row: row.acceptance,
+    _ACCEPTANCE: lambda row: row.kept_share,
     "expected speed-up, best serial window": lambda row: Estimate(row.speedup, None, None),
     "log-likelihood per token, against exact": lambda row: row.logprob_change,
     "share of Python replies that are valid": lambda row: row.python.share if row.python else None,

@@ -2,7 +2,7 @@
 
 from itertools import chain
 
-from foredraft.cli.bench.prompts import Prompt
+from foredraft.cli.prompts import Prompt
 
 PYTHON = "python"  # The category whose replies are parsed.
 

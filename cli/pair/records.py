@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from foredraft.cli.files import read_text
-from foredraft.cli.pair.errors import PairError
 from foredraft.cli.pair.plan import BASELINE, Plan, Setting
+from foredraft.decoding.errors import ForedraftError
 
 Timings = Annotated[dict[int, Annotated[float, Field(gt=0, allow_inf_nan=False)]], Field(min_length=2)]
 
@@ -34,7 +34,7 @@ class Reply:
     token_ids: list[int]
     origins: Annotated[str, Field(pattern=f"^[{''.join(Mark)}]+$")]  # A `Mark` for each token.
     text: str = ""
-    finished: bool = False  # It ended by itself, not at `max_tokens`.
+    stopped: bool = False  # It ended by itself, not at `max_tokens`.
     # Sums over its positions. The last two stay 0 at temperature 0, where nothing is left to chance.
     logprob: float = 0.0  # From the target's raw logits.
     theory: float = 0.0  # The chance that the proposal is kept.
@@ -54,7 +54,8 @@ class Results:
     fingerprint: str  # Of the target that wrote the replies.
     costs: Costs
     replies: list[Reply]
-    format: Literal[1] = 1
+    format: Literal["foredraft-pair"] = "foredraft-pair"
+    version: Literal[1] = 1
 
     @property
     def complete(self) -> bool:
@@ -67,11 +68,11 @@ def read_results(path: Path) -> Results:
         results = TypeAdapter(Results).validate_json(read_text(path))
     except ValidationError as invalid:
         error = invalid.errors()[0]
-        raise PairError(f"{complaint}: {'.'.join(map(str, error['loc'])) or 'the file'}: {error['msg']}") from None
+        raise ForedraftError(f"{complaint}: {'.'.join(map(str, error['loc'])) or 'the file'}: {error['msg']}") from None
     plan = results.plan
     found = sorted((reply.prompt, reply.seed, str(reply.setting)) for reply in results.replies)
     trials = {(prompt, seed) for prompt, seed, _ in found if 0 <= prompt < len(plan.prompts)}
     wanted = sorted((*trial, str(setting)) for trial in trials for setting in plan.settings())
     if not found or found != wanted or BASELINE not in plan.rules:
-        raise PairError(f"{complaint}: its replies do not match its plan")
+        raise ForedraftError(f"{complaint}: its replies do not match its plan")
     return results

@@ -1,11 +1,9 @@
 """Where the results go."""
 
-import json
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 
-from foredraft.cli.files import writing
+from foredraft.cli.files import save_report, writing
 from foredraft.cli.pair.figures import summarize
 from foredraft.cli.pair.records import Results
 from foredraft.cli.pair.table import print_tables
@@ -16,9 +14,8 @@ def report(results: Results, json_path: Path | None, plot_path: Path | None) -> 
     rows = summarize(results)
     try:
         if json_path:
-            derived = {"version": version("foredraft"), "complete": results.complete, "rows": list(map(asdict, rows))}
-            with writing(json_path):
-                json_path.write_text(json.dumps(derived | asdict(results)) + "\n")
+            derived = {"complete": results.complete, "rows": list(map(asdict, rows))}
+            save_report(json_path, "pair", derived | asdict(results))
         if plot_path:
             from foredraft.cli.pair.plot import save_plot
 

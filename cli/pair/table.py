@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from foredraft.cli.bench.labels import label
 from foredraft.cli.pair.figures import Row
 from foredraft.cli.pair.intervals import Estimate
 from foredraft.cli.pair.plan import BASELINE
 from foredraft.cli.pair.records import Costs, Results
+from foredraft.cli.terminal import label
 
 _ABSENT = "-"
 
@@ -50,8 +50,10 @@ def _table(rows: Sequence[Row], cells: Callable[[Row], dict[str, str]]) -> Table
 def _gains(row: Row) -> dict[str, str]:
     return {
         "tokens": str(row.tokens),
-        "proposed %": _ABSENT if row.proposals == row.tokens else f"{100 * row.proposals / row.tokens:.0f}",
-        "accepted %": _estimate(row.acceptance, 100, ".0f"),
+        "proposed %": _ABSENT
+        if row.proposals_judged == row.tokens
+        else f"{100 * row.proposals_judged / row.tokens:.0f}",
+        "accepted %": _estimate(row.kept_share, 100, ".0f"),
         "theory %": _ABSENT if row.theory is None else f"{100 * row.theory:.0f}",
         "overlap %": _ABSENT if row.overlap is None else f"{100 * row.overlap:.0f}",
         "best\nwindow": str(row.best_window or "none"),
@@ -70,7 +72,7 @@ def _losses(row: Row) -> dict[str, str]:
     return (dict.fromkeys(against_baseline, _ABSENT) if row.setting.rule == BASELINE else against_baseline) | {
         "log-likelihood\nper token": f"{row.logprob.value:.2f}",
         "valid\nPython %": _estimate(python.share if python else None, 100, ".0f"),
-        "cut\noff": f"{python.cut_off}/{python.replies}" if python else _ABSENT,
+        "cut\noff": f"{python.cut_short}/{python.replies}" if python else _ABSENT,
     }
 
 

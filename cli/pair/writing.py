@@ -5,41 +5,26 @@ gives the text that any window would give and says what any window would have ke
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from math import inf
-from typing import cast
 
 import numpy as np
 
 from foredraft.cli.pair import theory
 from foredraft.cli.pair.code import FENCE
-from foredraft.cli.pair.errors import PairError
 from foredraft.cli.pair.models import Pair
 from foredraft.cli.pair.reader import Reader
 from foredraft.cli.pair.records import Mark, Reply
 from foredraft.decoding.batch import Segment
+from foredraft.decoding.errors import ForedraftError
 from foredraft.decoding.lookup import Repetition
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.planner import Expansion, Step
+from foredraft.decoding.planner import Expansion
 from foredraft.decoding.protocol import Guess
 from foredraft.decoding.request import Request
 from foredraft.decoding.tree import DraftTree
-from foredraft.models.families import Shape
-from foredraft.models.propose import propose
+from foredraft.models.propose import guess
 from foredraft.models.rules import decide
-from foredraft.models.runner import Runner
 from foredraft.models.sampling import DeadEndError, Sampler, logprobs
-
-
-@dataclass(frozen=True)
-class _Computed:
-    """Stands in for the drafter's runner with a row that it has already computed."""
-
-    shape: Shape
-    row: np.ndarray
-
-    def forward(self, segments: Sequence[Segment], background: bool = False) -> np.ndarray:
-        return self.row[None]
 
 
 class Writer:
@@ -56,7 +41,7 @@ class Writer:
 
     @property
     def done(self) -> bool:
-        return self.reply.finished or len(self.text) == self.request.max_length
+        return self.reply.stopped or len(self.text) == self.request.max_length
 
     def step(self, target_row: np.ndarray, drafter_row: np.ndarray | None) -> None:
         reply, rule = self.reply, self.request.speculation.rule
@@ -75,11 +60,10 @@ class Writer:
         self._append(token)
 
     def _propose(self, row: np.ndarray | None, vocab_size: int) -> Guess | None:
-        if row is None or self._pair.drafter is None:
+        if row is None:
             hint = self._lookup.hint(self.text, ())
             return Guess(hint.token, hint.belief) if hint else None
-        step = Step([Expansion(self._tree, (), Segment(self.text[-1:], len(self.text) - 1, (), 1))])
-        (guesses,) = propose(cast(Runner, _Computed(self._pair.drafter.shape, row)), step, vocab_size)
+        guesses = guess(Expansion(self._tree, (), Segment(self.text[-1:], len(self.text) - 1, (), 1)), row, vocab_size)
         return guesses[0] if guesses else None
 
     def _drafter_odds(self, row: np.ndarray | None, proposal: Guess, vocab_size: int) -> np.ndarray:
@@ -99,7 +83,7 @@ class Writer:
         reply.text, fence = self._pair.tokenizer.decode(reply.token_ids[: -1 if ended else None]), ""
         if self._fenced:
             reply.text, fence, _ = reply.text.partition(FENCE)
-        reply.finished = ended or bool(fence)
+        reply.stopped = ended or bool(fence)
 
 
 def write(pair: Pair, writers: Sequence[Writer], pages: int, progress: Callable[[float], None]) -> None:
@@ -112,7 +96,7 @@ def write(pair: Pair, writers: Sequence[Writer], pages: int, progress: Callable[
             for writer in writers:
                 writer.step(target[writer.text], drafter[0][writer.text] if drafter else None)
         except DeadEndError as error:
-            raise PairError(f"the target cannot go on: {error}") from None
+            raise ForedraftError(f"the target cannot go on: {error}") from None
         progress(sum(_share_done(writer) for writer in writers))
         writers, read = [writer for writer in writers if not writer.done], Reader.advance
 

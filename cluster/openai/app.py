@@ -9,47 +9,50 @@ from starlette.exceptions import HTTPException as AnyHttpException
 from starlette.requests import ClientDisconnect
 
 from foredraft.cluster.auth import ApiKey
+from foredraft.cluster.bulky import translate
 from foredraft.cluster.checks import check_model
 from foredraft.cluster.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from foredraft.cluster.openai.choices import ChatChoice, Json, TextChoice
 from foredraft.cluster.openai.completion import Completion
 from foredraft.cluster.openai.errors import respond_to_error
 from foredraft.cluster.openai.queries import chat_query, completion_query
-from foredraft.cluster.openai.tools import tool_use
+from foredraft.cluster.openai.tools import ToolUse, tool_use
 from foredraft.cluster.openai.transport import EventStream, read_body, while_connected
 from foredraft.cluster.query import Query
 from foredraft.cluster.service import Service
 from foredraft.decoding.errors import ForedraftError
 
 
-def build_app(get_service: Callable[[], Service], api_key: ApiKey) -> FastAPI:
-    """`get_service` is called for each request, and may raise UnavailableError."""
+def build_app(service: Service, api_key: ApiKey) -> FastAPI:
     started = int(time.time())
 
     async def authorize(request: Request) -> None:
         if not api_key.admits(request.headers.get("authorization")):
             raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
+    def read_chat(raw: bytes) -> tuple[ChatBody, ToolUse | None, Query]:
+        body = ChatBody.parse(raw)
+        tools = tool_use(body, service.tokenizer)
+        return body, tools, chat_query(body, tools)
+
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
 
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        body, service = ChatBody.parse(await read_body(request)), get_service()
-        tools = tool_use(body, service.tokenizer)
-        return await _answer(request, service, body, chat_query(body, tools), lambda: ChatChoice(tools))
+        body, tools, query = await translate(read_chat, await read_body(request))
+        return await _answer(request, service, body, query, lambda: ChatChoice(tools))
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
-        body, service = CompletionBody.parse(await read_body(request)), get_service()
+        body = await translate(CompletionBody.parse, await read_body(request))
         return await _answer(request, service, body, completion_query(body), lambda: TextChoice(service.tokenizer))
 
     @v1.get("/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [_model(get_service(), started)]})
+        return JSONResponse({"object": "list", "data": [_model(service, started)]})
 
     @v1.get("/models/{name:path}")
     async def model(name: str) -> Response:
-        service = get_service()
         check_model(name, service.config)
         return JSONResponse(_model(service, started))
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+from foredraft.cluster.query import NO_PARAMETERS
 from foredraft.decoding.errors import InvalidRequestError
 
 T = TypeVar("T")
@@ -96,7 +97,7 @@ class Message(Body):
 class Function(Body):
     name: str = Field(min_length=1, max_length=128)
     description: str = ""
-    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
+    parameters: dict[str, Any] = NO_PARAMETERS
     strict: bool = False
 
 

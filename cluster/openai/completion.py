@@ -34,7 +34,7 @@ class Completion:
             "model": model,
             "seed": reply.seed,
             "system_fingerprint": reply.fingerprint,
-            "guarantee": reply.guarantee.value,
+            "guarantee": reply.guarantee.name,
         }
 
     async def whole(self) -> Json:

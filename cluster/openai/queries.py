@@ -96,8 +96,7 @@ def _message(field: str, message: Message) -> dict[str, Any]:
         raise FieldError(f"{field}.tool_calls", "only an assistant message has them")
     if (message.tool_call_id is not None) != (message.role == "tool"):
         raise FieldError(f"{field}.tool_call_id", "a tool message needs it, and no other takes it")
-    made = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-    made["role"] = "system" if message.role == "developer" else message.role
+    made = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
     made["content"] = "\n".join(part.text for part in message.content or ())
     if message.tool_calls:
         made["tool_calls"] = [_call(f"{field}.tool_calls.{i}", call) for i, call in enumerate(message.tool_calls)]

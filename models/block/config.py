@@ -11,6 +11,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 from foredraft.decoding.block_planner import BlockShape
 from foredraft.decoding.errors import StartupError
 from foredraft.models.families import Shape, check_options
+from foredraft.models.parts import rope_table
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,7 @@ class BlockConfig:
 
     def rope_table(self) -> torch.Tensor:
         """float32 [1, positions, cos and sin, head size / 2]."""
-        positions = torch.arange(self.shape.context_length)[None]
-        cos, sin = Qwen3RotaryEmbedding(self.layer)(torch.empty(0, dtype=torch.float32), positions)
-        return torch.stack([cos, sin], 2)[..., : self.shape.head_size // 2].contiguous()
+        return rope_table(Qwen3RotaryEmbedding(self.layer), self.shape)[None].contiguous()
 
 
 def read_config(name: str, settings: dict[str, Any]) -> BlockConfig:

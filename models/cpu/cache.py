@@ -33,11 +33,8 @@ class Cache:
         pages: list[int] = []
         row = 0
         for segment in segments:
-            count = len(segment.tokens)
-            end = segment.start + count
-            fits = segment.start >= 0 and end <= min(self._context_length, len(segment.pages) * PAGE_SIZE)
-            if not fits or segment.outputs > count:
-                raise ValueError(f"a segment from {segment.start} to {end} does not fit its pages or the context")
+            segment.check(self._context_length)
+            count, end = len(segment.tokens), segment.end
             for first in range(0, count, self._rows_per_run):
                 fork = -1 if first or segment.fork is None else segment.fork
                 runs.append((row + first, min(self._rows_per_run, count - first), len(pages), fork, end))

@@ -17,17 +17,7 @@ from foredraft.models.cpu.team import Team
 from foredraft.models.cpu.translate import translate
 from foredraft.models.families import FAMILIES, Shape, find
 from foredraft.models.group import Group
-from foredraft.models.parts import ACTIVATIONS, activation_name
 from foredraft.models.runner import flatten
-
-
-def obstacle(config: Any) -> str | None:
-    """Why the kernels cannot run this model here, if they cannot."""
-    if INSTRUCTION_SET is None:
-        return "they need AVX2 with FMA, or 64-bit Arm"
-    if (name := activation_name(config)) not in ACTIVATIONS:
-        return f"they lack the activation {name!r}"
-    return None
 
 
 class CpuRunner:

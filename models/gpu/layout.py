@@ -75,11 +75,8 @@ class Layout:
         pages = array("i")
         inheritances = []
         for segment in segments:
-            row, count, start, own = len(tokens), len(segment.tokens), segment.start, segment.pages
-            end = start + count
-            fits = start >= 0 and end <= min(self._context_length, len(own) * PAGE_SIZE)
-            if not fits or segment.outputs > count:
-                raise ValueError(f"a segment from {start} to {end} does not fit its pages or the context")
+            segment.check(self._context_length)
+            row, count, start, end, own = len(tokens), len(segment.tokens), segment.start, segment.end, segment.pages
             tokens += segment.tokens
             positions += range(start, end)
             wanted += range(row + count - segment.outputs, row + count)

@@ -57,7 +57,7 @@ def test_another_chat_template_is_no_accusation(audit, provider, model, system, 
     provider.template = lambda messages: model.tokenizer.encode_chat([messages[0] | {"content": system}, messages[1]])
     run = audit("--url", provider.url, *TEXT_ONLY, "--api", "chat", "--requests", 24, "--save", "samples.jsonl")
     assert run.result["p_value"] < 0.01  # It does show in the text.
-    assert run.status == 4 and doubt in run.result["doubt"]
+    assert run.status == 4 and doubt in run.result["reasons"][0]
     assert audit("--samples", "samples.jsonl", "--trust-template").status == if_trusted
 
 
@@ -143,7 +143,7 @@ def test_our_own_server_takes_every_request(audit, server, tiny_target):
     run = audit("--url", server.http_url, *FEW, "--prompts", "prompts.txt", "--format-checks", 1, target=tiny_target)
     assert (run.status, run.result["replies"], run.result["failures"]) == (4, 4, [])
     assert run.result["omitted_settings"] == ["repeat_penalty"] and "only 4 of 5" in run.err
-    assert "counts" not in run.result["doubt"] and run.result["json_replies"]["refused"] == 0
+    assert "counts" not in run.result["reasons"][0] and run.result["json_replies"]["refused"] == 0
 
 
 HEADER = '{"format": "foredraft-samples", "version": 1, "url": "", "model": "", "started": ""}\n'
@@ -172,19 +172,19 @@ def test_damaged_samples_are_an_error(audit, content, message):
     [
         ((), 2, "is required"),
         (("receipt.json", "--url", "URL"), 2, "not allowed with"),
-        (("receipt.json", "--level", 0.05), 1, "--level cannot go with a receipt"),
-        (("--samples", "old.jsonl", "--seed", 0), 1, "--seed cannot go with --samples"),
-        (("--url", "URL", "--drafter", "ngram"), 1, "--drafter cannot go with --url"),
-        (("--url", "URL", "--tolerance", 1), 1, "--tolerance cannot go with --url"),
+        (("receipt.json", "--level", 0.05), 2, "--level cannot go with a receipt"),
+        (("--samples", "old.jsonl", "--seed", 0), 2, "--seed cannot go with --samples"),
+        (("--url", "URL", "--drafter", "ngram"), 2, "--drafter cannot go with --url"),
+        (("--url", "URL", "--tolerance", 1), 2, "--tolerance cannot go with --url"),
         (("--url", "URL", "--save", "old.jsonl"), 1, "old.jsonl exists"),
-        (("--samples", "old.jsonl", "--json", "old.jsonl"), 1, "must be different files"),
+        (("--samples", "old.jsonl", "--json", "old.jsonl"), 2, "--json would overwrite the samples file"),
         (("--url", "URL", "--extra-body", '{"temperature": 2}'), 2, "temperature is not for it to set"),
         (("--url", "URL", "--extra-body", '{"top_p": 0.9}'), 2, "that top_p would make an honest endpoint"),
-        (("--url", "http://a..invalid/v1"), 1, "must be an http(s) URL"),
+        (("--url", "http://a..invalid/v1"), 2, "must be an http(s) URL"),
         (("--url", "URL", "--api-key-env", "UNSET_KEY"), 1, "must hold a key"),
         (("--url", "URL", "--target", "."), 1, "has no config.json"),
-        (("--url", "http://me:s3cret@127.0.0.1"), 1, "holds no key"),
-        (("--url", "127.0.0.1:8000"), 1, "must be an http(s) URL"),
+        (("--url", "http://me:s3cret@127.0.0.1"), 2, "holds no key"),
+        (("--url", "127.0.0.1:8000"), 2, "must be an http(s) URL"),
     ],
 )
 def test_a_wrong_command_line_sends_nothing(audit, provider, arguments, status, message):

@@ -25,7 +25,7 @@ def test_with_no_side_mode_off_meets_the_default_mode(bench):
     with scripted_front(byte_level(CHAT_TEMPLATE), "a reply") as front:
         result = bench("--server", front.address, "--per-category", 1, "--raw", "--max-tokens", 5)
     assert result.status == 0, result.err
-    assert [(side["name"], side["mode"]) for side in result.saved["settings"]["sides"]] == [
+    assert [(side["name"], side["mode"]) for side in result.saved["plan"]["sides"]] == [
         ("off", "off"),
         ("speculative", "auto"),
     ]
@@ -37,7 +37,7 @@ def test_with_no_side_mode_off_meets_the_default_mode(bench):
 @pytest.fixture
 def our_url():
     service = scripted_service(byte_level(CHAT_TEMPLATE), "a reply")
-    server = uvicorn.Server(uvicorn.Config(build_app(lambda: service, ApiKey(None)), log_config=None))
+    server = uvicorn.Server(uvicorn.Config(build_app(service, ApiKey(None)), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -151,7 +151,7 @@ def test_names_stay_text(bench, peer):
         ("--concurrency 1 0", "'0' is not a whole number"),
         ("--max-prompt-chars 1", "every prompt is longer"),
         ("--json missing/out.json", "cannot write missing/out.json"),
-        ("--json a.png --plot ./a.png", "different files"),
+        ("--json a.png --plot ./a.png", "would overwrite the json file"),
         ("--plot plot.txt", ".png or .svg"),
     ],
 )

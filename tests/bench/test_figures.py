@@ -5,11 +5,11 @@ import pytest
 from pytest import approx
 
 from foredraft.cli.bench.comparison import Ratio, summarize
-from foredraft.cli.bench.errors import BenchError
 from foredraft.cli.bench.events import read_sample
 from foredraft.cli.bench.figures import figures
-from foredraft.cli.bench.prompts import Prompt
 from foredraft.cli.bench.records import Batch, Chunk, Round, Sample
+from foredraft.cli.prompts import Prompt
+from foredraft.decoding.errors import ForedraftError
 
 
 def sample(*chunks, category="qa", **fields):
@@ -35,7 +35,7 @@ def test_rates_are_sums_over_sums():
     result = figures([batch(sample((1, 2), (2, 4), (3, 4))), batch(sample((3, 1), (9, 4))), batch(sample((8, 5)))])
     assert result.decoding_tokens_per_second == (8 + 4) / (2 + 6)
     assert result.overall_tokens_per_second == 20 / (3 + 9 + 8)
-    assert (result.first_token_seconds, result.gap_p50_seconds, result.gap_p99_seconds) == approx((3, 1, 5.9))
+    assert (result.time_to_first_token_seconds, result.gap_p50_seconds, result.gap_p99_seconds) == approx((3, 1, 5.9))
     assert result.tokens_per_pass is result.acceptance is None
 
 
@@ -66,7 +66,7 @@ def test_tokens_held_back_for_the_first_chunk_are_not_decoded_after_it():
     ],
 )
 def test_a_reply_that_cannot_be_counted_is_a_failure(event, cause):
-    with pytest.raises(BenchError, match=cause):
+    with pytest.raises(ForedraftError, match=cause):
         streamed((1, event))
 
 

@@ -16,7 +16,9 @@ def foredraft(capsys, monkeypatch):
     on_sigterm = signal.getsignal(signal.SIGTERM)
 
     def run(*arguments, stdin=""):
-        monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
+        monkeypatch.setattr(
+            "sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode() if isinstance(stdin, str) else stdin))
+        )
         try:
             status = main([*map(str, arguments)])
         except SystemExit as exit:

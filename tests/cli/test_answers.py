@@ -75,20 +75,43 @@ def test_color_marks_each_token_by_its_origin(generate, front, tiny_tokenizer):
         ([""], "the prompt is empty"),
         (["\udcff"], "not valid UTF-8"),
         (["x", "--temperature", "nan"], "temperature"),
-        (["x", "--seed", "-1"], "seed"),
-        (["x", "--k", "2"], "the exact rule takes no k"),
         (["x", "--regex", "("], "regex"),
         (["x", "--json-schema", "{"], "json_schema"),
-        (["x", "--raw", "--system", "s"], "--system cannot go with --raw"),
-        (["x", "--target", "other"], "--target cannot go with --server"),
-        (["x", "--timeline", "t.json"], "--timeline cannot go with --server"),
-        (["x", "--server", "http://127.0.0.1:9000"], "--server must be HOST:PORT"),
     ],
 )
 def test_bad_input_gets_one_line(generate, flags, cause):
     result = generate(*flags)
     assert (result.status, result.out, result.err.count("\n")) == (1, "", 1)
     assert cause in result.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--seed", "-1"], "seed"),
+        (["--k", "2"], "the exact rule takes no k"),
+        (["--raw", "--system", "s"], "--system cannot go with --raw"),
+        (["--target", "other"], "--target cannot go with --server"),
+        (["--timeline", "t.json"], "--timeline cannot go with --server"),
+        (["--server", "http://127.0.0.1:9000"], "is not HOST:PORT"),
+    ],
+)
+def test_a_wrong_command_line_has_its_own_status(generate, flags, cause):
+    result = generate("x", *flags)
+    assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
+    assert cause in result.err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_piped_prompt_is_read_however_it_was_saved(generate, front, tiny_tokenizer, encoding):
+    generate("-", "--raw", stdin="naïve\r\ncafé".encode(encoding))
+    assert list(front.engine.requests[0].prompt) == tiny_tokenizer.encode("naïve\ncafé")
+
+
+def test_a_piped_chat_loses_its_byte_order_mark(foredraft, front, tiny_tokenizer):
+    foredraft("chat", "--server", front.address, stdin="café\r\n".encode("utf-8-sig"))
+    assert list(front.engine.requests[0].prompt) == tiny_tokenizer.encode_chat([user("café")])
+    assert "not UTF-8" in foredraft("chat", "--server", front.address, stdin=b"caf\xe9\n").err
 
 
 def test_chat_remembers_until_it_is_cleared(foredraft, front, tiny_tokenizer):

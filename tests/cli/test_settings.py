@@ -5,9 +5,10 @@ import sys
 import pytest
 
 from foredraft.cli import settings
+from foredraft.cli.flags import flag
 from foredraft.cli.main import build_parser
 from foredraft.cluster import loopback
-from foredraft.cluster.config import Config
+from foredraft.cluster.config import DEFAULT_DRAFTER, Config
 from foredraft.decoding.errors import StartupError
 
 
@@ -33,7 +34,7 @@ def test_help_imports_nothing_slow():
 
 def test_every_setting_is_a_flag(foredraft):
     listed = foredraft("serve", "--help").out
-    assert [name for name in Config.model_fields if settings.flag(name) not in listed] == []
+    assert [name for name in Config.model_fields if flag(name) not in listed] == []
     assert read() == Config()
 
 
@@ -45,6 +46,20 @@ def test_flags_override_the_file(tmp_path):
     )
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_file_is_read_however_it_was_saved(tmp_path, monkeypatch, encoding):
+    monkeypatch.setenv("HOME", "/home/me")
+    file = tmp_path / "server.yaml"
+    file.write_text(
+        "\n# Größe\ntarget: ~/modèles/grand \n\ndrafter: None\nallow_lossy: FALSE", encoding, newline="\r\n"
+    )
+    assert read("--config", file) == Config(target="/home/me/modèles/grand", drafter="none", allow_lossy=False)
+
+
+def test_only_the_default_target_gets_the_default_drafter():
+    assert (read().drafter, read("--target", "org/other").drafter) == (DEFAULT_DRAFTER, "ngram")
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -54,6 +69,9 @@ def test_flags_override_the_file(tmp_path):
         ("device: tpu", "'auto', 'cpu' or 'cuda'; the nearest is 'cpu'"),
         ("kv_cache: 9", "the nearest is 'kv_cache_tokens'"),
         ("min_replicas: 2", "server.yaml: min_replicas is for a Ray cluster, which --address joins"),
+        ("max_running: 3\n\nmax-running: 4", "has 'max_running' twice, on lines 1 and 3"),
+        ("Max_Running: 3", "'Max_Running' is not a setting; the nearest is 'max_running'"),
+        ("device: cpu\n\tdtype: auto", "at line 2: found character '\\t'"),
         ("- target", "lines of the form"),
         ("a: 1\nb: [", "not valid YAML, at line 2"),
     ],
@@ -66,19 +84,20 @@ def test_a_bad_file(foredraft, tmp_path, text, cause):
 @pytest.mark.parametrize(
     ("flags", "status", "cause"),
     [
-        (["--grpc-port", 0], 1, "--grpc-port is '0', but it should be greater than or equal to 1; the nearest is 1"),
-        (["--dtype", "bf16"], 1, "the nearest is 'bfloat16'"),
-        (["--min-replicas", 3, "--max-replicas", 2], 1, "--max-replicas is 2, but it cannot be below min_replicas"),
-        (["--max-replicas", 2], 1, "--max-replicas is for a Ray cluster"),
-        (["--scale-up-seconds", 5], 1, "nothing scales unless max_replicas is above min_replicas"),
-        (["--metrics-port", 9100, "--http-port", 9100], 1, "HTTP and metrics cannot both use port 9100"),
+        (["--grpc-port", 0], 2, "--grpc-port is '0', but it should be greater than or equal to 1; the nearest is 1"),
+        (["--dtype", "bf16"], 2, "the nearest is 'bfloat16'"),
+        (["--min-replicas", 3, "--max-replicas", 2], 2, "--max-replicas is 2, but it cannot be below min_replicas"),
+        (["--max-replicas", 2], 2, "--max-replicas is for a Ray cluster"),
+        (["--scale-up-seconds", 5], 2, "nothing scales unless max_replicas is above min_replicas"),
+        (["--metrics-port", 9100, "--http-port", 9100], 2, "--metrics-port is 9100, but so is http_port"),
         (["--address", "local"], 1, "must be auto or its head's HOST:PORT, not 'local'"),
-        (["--address", "local", "--metrics-port", 9100], 1, "--metrics-port cannot be set on a cluster"),
-        (["--address", "local", "--timeline", "trace.json"], 1, "--timeline cannot go with --address"),
-        (["--drain-seconds", "nan"], 1, "--drain-seconds is 'nan'"),
+        (["--address", "local", "--metrics-port", 9100], 2, "--metrics-port cannot be set on a cluster"),
+        (["--address", "local", "--timeline", "trace.json"], 2, "--timeline cannot go with --address"),
+        (["--drain-seconds", "nan"], 2, "--drain-seconds is 'nan'"),
         (["--config", "/no/file"], 1, "cannot read /no/file"),
         (["--timeline", "/no/folder/trace.json"], 1, "cannot write /no/folder/trace.json"),
-        (["--grpc-port", 9100, "--http-port", 9100], 1, "cannot both use port 9100"),
+        (["--grpc-port", 9100, "--http-port", 9100], 2, "--http-port is 9100, but so is grpc_port"),
+        (["--device", "cpu", "--share-gpu"], 2, "--share-gpu is set, but the device is cpu"),
         ([], 1, "model '/no/model' is neither a folder"),
         (["--draft", "none"], 2, "--draft is not a flag; the nearest is --drafter"),
         (["--max-runing=3"], 2, "--max-runing is not a flag; the nearest is --max-running"),
@@ -115,5 +134,5 @@ def test_a_port_is_held_while_its_server_starts():
 def test_a_warning_beyond_loopback_with_no_key(foredraft, monkeypatch, host, key, warned):
     if key:
         monkeypatch.setenv("FOREDRAFT_API_KEY", key)
-    result = foredraft("serve", "--host", host, "--grpc-port", 9100, "--http-port", 9100)  # Fails before it binds.
+    result = foredraft("serve", "--host", host, "--min-replicas", 2)  # Fails before it binds.
     assert result.err.startswith("warning") == warned

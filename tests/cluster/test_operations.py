@@ -113,8 +113,10 @@ class Story:
         assert {frozenset(loads) for loads in found.values()} == {frozenset({7}), frozenset({0})}
         self.sessions = {self.first if loads == {7} else self.second: session for session, loads in found.items()}
 
-        turn = self.client.generate("the small model guesses " * 9, max_tokens=8, session=self.sessions[self.second])
-        again = self.client.generate("the small model guesses " * 10, max_tokens=1, session=self.sessions[self.second])
+        turn = self.client.generate("the small model guesses " * 9, max_tokens=8, session_id=self.sessions[self.second])
+        again = self.client.generate(
+            "the small model guesses " * 10, max_tokens=1, session_id=self.sessions[self.second]
+        )
         assert turn.usage.cached_tokens == 0 < again.usage.cached_tokens
 
         busy = self.sessions[self.first]
@@ -125,7 +127,7 @@ class Story:
             headers = {"X-Session-Id": busy}
             model = self.client.info().target
             calls = [
-                pool.submit(self.client.generate, "x", max_tokens=1, session=busy),
+                pool.submit(self.client.generate, "x", max_tokens=1, session_id=busy),
                 pool.submit(http.completions.create, model=model, prompt="x", max_tokens=1, extra_headers=headers),
             ]
             self.wait(lambda: self.open_requests(busy) == 9 or any(call.done() for call in calls), "both have arrived")
@@ -134,16 +136,16 @@ class Story:
             assert all(call.result() for call in calls)
 
     def check_health_with_a_target_down(self):
-        session, lost = self.sessions[self.second], target_on(self.second)
+        session_id, lost = self.sessions[self.second], target_on(self.second)
         watch = self.watch(self.second)
         lost.kill()
         (reloading,) = self.wait(lambda: set(self.second.processes("ray::TargetActor")) - {lost}, "it is replaced")
         reloading.suspend()
         assert list(watch) == []  # It ends, and never says that the service is down.
-        self.wait(lambda: self.open_requests(session) > 0, "the session has moved to the first replica")
+        self.wait(lambda: self.open_requests(session_id) > 0, "the session has moved to the first replica")
         assert {self.health.Check(HealthCheckRequest()).status for _ in range(10)} == {HealthCheckResponse.SERVING}
         reloading.resume()
-        self.wait(lambda: self.open_requests(session) == 0, "the session is back")
+        self.wait(lambda: self.open_requests(session_id) == 0, "the session is back")
 
     def scale_down(self):
         (other,) = hold(target_on(self.second), self.client, [LONG], self.sessions[self.second])
@@ -205,9 +207,9 @@ class Story:
         replicas = status["deployments"]["Decoder"]["replicas"]
         return {nodes.get(each.get("node_id")): each["state"] for each in replicas}  # None until it is placed.
 
-    def open_requests(self, session=None):
+    def open_requests(self, session_id=None):
         """Of the replica that this call reaches."""
-        metadata = [("session_id", session)] if session else []
+        metadata = [("session_id", session_id)] if session_id else []
         return self.decoder.GetModelInfo(pb.GetModelInfoRequest(), metadata=metadata).load.open_requests
 
     def watch(self, node):

@@ -68,7 +68,7 @@ def test_honest_receipts_pass(server, tmp_path, options):
         client.save_receipt(receipt, path := tmp_path / "receipt.json")
         assert "secret" not in path.read_text()
         findings = server.client.audit(client.load_receipt(path))
-        assert (findings.verdict, findings.tolerance, findings.departures) == (pb.VERDICT_CONSISTENT, 0, [])
+        assert (findings.verdict, findings.tolerance, findings.departures) == ("consistent", 0, [])
         assert findings.checked_tokens == len(receipt.token_ids)
 
 
@@ -78,8 +78,8 @@ def test_one_altered_token_is_found_at_its_position(server, honest, tiny_tokeniz
     tokens[at] ^= 1
     findings = server.client.audit(changed(honest, token_ids=tokens, text=tiny_tokenizer.decode(tokens)))
     first = findings.departures[0]
-    assert findings.verdict == pb.VERDICT_INCONSISTENT and findings.reasons[0].startswith(f"token {at} is")
-    assert (first.position, first.pick_id, first.excuse) == (at, honest.token_ids[at], pb.EXCUSE_NONE)
+    assert findings.verdict == "inconsistent" and findings.reasons[0].startswith(f"token {at} is")
+    assert (first.position, first.pick_id, first.excuse) == (at, honest.token_ids[at], "none")
     assert first.margin > 0
 
 
@@ -88,39 +88,39 @@ def test_a_lossy_receipt_shows_exactly_the_tokens_that_the_reply_counted(server,
     reply = server.client.generate(CHAT, receipt=True, **rule, **LONG)
     relaxed = [position for position, origin in enumerate(reply.origins) if origin == "relaxed"]
     findings = server.client.audit(reply.receipt)
-    assert findings.verdict == pb.VERDICT_CONSISTENT
-    assert positions(findings, pb.EXCUSE_RULE) == relaxed
+    assert findings.verdict == "consistent"
+    assert positions(findings, "rule") == relaxed
     assert len(findings.departures) == reply.speculation.relaxed_tokens > 2
 
     hushed = server.client.audit(changed(reply.receipt, origins=[pb.ORIGIN_ACCEPTED] * 80))
-    assert hushed.verdict == pb.VERDICT_INCONSISTENT and positions(hushed, pb.EXCUSE_NONE) == relaxed
+    assert hushed.verdict == "inconsistent" and positions(hushed, "none") == relaxed
     overstated = server.client.audit(changed(reply.receipt, origins=[pb.ORIGIN_RELAXED] * 80))
     assert "is marked as relaxed, but" in overstated.reasons[0]
     reply.receipt.request.speculation.exact.SetInParent()
-    assert positions(server.client.audit(reply.receipt), pb.EXCUSE_NONE) == relaxed
+    assert positions(server.client.audit(reply.receipt), "none") == relaxed
 
 
 def test_a_rejection_receipt_proves_only_so_much(server):
     receipt = server.client.generate(CHAT, receipt=True, rule="rejection", **LONG).receipt
     findings = server.client.audit(receipt)
-    assert findings.verdict == pb.VERDICT_INCONCLUSIVE and "drafter's distribution" in findings.reasons[0]
+    assert findings.verdict == "inconclusive" and "drafter's distribution" in findings.reasons[0]
     receipt.request.sampling.top_k = 1
-    assert server.client.audit(receipt).verdict == pb.VERDICT_INCONSISTENT
+    assert server.client.audit(receipt).verdict == "inconsistent"
 
 
 def test_other_fingerprints_get_a_tolerance_and_other_models_no_accusation(server, honest):
     elsewhere = changed(honest, fingerprint="fd1-elsewhere")
     findings = server.client.audit(elsewhere)
-    assert findings.verdict == pb.VERDICT_CONSISTENT and findings.tolerance > 0
+    assert findings.verdict == "consistent" and findings.tolerance > 0
 
     elsewhere.request.sampling.temperature = 1.04  # Stands for slightly other logits.
     findings = server.client.audit(elsewhere)
-    assert findings.verdict == pb.VERDICT_CONSISTENT and positions(findings, pb.EXCUSE_ROUNDING)
-    assert server.client.audit(elsewhere, tolerance=0).verdict == pb.VERDICT_INCONSISTENT
+    assert findings.verdict == "consistent" and positions(findings, "rounding")
+    assert server.client.audit(elsewhere, tolerance=0).verdict == "inconsistent"
 
     elsewhere.request.sampling.seed += 1
-    assert server.client.audit(elsewhere).verdict == pb.VERDICT_INCONSISTENT
-    assert server.client.audit(changed(elsewhere, target="org/another")).verdict == pb.VERDICT_INCONCLUSIVE
+    assert server.client.audit(elsewhere).verdict == "inconsistent"
+    assert server.client.audit(changed(elsewhere, target="org/another")).verdict == "inconclusive"
 
 
 def test_near_misses_cannot_hide_in_the_tolerance(server):
@@ -128,7 +128,7 @@ def test_near_misses_cannot_hide_in_the_tolerance(server):
     receipt.request.speculation.exact.SetInParent()
     hushed = changed(receipt, fingerprint="fd1-elsewhere", origins=[pb.ORIGIN_ACCEPTED] * 300)
     findings = server.client.audit(hushed, tolerance=1)
-    assert findings.verdict == pb.VERDICT_INCONCLUSIVE and "errors add up to" in findings.reasons[0]
+    assert findings.verdict == "inconclusive" and "errors add up to" in findings.reasons[0]
 
 
 def test_a_receipt_that_contradicts_itself_does_not_pass(server, honest):
@@ -140,21 +140,20 @@ def test_a_receipt_that_contradicts_itself_does_not_pass(server, honest):
         return {"request": request}
 
     for fields, verdict, cause in [
-        ({"text": honest.text + "!"}, pb.VERDICT_INCONSISTENT, "text is not what token_ids spell"),
-        ({"token_ids": honest.token_ids[:9], "origins": honest.origins[:9]}, pb.VERDICT_INCONSISTENT, "nothing ends"),
-        ({"finish_reason": pb.FINISH_REASON_STOP}, pb.VERDICT_INCONSISTENT, "should be length"),
-        (asking(stopping={"stop_token_ids": honest.token_ids[:1]}), pb.VERDICT_INCONSISTENT, "ended after 1 of"),
-        (asking(stopping={"max_tokens": 7, "ignore_eos": True}), pb.VERDICT_INCONSISTENT, "ended after 7 of"),
-        (asking(chat={"messages": [{"role": "user", "content": "tea"}]}), pb.VERDICT_INCONSISTENT, "request's input"),
-        (asking(chat={"messages": [CHAT[0] | {"role": "system"}]}), pb.VERDICT_INCONCLUSIVE, "chat template"),
-        (asking(stopping={}, constraint={"regex": "never"}), pb.VERDICT_INCONSISTENT, "token 0 is"),
+        ({"text": honest.text + "!"}, "inconsistent", "text is not what token_ids spell"),
+        ({"token_ids": honest.token_ids[:9], "origins": honest.origins[:9]}, "inconsistent", "nothing ends"),
+        ({"finish_reason": pb.FINISH_REASON_STOP}, "inconsistent", "should be length"),
+        (asking(stopping={"stop_token_ids": honest.token_ids[:1]}), "inconsistent", "ended after 1 of"),
+        (asking(stopping={"max_tokens": 7, "ignore_eos": True}), "inconsistent", "ended after 7 of"),
+        (asking(chat={"messages": [{"role": "user", "content": "tea"}]}), "inconsistent", "request's input"),
+        (asking(chat={"messages": [CHAT[0] | {"role": "system"}]}), "inconclusive", "chat template"),
+        (asking(stopping={}, constraint={"regex": "never"}), "inconsistent", "token 0 is"),
     ]:
         findings = server.client.audit(changed(honest, **fields))
         assert findings.verdict == verdict and cause in findings.reasons[0], findings.reasons
 
 
 def test_what_cannot_be_audited_is_refused_by_name(front):
-    front.engine.info.fingerprint = "fd1-scripted"
     front.engine.script = [7]
     honest = front.client.generate(CHAT, receipt=True, **LONG).receipt
     for fields, error, cause in [
@@ -184,7 +183,7 @@ def test_the_async_client_gets_and_audits_the_same_receipt(server, honest):
             return receipt, await connected.audit(receipt)
 
     receipt, findings = asyncio.run(call())
-    assert receipt.token_ids == honest.token_ids and findings.verdict == pb.VERDICT_CONSISTENT
+    assert receipt.token_ids == honest.token_ids and findings.verdict == "consistent"
 
 
 def test_a_resumed_stream_has_a_whole_receipt(front):
@@ -230,7 +229,7 @@ def test_a_reply_from_another_model_than_the_one_asked_for_is_inconsistent(serve
     receipt = deepcopy(honest)
     receipt.request.model = "a-larger-model"
     findings = server.client.audit(receipt)
-    assert findings.verdict == pb.VERDICT_INCONSISTENT and "is for 'a-larger-model'" in findings.reasons[0]
+    assert findings.verdict == "inconsistent" and "is for 'a-larger-model'" in findings.reasons[0]
 
 
 def test_a_key_in_both_of_its_spellings_is_refused(tmp_path):

@@ -13,7 +13,7 @@ from foredraft import client
 from foredraft.client import recovery
 from foredraft.client.errors import typed_error
 from foredraft.client.request import generate_request
-from foredraft.cluster.grpc_front import GrpcFront
+from foredraft.cluster.grpc.front import GrpcFront
 from foredraft.decoding import errors
 from foredraft.protos import decoder_pb2 as pb
 from foredraft.protos.decoder_pb2_grpc import DecoderStub
@@ -127,10 +127,10 @@ def test_the_servers_own_failure_is_not(front, patient):
 def test_a_session_travels_as_metadata(front, patient, monkeypatch):
     seen = []
     monkeypatch.setattr(GrpcFront, "_admit", lambda _, wire, context: seen.append(dict(context.invocation_metadata())))
-    patient.generate("x", session="a"), list(patient.stream("x", session="b")), patient.generate("x")
+    patient.generate("x", session_id="a"), list(patient.stream("x", session_id="b")), patient.generate("x")
     assert [metadata.get("session_id") for metadata in seen] == ["a", "b", None]
-    with pytest.raises(client.InvalidRequestError, match="session"):
-        patient.generate("x", session="naïve")
+    with pytest.raises(client.InvalidRequestError, match="session_id"):
+        patient.generate("x", session_id="naïve")
 
 
 def resuming(stub, options, *choices):

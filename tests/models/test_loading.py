@@ -93,14 +93,14 @@ def batch_dependent(self, segments, forward=CpuRunner.forward):
 @pytest.mark.parametrize(
     ("where", "fault", "reason"),
     [
-        ("INSTRUCTION_SET", None, "they need AVX2"),
-        ("CpuRunner.forward", wrong, "differ from transformers"),
-        ("CpuRunner.forward", batch_dependent, "depend on the batch"),
+        ("machine.INSTRUCTION_SET", None, "they need AVX2"),
+        ("runner.CpuRunner.forward", wrong, "differ from transformers"),
+        ("runner.CpuRunner.forward", batch_dependent, "depend on the batch"),
     ],
 )
 def test_kernels_that_cannot_be_trusted_give_way_to_the_plain_path(tiny_target, monkeypatch, where, fault, reason):
     expected = selfcheck.probe_logits(load_target(tiny_target).runner)
-    monkeypatch.setattr(f"foredraft.models.cpu.runner.{where}", fault)
+    monkeypatch.setattr(f"foredraft.models.cpu.{where}", fault)
     target = load_target(tiny_target)
     assert (target.runner.kernels, target.invariant) == ("torch", False)
     assert reason in target.warning

@@ -18,7 +18,7 @@ def front():
 
         def start(script="the small model", sizes=(3,), template=tiny.CHAT_TEMPLATE, key=None, **settings):
             service = scripted_service(vocabularies.byte_level(template), script, sizes, 2048, **settings)
-            app = build_app(lambda: service, ApiKey(key))
+            app = build_app(service, ApiKey(key))
             http = stack.enter_context(TestClient(app))
             client = openai.OpenAI(api_key="sesame", base_url="http://testserver/v1", http_client=http, max_retries=0)
             return SimpleNamespace(

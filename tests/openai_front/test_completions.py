@@ -23,7 +23,7 @@ def test_a_chat_completion(front):
     prompt, written = server.tokenizer.encode_chat(CHAT["messages"]), len(server.engine.script)
     assert [(c.index, c.message.content, c.finish_reason) for c in reply.choices] == [(i, TEXT, "stop") for i in (0, 1)]
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), 2 * written)
-    assert (reply.seed, reply.system_fingerprint, reply.guarantee) == (7, "fp-scripted", "same_tokens")
+    assert (reply.seed, reply.system_fingerprint, reply.guarantee) == (7, "fp-scripted", "SAME_TOKENS")
     assert reply.speculation["accepted_tokens"] == 2 * (written - written // 3)
 
 

@@ -74,7 +74,7 @@ def test_the_server_writes_and_counts_the_same(saved, server, tiny_tokenizer):
         for ours, theirs in zip(replies, served, strict=True):
             assert (ours.token_ids, ours.text) == (theirs.token_ids, theirs.text)
             assert [Mark(mark).name.lower() for mark in ours.origins] == theirs.origins
-            assert ours.finished == (theirs.finish_reason == "stop")
+            assert ours.stopped == (theirs.finish_reason == "stop")
             if rule == "exact":
                 assert ours.token_ids == ask(server, tiny_tokenizer, ours).token_ids
             else:
@@ -88,8 +88,8 @@ def test_the_server_writes_and_counts_the_same(saved, server, tiny_tokenizer):
 
 def test_measured_acceptance_meets_the_theory(saved):
     sampled = [row for row in saved.rows if row["setting"]["temperature"]]
-    proposals = sum(row["proposals"] for row in sampled)
-    expected = sum(row["theory"] * row["proposals"] for row in sampled)
+    proposals = sum(row["proposals_judged"] for row in sampled)
+    expected = sum(row["theory"] * row["proposals_judged"] for row in sampled)
     assert abs(sum(row["accepted_tokens"] for row in sampled) - expected) < 3 * (proposals / 4) ** 0.5
     for row in sampled:
         assert (row["theory"] <= row["overlap"] + 1e-9) == (row["setting"]["rule"] in ("exact", "rejection"))
@@ -179,10 +179,10 @@ def test_bad_flags_are_refused(flags, wrong, message):
 
 def test_a_damaged_file_is_refused_and_a_good_one_is_not_overwritten(saved, tmp_path):
     path, good = Path(shutil.copy(saved.path, tmp_path)), json.loads(saved.path.read_text())
-    assert "must not overwrite" in pair("--load", path, "--json", path).err
+    assert "would overwrite" in pair("--load", path, "--json", path).err
     for damaged, message in [
         (json.dumps(good)[:-9], "Invalid JSON"),
-        (json.dumps(good | {"format": 2}), "format"),
+        (json.dumps(good | {"version": 2}), "version"),
         (json.dumps(good | {"costs": good["costs"] | {"target": {"1": 0, "2": 1}}}), "costs.target.1"),
         (json.dumps(good | {"replies": good["replies"][1:]}), "do not match"),
         (json.dumps(good).replace('"origins": "', '"origins": "?'), "origins"),

@@ -74,16 +74,16 @@ def test_intervals_agree_with_scipy():
 def test_losses_are_counted_against_the_lossless_baseline():
     plan = Plan("t", "d", DEFAULT_PROMPTS[:3], False, (0.0,), (0,), ("exact", "top_k=2"), 4, 1, 1)
     replies = [
-        reply("====", prompt=0, text="x = 1", finished=True, logprob=-1),
+        reply("====", prompt=0, text="x = 1", stopped=True, logprob=-1),
         reply("==x=", prompt=1, text="Prose, never parsed.", logprob=-2),
-        reply("x===", prompt=2, text="x = 2", finished=True, logprob=-3),
-        reply("=~==", "top_k=2", 0, text="x = (", finished=True, logprob=-4),
+        reply("x===", prompt=2, text="x = 2", stopped=True, logprob=-3),
+        reply("=~==", "top_k=2", 0, text="x = (", stopped=True, logprob=-4),
         reply("==x=", "top_k=2", 1, logprob=-2),
         reply("~~==", "top_k=2", 2, text="x = 2", logprob=-6),
     ]
     exact, lossy = summarize(Results(plan, "", COSTS, replies))
-    assert (exact.python.valid, exact.python.replies, lossy.python.valid, lossy.python.cut_off) == (2, 2, 0, 1)
-    assert (lossy.changed.value, lossy.acceptance.value, lossy.identical_replies) == (3 / 12, 11 / 12, 1)
+    assert (exact.python.valid, exact.python.replies, lossy.python.valid, lossy.python.cut_short) == (2, 2, 0, 1)
+    assert (lossy.changed.value, lossy.kept_share.value, lossy.identical_replies) == (3 / 12, 11 / 12, 1)
     assert lossy.logprob_change.value == -0.5 and exact.logprob_change.low is None
 
 

@@ -67,7 +67,7 @@ def test_a_shortage_says_what_is_missing(settings, gpus, message):
 )
 def test_settings_that_no_cluster_could_honour_are_refused_by_name(settings):
     with pytest.raises(StartupError, match=f"^{next(iter(settings))}"):
-        replica_options(Config(**settings))
+        Config(**settings)
 
 
 def test_serve_is_told_of_the_cores_that_a_replica_takes(monkeypatch):

@@ -39,9 +39,9 @@ def test_every_socket_is_on_loopback(server):
     assert {plain(end) for each in sockets(server) for end in (each.laddr, each.raddr) if end} == {"127.0.0.1"}
 
 
-def test_only_the_replica_and_the_actors_load_torch(server):
+def test_only_the_actors_load_torch(server):
     loaded = {each for each in server.processes() if any("libtorch" in part.path for part in each.memory_maps())}
-    assert loaded == {server.actor(name) for name in ("ServeReplica", "TargetActor", "DrafterActor")}
+    assert loaded == {server.actor(name) for name in ("TargetActor", "DrafterActor")}
 
 
 def test_a_second_server_from_start_to_drain(server, tiny_target, tmp_path):

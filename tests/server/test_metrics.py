@@ -60,7 +60,7 @@ def test_the_log_has_the_callers_id_and_the_replys_counts_but_no_text(server, st
     assert (int(line["prompt_tokens"]), int(line["generated_tokens"])) == (reply.usage.prompt_tokens, 40)
     for name in ("drafted_tokens", "accepted_tokens", "target_passes"):
         assert int(line[name]) == getattr(reply.speculation, name) > 0
-    assert 0 < float(line["first_token_seconds"]) <= float(line["seconds"])
+    assert 0 < float(line["time_to_first_token_seconds"]) <= float(line["duration_seconds"])
 
     body = {"prompt": request.prompt, "seed": 1, "max_tokens": 500, "ignore_eos": True, "stop": reply.text[5:8]}
     with requests.Session() as session:
@@ -101,11 +101,11 @@ def test_a_scrape_has_all_that_the_dashboard_and_alerts_use_and_agrees_with_the_
             assert any(s.name == name and labels.items() <= s.labels.items() for s in scraped), query
     for name in ("cached_tokens", "generated_tokens", "drafted_tokens", "target_passes"):
         assert total(scraped, f"{name}_total") == sum(int(line[name]) for line in lines)
-    first_tokens = sum("first_token_seconds" in line for line in lines)
+    first_tokens = sum("time_to_first_token_seconds" in line for line in lines)
     assert total(scraped, "time_to_first_token_seconds_count") == first_tokens
     assert total(scraped, "generated_tokens_total", origin="relaxed") >= lossy.origins.count("relaxed")
     assert 0 < total(scraped, "proposals_kept_total") < total(scraped, "proposals_judged_total")
-    assert total(scraped, "kv_pages") == load.target_pages
+    assert total(scraped, "target_pages") == load.target_pages
     for actor in ("target", "drafter"):
         assert total(scraped, "actor_busy_seconds_total", actor=actor) > 0
         assert total(scraped, "actor_restarts_total", actor=actor) == getattr(load, f"{actor}_restarts")
@@ -156,7 +156,7 @@ def test_a_failed_request_is_counted_once_and_has_no_duration(recorded):
         "generated_tokens:relaxed": 3,
         "target_passes": 2,
         "requests_queued": 5,
-        "kv_pages": 8,
+        "target_pages": 8,
     }
 
 

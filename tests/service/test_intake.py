@@ -6,7 +6,7 @@ import pytest
 
 from foredraft.cluster import limits
 from foredraft.cluster.query import Chat, JsonSchema, Query, Regex
-from foredraft.decoding.errors import InvalidRequestError, OverloadedError
+from foredraft.decoding.errors import InvalidRequestError, OverloadedError, StartupError
 from foredraft.decoding.request import Margin, Mode, Rejection, Sampling, Speculation, TopK
 from support import vocabularies
 from support.scripted_engine import scripted_service
@@ -139,3 +139,14 @@ def test_huge_prompts_hold_up_no_small_one(monkeypatch):
         await asyncio.gather(*huge)
 
     asyncio.run(run())
+
+
+def test_a_developer_message_is_a_system_message_on_every_front():
+    prompts = [requests({"input": Chat([USER | {"role": role}, USER])})[0].prompt for role in ("developer", "system")]
+    assert prompts[0] == prompts[1]
+
+
+def test_a_models_own_defaults_are_held_to_the_same_ranges(monkeypatch):
+    monkeypatch.setattr(TOKENIZER, "sampling_defaults", {"top_p": 0.0})
+    with pytest.raises(StartupError, match=r"generation_config\.json of 'tiny', top_p must be above 0"):
+        requests({})

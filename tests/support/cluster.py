@@ -22,7 +22,7 @@ from foredraft.cluster.head import kill_session
 from support import ray_node
 from support.server import scrape, wait_until
 
-GRPC_SERVICES = "foredraft.cluster.grpc_services.add_to_server"
+GRPC_SERVICES = "foredraft.cluster.grpc.services.add_to_server"
 # Ray gives up on a node after three refused checks, not five that are 3 s apart.
 HASTE = {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "3"}
 

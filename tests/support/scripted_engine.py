@@ -23,6 +23,7 @@ class ScriptedEngine:
             vocab_size=vocab_size,
             context_length=context_length,
             fingerprint="fp-scripted",
+            sampler_version=1,
             invariant=True,
             device="cpu",
             dtype="float32",
@@ -39,7 +40,7 @@ class ScriptedEngine:
         if self.refusal:
             raise self.refusal
 
-    def cancel(self, request_id):
+    def complete(self, request_id):
         self.live.remove(request_id)
         self.cancelled.append(request_id)
 
@@ -59,7 +60,7 @@ class ScriptedEngine:
                     await (asyncio.Event().wait() if self.hangs else asyncio.sleep(0))
         finally:
             for request_id in self.live & streams.keys():
-                self.cancel(request_id)
+                self.complete(request_id)
 
     def _deltas(self, request):
         ids = cycle(self.script(request) if callable(self.script) else self.script)
@@ -91,4 +92,4 @@ def scripted_service(tokenizer, script, sizes=(3,), context_length=512, **settin
     if isinstance(script, str):
         script = [*tokenizer.encode(script), min(tokenizer.eos_ids)]
     engine = ScriptedEngine(script, sizes, tokenizer.size, context_length)
-    return Service(Config(**{"target": "tiny"} | settings), tokenizer, engine)
+    return Service(Config(**{"target": "tiny", "drafter": "tinier"} | settings), tokenizer, engine)

@@ -10,8 +10,8 @@ from anyio.from_thread import start_blocking_portal
 
 from foredraft.client import Client
 from foredraft.cluster.auth import ApiKey
-from foredraft.cluster.grpc_front import GrpcFront
-from foredraft.cluster.grpc_services import DECODER, HEALTH
+from foredraft.cluster.grpc.front import GrpcFront
+from foredraft.cluster.grpc.services import DECODER, HEALTH
 from support.scripted_engine import scripted_service
 
 

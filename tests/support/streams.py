@@ -11,11 +11,11 @@ LONG = 480  # Nearly all of a tiny model's context.
 class Stream:
     """Read on a thread of its own, as a user's program would."""
 
-    def __init__(self, client, seed, max_tokens=LONG, session=None):
+    def __init__(self, client, seed, max_tokens=LONG, session_id=None):
         self._options = {"seed": seed, "temperature": 1.0, "max_tokens": max_tokens, "ignore_eos": True}
         self.token_ids, self.text = [], ""
         reader = ThreadPoolExecutor(1)
-        self._reading = reader.submit(self._read, client.stream("the small", session=session, **self._options))
+        self._reading = reader.submit(self._read, client.stream("the small", session_id=session_id, **self._options))
         reader.shutdown(wait=False)
 
     @property
@@ -53,10 +53,10 @@ def inch(target, condition, what):
     wait_until(after_a_moment, what, seconds=600)
 
 
-def hold(target, client, lengths, session=None):
+def hold(target, client, lengths, session_id=None):
     """Opens a stream of each length, and leaves them all midway, with `target` suspended."""
     target.suspend()
-    streams = [Stream(client, seed, length, session) for seed, length in enumerate(lengths)]
+    streams = [Stream(client, seed, length, session_id) for seed, length in enumerate(lengths)]
     time.sleep(0.5)  # So that none has a long head start.
     inch(target, lambda: all(stream.token_ids or stream.done for stream in streams), "every stream has begun")
     assert all(stream.midway for stream in streams)

@@ -41,7 +41,7 @@ spec:
           annotations:
             summary: One request in twenty waits {{ $value | humanizeDuration }} or more for its first token.
         - alert: ForedraftKVCacheFull
-          expr: ray_foredraft_kv_pages_used / ray_foredraft_kv_pages > 0.9 and ray_foredraft_requests_queued > 0
+          expr: ray_foredraft_target_pages_used / ray_foredraft_target_pages > 0.9 and ray_foredraft_requests_queued > 0
           for: 10m
           labels: {severity: warning}
           annotations:

@@ -21,7 +21,7 @@ spec:
     grpc_options:
       port: 9000
       grpc_servicer_functions:
-        - foredraft.cluster.grpc_services.add_to_server
+        - foredraft.cluster.grpc.services.add_to_server
     logging_config:
       log_level: WARNING
       enable_access_log: false

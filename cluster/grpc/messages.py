@@ -8,7 +8,18 @@ from typing import Any, TypeVar
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from foredraft.cluster.query import Chat, Chunk, JsonSchema, Logprob, Progress, Query, Regex, Resume, Summary
+from foredraft.cluster.query import (
+    NO_PARAMETERS,
+    Chat,
+    Chunk,
+    JsonSchema,
+    Logprob,
+    Progress,
+    Query,
+    Regex,
+    Resume,
+    Summary,
+)
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Finish, Origin
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
@@ -113,7 +124,7 @@ def _message(message: pb.ChatMessage) -> dict[str, Any]:
 
 
 def _tool(tool: pb.Tool) -> dict[str, Any]:
-    parameters = _json_object(tool.parameters, "a tool's parameters")
+    parameters = _json_object(tool.parameters, "a tool's parameters") if tool.parameters else NO_PARAMETERS
     return {
         "type": "function",
         "function": {"name": tool.name, "description": tool.description, "parameters": parameters},
@@ -140,6 +151,8 @@ def _speculation(speculation: pb.Speculation) -> Speculation:
         case "top_k":
             rule = TopK(speculation.top_k.k)
         case "margin":
+            if not speculation.margin.HasField("delta"):
+                raise InvalidRequestError("the margin rule needs delta")
             rule = Margin(speculation.margin.delta)
         case _:
             rule = Exact()

@@ -3,7 +3,7 @@
 import grpc
 from grpc_health.v1 import health_pb2
 
-from foredraft.cluster.grpc_status import keep_aborts_out_of_the_log
+from foredraft.cluster.grpc.status import keep_aborts_out_of_the_log
 from foredraft.protos import decoder_pb2
 
 DECODER = decoder_pb2.DESCRIPTOR.services_by_name["Decoder"]

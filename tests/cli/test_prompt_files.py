@@ -1,6 +1,6 @@
 import pytest
 
-from foredraft.cli.bench.prompts import Prompt, read_prompts, select
+from foredraft.cli.prompts import Prompt, read_prompts, select
 from foredraft.decoding.errors import ForedraftError
 
 ROWS = '{"category": "qa", "turns": ["Café\u2028?", "More"]}\n\n{"turns": ["Fix it"], "prediction": "x = 1"}\n'
@@ -12,6 +12,7 @@ ROWS = '{"category": "qa", "turns": ["Café\u2028?", "More"]}\n\n{"turns": ["Fix
     ("text", "prompts"),
     [
         (ROWS, [Prompt("Café\u2028?", "qa"), Prompt("Fix it", prediction="x = 1")]),
+        ('{"Turns": ["a"], "CATEGORY": "QA", "Prediction": "b"}', [Prompt("a", "QA", "b")]),
         ("\n{a, b} is a set\n  \nCafé", [Prompt("{a, b} is a set"), Prompt("Café")]),
     ],
 )

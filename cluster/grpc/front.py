@@ -1,10 +1,10 @@
 """The gRPC methods. Serve calls each by its bare name, with the request's bytes and a `grpc_context`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import asdict
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from grpc import StatusCode
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthListResponse
@@ -13,23 +13,21 @@ from ray.serve.grpc_util import RayServegRPCContext as Context
 
 from foredraft.cluster import limits
 from foredraft.cluster.auth import ApiKey
-from foredraft.cluster.grpc_messages import parse, read_query, read_tokenize_input, refuse_unknown_fields, write_chunk
-from foredraft.cluster.grpc_receipts import read_audit, write_findings, write_issued
-from foredraft.cluster.grpc_services import DECODER
-from foredraft.cluster.grpc_status import abort, reporting_errors
+from foredraft.cluster.bulky import translate
+from foredraft.cluster.grpc.messages import parse, read_query, read_tokenize_input, refuse_unknown_fields, write_chunk
+from foredraft.cluster.grpc.receipts import read_audit, write_findings, write_issued
+from foredraft.cluster.grpc.services import DECODER
+from foredraft.cluster.grpc.status import abort, reporting_errors
 from foredraft.cluster.query import Chunk
 from foredraft.decoding.request import MAX_DRAFT_TOKENS
 from foredraft.protos import decoder_pb2 as pb
 
-if TYPE_CHECKING:  # They import torch, and the process that builds the application imports this module.
+if TYPE_CHECKING:  # They import transformers, and the process that builds the application imports this module.
     from foredraft.cluster.engine import Engine
     from foredraft.cluster.service import Reply, Service
 
-T = TypeVar("T")
-
 _HEALTH_NAMES = ("", DECODER.full_name)
 _WATCH_PERIOD_SECONDS = 0.2
-_BULKY_BYTES = 32 * 1024
 
 
 class GrpcFront:
@@ -42,7 +40,7 @@ class GrpcFront:
     async def Generate(self, wire: bytes, grpc_context: Context) -> pb.GenerateResponse:
         self._admit(wire, grpc_context)
         with reporting_errors(grpc_context):
-            reply = await self._service.open(await _read(read_query, wire))
+            reply = await self._service.open(await translate(read_query, wire))
             first, *others = (_stamped(_written(choice, reply), reply) for choice in await reply.collect())
             first.other_choices.extend(others)
             return first
@@ -50,7 +48,7 @@ class GrpcFront:
     async def GenerateStream(self, wire: bytes, grpc_context: Context) -> AsyncIterator[pb.GenerateResponse]:
         self._admit(wire, grpc_context)
         with reporting_errors(grpc_context):
-            reply = await self._service.open(await _read(read_query, wire))
+            reply = await self._service.open(await translate(read_query, wire))
             begun: set[int] = set()
             async with aclosing(reply.chunks()) as chunks:
                 async for chunk in chunks:
@@ -61,12 +59,14 @@ class GrpcFront:
     async def Audit(self, wire: bytes, grpc_context: Context) -> pb.AuditResponse:
         self._admit(wire, grpc_context)
         with reporting_errors(grpc_context):
-            return write_findings(await self._service.auditor.audit(await _read(read_audit, wire)))
+            return write_findings(await self._service.auditor.audit(await translate(read_audit, wire)))
 
     async def Tokenize(self, wire: bytes, grpc_context: Context) -> pb.TokenizeResponse:
         self._admit(wire, grpc_context)
         with reporting_errors(grpc_context):
-            return pb.TokenizeResponse(token_ids=await self._service.tokenize(await _read(read_tokenize_input, wire)))
+            return pb.TokenizeResponse(
+                token_ids=await self._service.tokenize(await translate(read_tokenize_input, wire))
+            )
 
     async def GetModelInfo(self, wire: bytes, grpc_context: Context) -> pb.GetModelInfoResponse:
         self._admit(wire, grpc_context)
@@ -85,7 +85,7 @@ class GrpcFront:
                 kernels=info.kernels,
                 limits=pb.Limits(
                     max_message_bytes=limits.MAX_MESSAGE_BYTES,
-                    max_choices=min(limits.MAX_CHOICES, config.max_running + config.max_queued),
+                    max_choices=config.max_choices,
                     max_logprobs=limits.MAX_LOGPROBS,
                     max_stop_strings=limits.MAX_STOP_STRINGS,
                     max_stop_length=limits.MAX_STOP_CHARS,
@@ -138,11 +138,6 @@ class GrpcFront:
         if len(wire) > limits.MAX_MESSAGE_BYTES:  # In gRPC's own words, since a proxy that has the limit uses them.
             details = f"Received message larger than max ({len(wire)} vs. {limits.MAX_MESSAGE_BYTES})"
             raise abort(context, StatusCode.RESOURCE_EXHAUSTED, details)
-
-
-async def _read(reader: Callable[[bytes], T], wire: bytes) -> T:
-    """A bulky request is translated off the loop, so that it holds up no stream."""
-    return await asyncio.to_thread(reader, wire) if len(wire) > _BULKY_BYTES else reader(wire)
 
 
 def _written(chunk: Chunk, reply: "Reply") -> pb.GenerateResponse:
