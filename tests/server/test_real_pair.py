@@ -3,11 +3,13 @@
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from foredraft.client import load_receipt
 from support.server import Server
 
 TOPICS = ["tides", "recursion", "bread", "the violin", "volcanoes", "chess", "inflation", "bees"]
@@ -64,6 +66,11 @@ def test_the_modes_give_the_same_tokens(pair, undisturbed, mode):
     assert streams.finish() == undisturbed
     assert all(stats.accepted_tokens > TOKENS / 4 for stats in streams.stats)
     assert (sum(stats.ready_windows for stats in streams.stats) > 0) == (mode == "pipelined")
+
+
+def test_the_receipts_of_every_release_pass(pair):
+    stored = list(Path(__file__).parents[1].glob("compatibility/*/receipt.json"))
+    assert {pair.client.audit(load_receipt(path)).verdict for path in stored} == {"consistent"}
 
 
 def test_killing_the_drafter_and_then_the_target_changes_no_token(pair, undisturbed):

@@ -1,0 +1,87 @@
+"""Each folder here holds what a release offered, and files as its users stored them. None is ever edited.
+
+tests/server/test_real_pair.py audits the receipts, since that takes their model.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from ray._common.utils import import_attr
+from ray.serve.config import gRPCOptions
+from ray.serve.schema import ServeDeploySchema
+
+from foredraft import client
+from foredraft.cli import settings
+from foredraft.cli.main import build_parser
+from foredraft.cluster.config import Config
+from support import surface
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def offered(release, start=""):
+    return {line for line in (release / "surface.txt").read_text().splitlines() if line.startswith(start)}
+
+
+@each_release
+def test_all_that_was_offered_is_still_there(release):
+    assert sorted(offered(release) - surface.surface()) == []
+
+
+def named(items, name):
+    return next(item for item in items if item.name == name)
+
+
+def field(file, message, name):
+    return named(named(file.message_type, message).field, name)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda file: named(file.message_type, "Usage").field.pop(),
+        lambda file: setattr(field(file, "Usage", "cached_tokens"), "number", 9),
+        lambda file: setattr(field(file, "Usage", "cached_tokens"), "name", "reused_tokens"),
+        lambda file: setattr(seed := field(file, "Sampling", "seed"), "type", seed.TYPE_UINT32),
+        lambda file: setattr(stop := field(file, "Stopping", "stop"), "label", stop.LABEL_OPTIONAL),
+        lambda file: setattr(field(file, "Sampling", "top_k"), "proto3_optional", False),
+        lambda file: setattr(field(file, "GenerateRequest", "model"), "oneof_index", 0),
+        lambda file: setattr(named(file.enum_type, "Mode").value[1], "number", 7),
+        lambda file: setattr(named(file.service[0].method, "Generate"), "server_streaming", True),
+        lambda file: setattr(file, "package", "foredraft.v2"),
+    ],
+    ids=["removed", "renumbered", "renamed", "retyped", "single", "presence", "oneof", "enum", "stream", "package"],
+)
+def test_a_breaking_change_to_the_proto_is_noticed(change):
+    file, released = surface.contract(), offered(RELEASES[0], "proto ")
+    named(file.message_type, "Tokens").field.add(name="added", number=99, type="TYPE_BOOL")
+    assert released < set(surface.proto(file))
+    change(file)
+    assert released - set(surface.proto(file))
+
+
+@each_release
+def test_a_config_opens_whole(release):
+    written = yaml.safe_load((release / "server.yaml").read_text())
+    assert {f"setting {name}" for name in written} == {
+        " ".join(line.split()[:2]) for line in offered(release, "setting")
+    }
+    config = settings.read(build_parser().parse_args(["serve", "--config", str(release / "server.yaml")]))
+    assert config.model_dump(include=set(written)) == written
+
+
+@each_release
+def test_a_serve_config_builds(release):
+    schema = ServeDeploySchema.model_validate(yaml.safe_load((release / "serve.yaml").read_text()))
+    (application,) = schema.applications
+    assert gRPCOptions(**schema.grpc_options.model_dump()).grpc_servicer_func_callable
+    assert import_attr(application.import_path)(Config(**application.args))
+
+
+@each_release
+def test_a_receipt_opens_whole(release, tmp_path):
+    client.save_receipt(client.load_receipt(release / "receipt.json"), tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads((release / "receipt.json").read_bytes())
