@@ -15,7 +15,7 @@ class CostTable:
         self._rows = sorted(timings)  # At least two.
         self._seconds = [timings[rows] for rows in self._rows]
         self._common = 0.0
-        self._keep_rising(0)
+        self._keep_rising(len(self._rows) - 1)  # Noise only ever adds time, so a size costs no more than a larger one.
 
     def __call__(self, rows: float) -> float:
         upper, share = self._locate(rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import accumulate, chain, cycle
 from typing import Any, NamedTuple
 
@@ -109,11 +110,15 @@ def _row_errors(logits: np.ndarray, expected: np.ndarray) -> np.ndarray:
 def _computing_in(model: Any, dtype: torch.dtype, device: str) -> Iterator[None]:
     """Convert and move each module's weights only while it runs, so that the model never takes twice its memory."""
     originals: dict[Any, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+    # Fresh memory for each matrix would cost more in page faults than the pass itself. No module has two of a shape.
+    room = cache(lambda shape: torch.empty(shape, dtype=dtype, device=device))
 
     def convert(module: Any, _inputs: Any) -> None:
         originals[module] = [(t, t.data) for t in chain(module.parameters(False), module.buffers(False))]
         for tensor, data in originals[module]:
-            tensor.data = data.to(device).to(dtype if isinstance(tensor, torch.nn.Parameter) else data.dtype)
+            kind = dtype if isinstance(tensor, torch.nn.Parameter) else data.dtype
+            is_matrix = data.ndim == 2 and kind != data.dtype
+            tensor.data = room(data.shape).copy_(data.to(device)) if is_matrix else data.to(device).to(kind)
 
     def restore(module: Any, *_: Any) -> None:
         for tensor, data in originals.pop(module):

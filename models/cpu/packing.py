@@ -4,6 +4,8 @@ import contextlib
 import math
 import mmap
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from foredraft.models.cpu.machine import LANES
 from foredraft.models.cpu.tile import LINE, STRANDS, Format
 
 FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
-_OUTPUTS_AT_ONCE = 1024  # Bounds the temporaries.
+_WEIGHTS_AT_ONCE = 1 << 19  # So that the temporaries stay in the cache.
 
 
 def padded(size: int) -> int:
@@ -34,12 +36,21 @@ def stack(vectors: Sequence[torch.Tensor | None]) -> np.ndarray:
     return np.stack([np.empty(0, np.float32) if v is None else v.detach().float().numpy() for v in vectors])
 
 
-def _strands(weight: torch.Tensor) -> np.ndarray:
-    """[outputs, inputs], both padded, to uint8 [strands, panels, bytes]."""
-    if weight.dtype in (torch.int8, torch.bfloat16):  # These go by pairs of inputs.
-        weight = weight.contiguous().view(torch.int16 if weight.dtype == torch.int8 else torch.int32)
-    panels = weight.unflatten(0, (-1, LANES)).transpose(1, 2).contiguous().flatten(1).view(torch.uint8)
-    return panels.unflatten(1, (-1, STRANDS, LINE)).permute(2, 0, 1, 3).flatten(2).numpy()
+def _deal(weight: torch.Tensor, panels: np.ndarray) -> None:
+    """Copy [outputs, inputs], both padded, into uint8 [strands, panels, bytes]."""
+    word = torch.int16 if weight.dtype in (torch.int8, torch.float16) else torch.int32  # INT8 and BFLOAT16 go by pairs.
+    words = weight.contiguous().view(word).numpy()
+    per_line = LINE // LANES // words.itemsize
+    source = words.reshape(len(words) // LANES, LANES, -1, STRANDS, per_line).transpose(3, 0, 2, 4, 1)
+    panels.view(words.dtype).reshape(source.shape, copy=False)[:] = source
+
+
+def _rows(weights: Sequence[torch.Tensor], first: int, end: int) -> torch.Tensor:
+    """As if from all of `weights` joined, which would be a copy."""
+    starts = accumulate(map(len, weights), initial=0)
+    pieces = [w[max(first - start, 0) : max(end - start, 0)] for w, start in zip(weights, starts, strict=False)]
+    pieces = [piece for piece in pieces if len(piece)]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def pack_linear(layers: Sequence[Sequence[tuple[torch.Tensor, torch.Tensor | None]]], quantize: bool) -> Linear:
@@ -49,16 +60,22 @@ def pack_linear(layers: Sequence[Sequence[tuple[torch.Tensor, torch.Tensor | Non
     strand_bytes = inputs * LANES * (1 if quantize else sample.itemsize) // STRANDS
     panels = allocate((len(layers), STRANDS, outputs // LANES, strand_bytes), np.uint8)
     scales = np.zeros((len(layers), outputs if quantize else 0), np.float32)
-    for layer, parts in enumerate(layers):
-        weight = parts[0][0] if len(parts) == 1 else torch.cat([weight for weight, _ in parts])
-        for first in range(0, len(weight), _OUTPUTS_AT_ONCE):
-            block = weight[first : first + _OUTPUTS_AT_ONCE]
-            block = F.pad(block, (0, inputs - block.shape[1], 0, -len(block) % LANES))
+    step = padded(_WEIGHTS_AT_ONCE // inputs + 1)
+
+    def pack(layer: int) -> None:
+        for first in range(0, outputs, step):
+            block = _rows([weight for weight, _ in layers[layer]], first, first + step)
+            if any(padding := (0, inputs - block.shape[1], 0, -len(block) % LANES)):
+                block = F.pad(block, padding)
             if quantize:
                 steps = block.abs().amax(1).float().clamp_min(1e-30) / 127
                 block = (block / steps[:, None]).round().to(torch.int8)
                 scales[layer, first : first + len(block)] = steps.numpy()
-            panels[layer, :, first // LANES : (first + len(block)) // LANES] = _strands(block)
+            _deal(block, panels[layer, :, first // LANES : (first + len(block)) // LANES])
+
+    # Much of the time is the system's, giving out fresh pages. Quantising has torch's own threads.
+    with ThreadPoolExecutor(1 if quantize else torch.get_num_threads()) as pool:
+        list(pool.map(pack, range(len(layers))))
     biases = [[bias for _, bias in parts if bias is not None] for parts in layers]
     format = Format.INT8 if quantize else FORMATS[sample.dtype]
     return Linear(int(format), inputs, panels, scales, stack([torch.cat(b) if b else None for b in biases]))
