@@ -32,7 +32,7 @@ from foredraft.models.trial import describe, first_problem, try_kernels
 # Goes up with any change to the bits that a kernel computes.
 KERNELS_VERSION = 1
 _TIMED_ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 24, 64, 256)
-_LONGEST_TIMED_SECONDS = 0.2
+_SLOW_SECONDS = 0.2
 _TIMED_DRAW = Draw(key=0, temperature=1, top_k=0, top_p=1, min_p=0)
 
 logger = logging.getLogger(__name__)
@@ -122,7 +122,8 @@ def time_passes(runner: Runner) -> dict[int, float]:
             rank(runner, [Segment([0] * rows, 0, range(pages_for(rows)), min(rows, 24))], repeat(_TIMED_DRAW))
             samples.append(time.perf_counter() - start)
         timings[rows] = min(samples)
-        if len(timings) > 3 and timings[rows] > _LONGEST_TIMED_SECONDS:
+        # Rows are nearly free up to the height of a tile. A table that ended there would take all others for free too.
+        if timings[rows] > (_SLOW_SECONDS if rows >= 12 else 5 * _SLOW_SECONDS) and len(timings) > 3:
             break
     return timings
 

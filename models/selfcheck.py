@@ -16,7 +16,7 @@ from foredraft.models.sampling import Sampler
 
 # One pass for each of these lengths, with a batch mate from the third on. They reach every tile height and a page
 # boundary; on a GPU also every graph, every strand of keys and its second tile, and a pass too long for one graph.
-_CHUNKS = (1, 2, 2, 3, 4, 5, 1)
+_CHUNKS = (1, 2, 2, 3, 4, 5, 1, 6, 7)
 _GPU_CHUNKS = (*_CHUNKS, 10, 20, 40, 100, 200, 300, 400)
 _LENGTH = sum(_CHUNKS)
 TOLERANCE = 0.01  # Of the logits' standard deviation. Rounding in float32 stays a hundred times below it.

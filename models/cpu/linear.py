@@ -10,7 +10,7 @@ from foredraft.models.cpu.team import Member, share
 from foredraft.models.cpu.tile import MAX_ROWS, WIDTHS, Format, Operands, run_tile
 from foredraft.models.jit import kernel
 
-PREFETCH_BYTES = 512
+PREFETCH_BYTES = 1536
 TASK_BYTES = 1 << 19  # Long enough to stream well, short enough that no thread ends a phase much before another.
 
 

@@ -35,6 +35,6 @@ class Registers(NamedTuple):
 
 REGISTERS = {
     "avx2": Registers(8, "x", (2, 2, 1, 1, 1, 1)),
-    "avx512": Registers(16, "v", (2, 2, 2, 2, 2, 2)),
+    "avx512": Registers(16, "v", (2, 2, 2, 2, 2, 2, 2, 2)),
     "neon": Registers(4, "w", (2, 2, 1, 1, 1, 1)),
 }

@@ -16,6 +16,7 @@ from foredraft.models.cpu.machine import LANES
 from foredraft.models.cpu.tile import LINE, STRANDS, Format
 
 FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
+_STAGGER_BYTES = 17 * LINE  # Strands that lay whole pages apart would all compete for the same sets of the caches.
 _WEIGHTS_AT_ONCE = 1 << 19  # So that the temporaries stay in the cache.
 
 
@@ -57,8 +58,9 @@ def pack_linear(layers: Sequence[Sequence[tuple[torch.Tensor, torch.Tensor | Non
     """Each layer's (weight, bias) pairs share their input and are joined. Unless quantised, no weight is rounded."""
     sample = layers[0][0][0]
     outputs, inputs = padded(sum(len(weight) for weight, _ in layers[0])), padded(sample.shape[1])
-    strand_bytes = inputs * LANES * (1 if quantize else sample.itemsize) // STRANDS
-    panels = allocate((len(layers), STRANDS, outputs // LANES, strand_bytes), np.uint8)
+    strand_bytes = outputs * inputs * (1 if quantize else sample.itemsize) // STRANDS
+    strands = allocate((len(layers), STRANDS, strand_bytes + -strand_bytes % mmap.PAGESIZE + _STAGGER_BYTES), np.uint8)
+    panels = strands[..., :strand_bytes].reshape((len(layers), STRANDS, outputs // LANES, -1), copy=False)
     scales = np.zeros((len(layers), outputs if quantize else 0), np.float32)
     step = padded(_WEIGHTS_AT_ONCE // inputs + 1)
 

@@ -58,10 +58,10 @@ def test_tiles_shaped_for_other_registers_give_the_same_bits_here(instruction_se
     engine.finalize_object()
     run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * ARGUMENTS)(engine.get_function_address("tiles"))
     rng = np.random.default_rng(0)
-    rows, weights = (rng.normal(size=size).astype(np.float32) for size in [(6, 32), (2, 4, 512)])
+    rows, weights = (rng.normal(size=size).astype(np.float32) for size in [(8, 32), (2, 4, 512)])
     weights.view(np.uint32)[:] &= 0xBFFFBFFF  # Finite in every format.
     for format, (height, width) in product(tile.Format, enumerate(registers.tile_widths, 1)):
-        ours, theirs = np.zeros((2, 6, 32), np.float32)
+        ours, theirs = np.zeros((2, 8, 32), np.float32)
         sources = (rows.ctypes.data, rows.strides[0], weights.ctypes.data, *weights.strides[:2], 32)
         multiply(int(format), height, width, tile.Operands(*sources, ours.ctypes.data, 128, 64, 0, 0))
         run(format, height, width, *sources, theirs.ctypes.data, 128, 64, 0, 0)
