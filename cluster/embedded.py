@@ -61,7 +61,8 @@ class EmbeddedServer:
             self._progress("starting Ray")
             self._spawn_head(cleanup)
             self._ask(head.Command.START_RAY, self._config)
-            self._progress("loading the models (a first start also compiles kernels, for a minute or so)")
+            models = f"the target {self._config.target} and the drafter {self._config.drafter}"
+            self._progress(f"loading {models} (a first start also compiles kernels, for a minute or so)")
             self._ask(head.Command.DEPLOY)
             self._cleanup = cleanup.pop_all()
         return self

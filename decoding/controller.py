@@ -16,7 +16,7 @@ ROUND_TRIP = 0.001  # Seconds to the drafter and back. An error here is made up 
 HOPEFUL_ACCEPTANCE = 0.9
 PREDICTED_ACCEPTANCE = 0.95
 READING_COST = 1.5  # On shared cores the target loses more time than the drafter uses.
-LEAST_CHANCE = (0.003, 0.08)  # Of a branch: where it is free, and where it takes time from the target.
+LEAST_CHANCE = (0.003, 0.02, 0.08)  # Of a branch: where it is free, shares the target's memory bus, or its cores.
 # How long a pass may take, whatever was asked for; and how long, if streams have to wait for a prompt to be read.
 LONGEST_PASS_SECONDS, BUSY_PREFILL_SECONDS = 1.5, 0.4
 PASS_ROWS = (12, 512)
@@ -202,6 +202,6 @@ class Controller:
 
     def _least_chance(self) -> float:
         """A drafter whose rows are not free is on a CPU, and shares the memory bus even if it has its own cores."""
-        free, dear = LEAST_CHANCE
+        free, cheap, dear = LEAST_CHANCE
         row_share = self.pace.row / max(self.pace.step + self.pace.row, 1e-9)
-        return dear if self._shares_device or row_share > 0.1 else free
+        return dear if self._shares_device else cheap if row_share > 0.1 else free

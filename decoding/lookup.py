@@ -46,10 +46,14 @@ class _Index:
                     self._places[tuple(source[place - length : place])].append(place)
         self._indexed = max(len(source), 1)
 
-        places = next(filter(None, (self._places.get(tuple(ending[-length:])) for length in KEY_LENGTHS)), None)
-        if not places:
+        for length in KEY_LENGTHS:
+            if places := self._places.get(tuple(ending[-length:])):
+                break
+        else:
             return None
         middle = bisect_left(places, near)
+        if length == 1:  # No pair matches, so all are equal. In a long text this is the usual case.
+            return places[min(middle, len(places) - 1)], 1
         candidates = places[middle : middle + CANDIDATES] + places[max(middle - CANDIDATES, 0) : middle][::-1]
         return max(((place, _match(source, place, ending)) for place in candidates), key=lambda found: found[1])
 

@@ -67,7 +67,7 @@ def test_noise_shared_with_the_residual_fails_that_test(monkeypatch):
 
 def test_rejection_keeps_as_much_as_the_two_distributions_overlap():
     speculation = Speculation(Mode.PIPELINED, rule=Rejection())
-    streams = run(MODEL, NEAR, [Request(str(n), (n,), 400, Sampling(n), speculation) for n in range(12)])
+    streams = run(MODEL, NEAR, [Request(str(n), (n,), 400, Sampling(n), speculation) for n in range(12)], CPU)
     contexts = [[n, *stream.ids[:i]] for n, stream in enumerate(streams) for i in range(400)]
     overlap = np.mean([np.minimum(softmax(MODEL(c)), softmax(NEAR(c))).sum() for c in contexts])
     kept = np.mean([token.origin in KEPT for stream in streams for token in stream.tokens])
