@@ -19,8 +19,8 @@ import numpy as np
 
 from foredraft.cli.audit import provider
 from foredraft.cli.audit.collect import Plan, collect
-from foredraft.cli.audit.endpoint import base_url
 from foredraft.cli.audit.samples import Header, Sample, read_samples, saving
+from foredraft.cli.endpoints import base_url
 from foredraft.cluster.config import Config
 
 if TYPE_CHECKING:

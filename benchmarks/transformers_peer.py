@@ -43,10 +43,10 @@ def main() -> None:
     info = client.info()
     sides = {}
     for dtype in arguments.dtype:
-        target, drafter = (AutoModelForCausalLM.from_pretrained(m, dtype=dtype) for m in (info.target, info.drafter))
+        target = AutoModelForCausalLM.from_pretrained(info.target, dtype=dtype)
         sides[dtype] = (target, None)
         if arguments.assisted:
-            sides[f"{dtype}, assisted"] = (target, drafter)
+            sides[f"{dtype}, assisted"] = (target, AutoModelForCausalLM.from_pretrained(info.drafter, dtype=dtype))
 
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
 

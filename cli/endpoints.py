@@ -10,7 +10,7 @@ from foredraft.cli.flags import UsageError
 from foredraft.decoding.errors import ForedraftError
 
 
-def base_url(address: str, name: str, key_option: str) -> str:
+def base_url(address: str, name: str = "--url", key_option: str = "--api-key-env") -> str:
     """What comes before /completions. The other two are for the errors."""
     with contextlib.suppress(ValueError):
         url = urlsplit(address)

@@ -64,7 +64,7 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path 
 
 
 def save_report(path: Path, kind: str, fields: Mapping[str, Any], indent: int | None = None) -> None:
-    """A report's version goes up if a key is dropped or changes its meaning. New keys leave it as it is."""
+    """Keys are only ever added to a report, which leaves its version as it is."""
     about = {"format": f"foredraft-{kind}", "version": 1, "foredraft_version": version("foredraft")}
     with writing(path):
         path.write_text(json.dumps(about | dict(fields), indent=indent) + "\n")

@@ -61,7 +61,7 @@ class EmbeddedServer:
             self._progress("starting Ray")
             self._spawn_head(cleanup)
             self._ask(head.Command.START_RAY, self._config)
-            models = f"the target {self._config.target} and the drafter {self._config.drafter}"
+            models = " and ".join(filter(None, (self._config.target, self._config.draft_model)))
             self._progress(f"loading {models} (a first start also compiles kernels, for a minute or so)")
             self._ask(head.Command.DEPLOY)
             self._cleanup = cleanup.pop_all()

@@ -133,6 +133,7 @@ class Engine:
                         yield delta
                     # If those tokens held a stop string, what went wrong after them is no part of the reply.
                     if delta.error is not None and delta.request_id in call.unfinished:
+                        self._end(delta.request_id, Outcome.FAILED)
                         raise GenerationError(delta.error)
                     if delta.finish:
                         self.complete(delta.request_id)
@@ -187,5 +188,6 @@ class Engine:
 
     async def _publish_metrics(self) -> None:
         while True:
-            self._metrics.publish(self._target, self._drafter, self.info.pages, len(self._ledger))
+            load = self.load()
+            self._metrics.publish(self._target, self._drafter, load.target_pages, load.running, load.queued)
             await asyncio.sleep(PUBLISH_SECONDS)

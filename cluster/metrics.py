@@ -109,8 +109,8 @@ class Metrics:
         self._drafted.add(account.stats.drafted_tokens - before.drafted_tokens)
         self._passes.add(account.stats.target_passes - before.target_passes)
         self._ready.add(account.stats.ready_windows - before.ready_windows)
-        if delta.last:
-            self.close(delta.request_id, Outcome.COMPLETED if delta.error is None else Outcome.FAILED)
+        if delta.finish:  # An error is a failure only if no stop string came before it, which is not known yet.
+            self.close(delta.request_id, Outcome.COMPLETED)
 
     def close(self, request_id: str, outcome: Outcome) -> None:
         """The first outcome of a request is the one that counts."""
@@ -124,13 +124,12 @@ class Metrics:
             self._per_token.observe(seconds)
         log_request(account, outcome, now)
 
-    def publish(self, target: Actor, drafter: Actor | None, pages: int, open_requests: int) -> None:
+    def publish(self, target: Actor, drafter: Actor | None, pages: int, running: int, queued: int) -> None:
         for actor in filter(None, (target, drafter)):
             self._count_work(actor)
             self._up.set(int(actor.up), {"actor": actor.role})
-        running = min(target.report.running, open_requests)
         self._running.set(running)
-        self._queued.set(open_requests - running)  # The target's own count would be 0 while it restarts.
+        self._queued.set(queued)
         self._pages_used.set(target.report.pages_used)
         self._pages.set(pages)
         for tally in self._tallies:

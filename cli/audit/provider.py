@@ -110,7 +110,7 @@ def _collect(arguments: argparse.Namespace) -> Path:
     if checks >= requests:
         raise UsageError(f"--format-checks {checks} leaves none of the {requests} requests for the audit itself")
     plan = Plan(
-        url=base_url(arguments.url, "--url", "--api-key-env"),
+        url=base_url(arguments.url),
         model=arguments.model or arguments.target,
         seed=secrets.randbits(63) if arguments.seed is None else arguments.seed,
         requests=requests,

@@ -10,7 +10,7 @@ from foredraft.cli.pair import speed
 from foredraft.cli.pair.code import is_python
 from foredraft.cli.pair.intervals import Estimate, Ratio, share_of_replies
 from foredraft.cli.pair.plan import BASELINE, Setting
-from foredraft.cli.pair.prompts import PYTHON
+from foredraft.cli.pair.prompts import asks_for_python
 from foredraft.cli.pair.records import KEPT, Mark, Reply, Results
 
 
@@ -78,7 +78,7 @@ def _row(results: Results, replies: Sequence[Reply], baseline: Sequence[Reply]) 
         identical_replies=sum(a.token_ids == b.token_ids for a, b in zip(replies, baseline, strict=True)),
         logprob=_logprob(replies).estimate(most=0),
         logprob_change=_logprob(replies).minus(_logprob(baseline)).estimate(),
-        python=_python([reply for reply in replies if plan.prompts[reply.prompt].category.lower() == PYTHON]),
+        python=_python([reply for reply in replies if asks_for_python(plan.prompts[reply.prompt])]),
     )
 
 

@@ -10,7 +10,7 @@ from rich.progress import Progress
 from foredraft.cli.pair.code import OPENING
 from foredraft.cli.pair.models import Pair
 from foredraft.cli.pair.plan import Plan, parse_rule
-from foredraft.cli.pair.prompts import PYTHON
+from foredraft.cli.pair.prompts import asks_for_python
 from foredraft.cli.pair.reader import Text, pages_for_reply
 from foredraft.cli.pair.records import Reply
 from foredraft.cli.pair.writing import Writer, write
@@ -48,7 +48,7 @@ def measure(plan: Plan, pair: Pair, collect: Callable[[list[Reply]], None]) -> N
 
 def _encode(plan: Plan, pair: Pair, index: int) -> Text:
     prompt, tokenizer = plan.prompts[index], pair.tokenizer
-    opening = OPENING if prompt.category.lower() == PYTHON else ""
+    opening = OPENING if asks_for_python(prompt) else ""
     try:
         if plan.raw:
             tokens = tokenizer.encode(f"{prompt.text}\n{opening}" if opening else prompt.text)
@@ -98,7 +98,7 @@ def _writer(plan: Plan, pair: Pair, prompt: Text, reply: Reply) -> Writer:
         speculation=Speculation(rule=parse_rule(setting.rule)),
         end_tokens=pair.tokenizer.eos_ids,
     )
-    return Writer(pair, request, reply, fenced=plan.prompts[reply.prompt].category.lower() == PYTHON)
+    return Writer(pair, request, reply, fenced=asks_for_python(plan.prompts[reply.prompt]))
 
 
 @contextmanager

@@ -6,6 +6,11 @@ from foredraft.cli.prompts import Prompt
 
 PYTHON = "python"  # The category whose replies are parsed.
 
+
+def asks_for_python(prompt: Prompt) -> bool:
+    return prompt.category.lower() == PYTHON
+
+
 # Each fits a few lines, so that the code ends before the reply has to.
 _FUNCTIONS = (
     "counts the vowels in a string",

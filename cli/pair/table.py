@@ -72,7 +72,7 @@ def _losses(row: Row) -> dict[str, str]:
     return (dict.fromkeys(against_baseline, _ABSENT) if row.setting.rule == BASELINE else against_baseline) | {
         "log-likelihood\nper token": f"{row.logprob.value:.2f}",
         "valid\nPython %": _estimate(python.share if python else None, 100, ".0f"),
-        "cut\noff": f"{python.cut_short}/{python.replies}" if python else _ABSENT,
+        "cut\nshort": f"{python.cut_short}/{python.replies}" if python else _ABSENT,
     }
 
 

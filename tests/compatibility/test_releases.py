@@ -4,6 +4,7 @@ tests/server/test_real_pair.py audits the receipts, since that takes their model
 """
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,10 @@ from ray.serve.schema import ServeDeploySchema
 
 from foredraft import client
 from foredraft.cli import settings
+from foredraft.cli.audit.samples import read_samples
 from foredraft.cli.main import build_parser
+from foredraft.cli.pair.figures import summarize
+from foredraft.cli.pair.records import read_results
 from foredraft.cluster.config import Config
 from support import surface
 
@@ -85,3 +89,20 @@ def test_a_serve_config_builds(release):
 def test_a_receipt_opens_whole(release, tmp_path):
     client.save_receipt(client.load_receipt(release / "receipt.json"), tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads((release / "receipt.json").read_bytes())
+
+
+@each_release
+def test_saved_samples_open_whole(release):
+    header, records = read_samples(release / "samples.jsonl")
+    written = [json.loads(line) for line in (release / "samples.jsonl").read_text().splitlines()]
+    assert written[0].items() <= header.model_dump().items()
+    for line, record in zip(sorted(written[1:], key=lambda line: line["index"]), records, strict=True):
+        assert line.items() <= record.model_dump().items()
+
+
+@each_release
+def test_a_saved_pair_gives_the_same_figures(release):
+    written, results = json.loads((release / "pair.json").read_text()), read_results(release / "pair.json")
+    for reply, read in zip(written["replies"], results.replies, strict=True):
+        assert reply.items() <= asdict(read).items()
+    assert [row.speedup for row in summarize(results)] == pytest.approx([row["speedup"] for row in written["rows"]])

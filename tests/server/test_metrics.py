@@ -132,7 +132,7 @@ def test_an_actors_totals_add_up_across_restarts(recorded):
         (3, Report(busy_seconds=5, judged=(9, 1), kept=(1, 0))),
     ]:
         target.incarnation, target.report = incarnation, report
-        metrics.publish(target, None, pages=8, open_requests=0)
+        metrics.publish(target, None, pages=8, running=0, queued=0)
     assert (recorded["actor_busy_seconds:target"], recorded["actor_restarts:target"]) == (8, 3)
     assert [recorded[f"proposals_{name}:{place}"] for name in ("judged", "kept") for place in (1, 2)] == [15, 4, 4, 1]
     assert not [name for name in recorded if name.endswith(":drafter")]
@@ -144,8 +144,9 @@ def test_a_failed_request_is_counted_once_and_has_no_duration(recorded):
     metrics.absorb(Delta("r", (Token(5),), Stats(cached_tokens=32, target_passes=1)))
     metrics.absorb(Delta("r", (Token(6, Origin.RELAXED),) * 3, Stats(cached_tokens=64, target_passes=2)))
     metrics.absorb(Delta("r", (), Stats(cached_tokens=64, target_passes=2), error="it crashed the target"))
+    metrics.close("r", Outcome.FAILED)
     metrics.close("r", Outcome.CANCELLED)
-    metrics.publish(SimpleNamespace(role="target", up=False, incarnation=0, report=Report()), None, 8, open_requests=5)
+    metrics.publish(SimpleNamespace(role="target", up=False, incarnation=0, report=Report()), None, 8, 0, queued=5)
     assert +recorded == {
         "requests:failed": 1,
         "time_to_first_token_seconds": 2,
@@ -164,5 +165,5 @@ def test_an_audit_adds_no_generated_tokens_and_no_latencies(recorded):
     metrics = Metrics()
     metrics.open(Request("r", prompt=(1, 2, 3), max_tokens=2, claim=Claim((4, 5), Sampling())))
     metrics.absorb(Delta("r", (Token(4), Token(5)), Stats(cached_tokens=2, target_passes=1), Finish.LENGTH))
-    metrics.publish(SimpleNamespace(role="target", up=False, incarnation=0, report=Report()), None, 0, open_requests=0)
+    metrics.publish(SimpleNamespace(role="target", up=False, incarnation=0, report=Report()), None, 0, 0, 0)
     assert +recorded == {"requests:completed": 1, "audited_tokens": 2}

@@ -35,6 +35,9 @@ def reply_to_tokens_and_then_a_failure(monkeypatch, stop):
 
 
 def test_a_failure_after_a_stop_string_is_no_part_of_the_reply(monkeypatch):
+    outcomes = []
+    monkeypatch.setattr("foredraft.cluster.metrics.log_request", lambda _, outcome, now: outcomes.append(outcome.value))
     assert reply_to_tokens_and_then_a_failure(monkeypatch, ["."])[0].text == "ab"
     with pytest.raises(GenerationError, match="a dead end"):
         reply_to_tokens_and_then_a_failure(monkeypatch, [])
+    assert outcomes == ["completed", "failed"]

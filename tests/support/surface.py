@@ -4,23 +4,38 @@ In tests/: python -m support.surface > compatibility/VERSION/surface.txt
 """
 
 import argparse
+import asyncio
 import dataclasses
 import inspect
 from types import SimpleNamespace
-from typing import Literal, get_args, get_origin
+from typing import Literal, get_args, get_origin, get_type_hints
+from unittest import mock
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 from pydantic import BaseModel
 from ray.util.metrics import Metric
 
 from foredraft import client
+from foredraft.cli.audit.causes import Effect
+from foredraft.cli.bench import comparison
+from foredraft.cli.bench import plan as bench_plan
+from foredraft.cli.bench.records import Batch
 from foredraft.cli.main import build_parser
+from foredraft.cli.pair import figures
+from foredraft.cli.pair.records import Results
+from foredraft.cluster import request_log
 from foredraft.cluster.auth import ApiKey
 from foredraft.cluster.config import Config
 from foredraft.cluster.metrics import Metrics
 from foredraft.cluster.openai.app import build_app
 from foredraft.cluster.openai.bodies import ChatBody, CompletionBody
+from foredraft.cluster.openai.choices import ChatChoice, TextChoice
+from foredraft.cluster.openai.completion import Completion
+from foredraft.cluster.query import Query
+from foredraft.decoding.request import Request
 from foredraft.protos import decoder_pb2
+from support import vocabularies
+from support.scripted_engine import scripted_service
 
 
 def contract():
@@ -69,6 +84,7 @@ def fields(prefix, annotation):
     elif inspect.isclass(annotation) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             yield (path := f"{prefix} {field.alias or name}")
+            yield from [] if field.is_required() else [f"{path} is optional"]
             yield from fields(path, field.annotation)
     else:
         for inner in get_args(annotation):
@@ -80,6 +96,51 @@ def http():
     yield from (f"http {method.upper()} {path}" for path, methods in paths.items() for method in methods)
     yield from fields("http chat", ChatBody)
     yield from fields("http completions", CompletionBody)
+
+
+def http_replies():
+    tokenizer = vocabularies.byte_level()
+
+    async def whole(new_choice):
+        reply = await scripted_service(tokenizer, "hi").open(Query("go", logprobs=1))
+        return await Completion(reply, "tiny", new_choice).whole()
+
+    for route, new_choice in (("chat", lambda: ChatChoice(None)), ("completions", lambda: TextChoice(tokenizer))):
+        reply = asyncio.run(whole(new_choice))
+        yield f"http {route} reply guarantee {reply['guarantee']}"
+        for part in ("", "usage", "speculation"):
+            yield from (f"http {route} reply {part} {key}".replace("  ", " ") for key in reply.get(part, reply))
+
+
+def log_keys():
+    account = request_log.Account(Request("", (0,), 1), "", opened=0.0)
+    with mock.patch.object(request_log, "_log") as log:
+        request_log.log_request(account, request_log.Outcome.COMPLETED, now=1.0)
+        request_log.log_refusal("overloaded")
+    yield from (f"log {key}" for call in log.call_args_list for key in call.kwargs)
+
+
+def report_keys(prefix, annotation):
+    """The reports are these dataclasses, written out."""
+    if dataclasses.is_dataclass(annotation):
+        for name, kind in get_type_hints(annotation).items():
+            yield f"{prefix} {name}"
+            yield from report_keys(f"{prefix} {name}", kind)
+    for inner in get_args(annotation):
+        yield from report_keys(prefix, inner)
+
+
+def reports():
+    parts = {
+        "bench plan": bench_plan.Plan,
+        "bench rows": comparison.Row,
+        "bench batches": Batch,
+        "pair": Results,
+        "pair rows": figures.Row,
+        "endpoint-audit effects": Effect,
+    }
+    for name, kind in parts.items():
+        yield from report_keys(f"report {name}", kind)
 
 
 def python():
@@ -104,6 +165,7 @@ def python():
 def _parameters(name, function):
     for place, each in enumerate(inspect.signature(function).parameters.values()):
         yield f"python {name}({each.name}" + (f" at {place})" if each.kind is each.POSITIONAL_OR_KEYWORD else ")")
+        yield from [] if each.default is each.empty else [f"python {name}({each.name}) is optional"]
 
 
 def metrics():
@@ -115,7 +177,8 @@ def metrics():
 
 
 def surface():
-    return {*proto(contract()), *flags(), *fields("setting", Config), *http(), *python(), *metrics()}
+    offered = {*proto(contract()), *flags(), *fields("setting", Config), *http(), *python()}
+    return offered | {*http_replies(), *metrics(), *log_keys(), *reports()}
 
 
 if __name__ == "__main__":
