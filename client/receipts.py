@@ -49,7 +49,7 @@ def load_receipt(path: str | os.PathLike[str]) -> pb.Receipt:
     if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
         raise ReceiptError(f'{path} is not a receipt: it lacks "format": "{FORMAT}"')
     if (version := fields.pop("version", None)) != VERSION or isinstance(version, bool):
-        raise ReceiptError(f"{path} has the version {version!r:.20}, and this Foredraft reads version {VERSION}")
+        raise ReceiptError(f"{path} has the version {version!r:.20}, and this Foredraft reads the number {VERSION}")
     try:
         return json_format.ParseDict(fields, pb.Receipt())
     except (json_format.ParseError, OverflowError) as error:
