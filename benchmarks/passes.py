@@ -41,11 +41,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--kernels", default="invariant")
     arguments = parser.parse_args()
     threads = arguments.threads
 
     target, drafter = (
-        load_target(DEFAULT_TARGET, threads=threads).runner,
+        load_target(DEFAULT_TARGET, threads=threads, kernels=arguments.kernels).runner,
         load_drafter(DEFAULT_DRAFTER, threads=threads),
     )
     weight_bytes = (Checkpoint(DEFAULT_TARGET).folder / "model.safetensors").stat().st_size

@@ -31,7 +31,7 @@ class Arrivals(BaseStreamer):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path)
-    parser.add_argument("--server", default="127.0.0.1:9000")
+    parser.add_argument("--server", nargs="+", default=["127.0.0.1:9000"], help="one or more, with the same models")
     parser.add_argument("--max-tokens", type=int, default=48)
     parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16", "float16"])
     parser.add_argument("--assisted", action=argparse.BooleanOptionalAction, default=True, help="with a drafter too")
@@ -39,8 +39,8 @@ def main() -> None:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
 
-    client = Client(arguments.server)
-    info = client.info()
+    clients = [Client(address) for address in arguments.server]
+    info = clients[0].info()
     sides = {}
     for dtype in arguments.dtype:
         target = AutoModelForCausalLM.from_pretrained(info.target, dtype=dtype)
@@ -54,9 +54,10 @@ def main() -> None:
         totals[side] += (sum(tokens for _, tokens in chunks[1:]), chunks[-1][0] - chunks[0][0])
 
     for prompt in read_prompts(arguments.prompts):
-        ids = client.tokenize([{"role": "user", "content": prompt.text}])
-        stream = client.stream(ids, temperature=0, max_tokens=arguments.max_tokens)
-        count("foredraft", [(time.perf_counter(), len(reply.token_ids)) for reply in stream])
+        ids = clients[0].tokenize([{"role": "user", "content": prompt.text}])
+        for client in clients:
+            stream = client.stream(ids, temperature=0, max_tokens=arguments.max_tokens)
+            count(client.address, [(time.perf_counter(), len(reply.token_ids)) for reply in stream])
         for side, (target, drafter) in sides.items():
             arrivals = Arrivals()
             options = {"do_sample": False, "max_new_tokens": arguments.max_tokens, "assistant_model": drafter}
@@ -65,7 +66,8 @@ def main() -> None:
 
     rates = {side: tokens / seconds for side, (tokens, seconds) in totals.items()}
     for side, rate in rates.items():
-        print(f"{side:20} decodes {rate:5.1f} tokens/s; foredraft is {rates['foredraft'] / rate:.2f} times that")
+        ratios = " and ".join(f"{rates[address] / rate:.2f}" for address in arguments.server)
+        print(f"{side:20} decodes {rate:5.2f} tokens/s; foredraft is {ratios} times that")
 
 
 if __name__ == "__main__":

@@ -41,8 +41,10 @@ class Config(BaseModel):
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="where both models run; 'auto' takes GPUs if the cluster has any"
     )
-    kernels: Literal["invariant", "vendor"] = Field(
-        "invariant", description="'vendor' takes torch's own kernels, and then replies promise only the distribution"
+    kernels: Literal["invariant", "bfloat16", "vendor"] = Field(
+        "invariant",
+        description="'bfloat16' is invariant too, and faster on some CPUs, but rounds activations as a GPU does; "
+        "'vendor' takes torch's own kernels, and then replies promise only the distribution",
     )
     tensor_parallel: int = Field(1, ge=1, le=64, description="how many GPUs, or CPU processes, share the target")
     share_gpu: bool = Field(False, description="put the drafter on the target's GPU, even if another is free")

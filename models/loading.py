@@ -85,15 +85,21 @@ def choose_runner(
     model: Any, device: str, threads: int = 1, kernels: str = "invariant", group: Group | None = None
 ) -> tuple[Runner, bool, str | None]:
     """The best runner that passes its checks, whether it is invariant, and what is wrong with the better one."""
-    triton, invariant = takes_triton(device), kernels == "invariant"
+    triton, invariant, narrow = takes_triton(device), kernels != "vendor", kernels == "bfloat16"
+    if narrow and model.dtype != torch.bfloat16:
+        raise StartupError("kernels is 'bfloat16', but the weights have another type: set dtype to bfloat16 too")
+    if narrow and not (triton or machine.HAS_BFLOAT16_DOTS):
+        raise StartupError("kernels is 'bfloat16', but this CPU lacks the AVX-512 BF16 instructions")
     if not (triton or invariant):
         return PlainRunner(model, device), False, None
 
     def build(group: Group | None) -> Runner:
-        return _gpu_runner(model, device, group, not invariant) if triton else CpuRunner(model, threads, group=group)
+        if triton:
+            return _gpu_runner(model, device, group, not invariant)
+        return CpuRunner(model, threads, group=group, narrow=narrow)
 
     outcome: Runner | str | None = first_problem(_obstacle(model.config, device), group)
-    outcome = outcome or try_kernels(build, selfcheck.make_reference(model, device, narrow=triton), invariant, group)
+    outcome = outcome or try_kernels(build, selfcheck.make_reference(model, device, triton or narrow), invariant, group)
     if isinstance(outcome, str):
         gc.collect()  # A GPU has no room for the weights twice.
         return PlainRunner(model, device), False, outcome

@@ -62,11 +62,15 @@ def address(array: np.ndarray) -> int:
 
 @kernel
 def project(member: Member, linear: Linear, layer: int, x: np.ndarray, levels: np.ndarray, out: np.ndarray) -> None:
-    """out[:, :outputs] = x[:, :inputs] · weightsᵀ + bias. `levels` is room for `x` in quantised form."""
+    """out[:, :outputs] = x[:, :inputs] · weightsᵀ + bias. `levels` is room for `x` in 16 bits."""
     rows, quantized = len(x), linear.format == Format.INT8.value
-    if quantized:
+    paired = quantized or linear.format == Format.DOTS.value
+    if paired:
         for row in share(member, rows):
-            rowwise.quantize(levels[row], x[row, : linear.inputs])
+            if quantized:
+                rowwise.quantize(levels[row], x[row, : linear.inputs])
+            else:
+                rowwise.narrow(levels[row], x[row, : linear.inputs])
 
     weights, scales, bias = linear.panels[layer], linear.scales[layer], linear.bias[layer]
     panels = weights.shape[1]
@@ -75,8 +79,8 @@ def project(member: Member, linear: Linear, layer: int, x: np.ndarray, levels: n
     for task in share(member, tasks):
         first, end = groups * task // tasks * WIDTHS[0], min(groups * (task + 1) // tasks * WIDTHS[0], panels)
         operands = Operands(
-            address(levels[0, 1:]) if quantized else address(x),
-            levels.strides[0] if quantized else x.strides[0],
+            address(levels[0, 1:]) if paired else address(x),
+            levels.strides[0] if paired else x.strides[0],
             address(weights[0, first]),
             weights.strides[1],
             weights.strides[0],

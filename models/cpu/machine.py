@@ -23,6 +23,7 @@ def _instruction_set() -> str | None:
 
 
 INSTRUCTION_SET = _instruction_set()  # None: the kernels cannot run here.
+HAS_BFLOAT16_DOTS = INSTRUCTION_SET == "avx512" and "+avx512bf16" in _FEATURES
 
 
 class Registers(NamedTuple):
@@ -31,6 +32,7 @@ class Registers(NamedTuple):
     # How many panels a tile of 1, 2, ... rows spans: two, to hide the latency of a multiply-add, where there are
     # registers for that many sums.
     tile_widths: tuple[int, ...]
+    dots: bool = False  # Whether one instruction multiplies pairs of bfloat16, and adds both products to a float32.
 
 
 REGISTERS = {

@@ -149,3 +149,12 @@ def quantize(out: np.ndarray, row: np.ndarray) -> None:
     levels, inverse = out[1:].view(np.int16), f32(1) / step
     for i in range(row.size):
         levels[i] = np.int32(np.rint(row[i] * inverse))
+
+
+@kernel
+def narrow(out: np.ndarray, row: np.ndarray) -> None:
+    """The row as bfloat16, rounded to the nearest and ties to even. Like levels, it starts at the second float32."""
+    bits, halves = row.view(np.uint32), out[1:].view(np.uint16)
+    for i in range(row.size):
+        rounded = (bits[i] + np.uint32(0x7FFF) + (bits[i] >> np.uint32(16) & np.uint32(1))) >> np.uint32(16)
+        halves[i] = rounded if row[i] == row[i] else 0x7FC0  # Rounding could carry a NaN over into zero.

@@ -21,12 +21,14 @@ from foredraft.models.runner import flatten
 
 
 class CpuRunner:
-    """Computes in float32 whatever the weights' type. It keeps no reference to `model`."""
+    """Computes in float32 whatever the weights' type, unless it is `narrow`. It keeps no reference to `model`."""
 
-    def __init__(self, model: Any, threads: int, quantize: bool = False, group: Group | None = None) -> None:
+    def __init__(
+        self, model: Any, threads: int, quantize: bool = False, group: Group | None = None, narrow: bool = False
+    ) -> None:
         self.shape = shape = Shape.of(model.config)
-        self.kernels = f"{INSTRUCTION_SET}-int8" if quantize else f"{INSTRUCTION_SET}"
-        self._decoder = translate(model, quantize)
+        self.kernels = f"{INSTRUCTION_SET}" + ("-int8" if quantize else "-bfloat16" if narrow else "")
+        self._decoder = translate(model, quantize, narrow)
         self._team = Team(threads)
 
         embedding = model.get_input_embeddings()

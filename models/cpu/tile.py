@@ -5,13 +5,14 @@ multiplies a few rows by a few panels with all of its sums in registers. Each su
 fused multiply-add at a time, whatever the shape of the tile. That is why a row's bits never depend on the batch,
 and why a pass over a few rows costs little more than a pass over one: the weights are read once.
 
-| format   | a panel                                           | a row   |
-|----------|---------------------------------------------------|---------|
-| FLOAT32  | [inputs][16]                                      | float32 |
-| FLOAT16  | [inputs][16]                                      | float32 |
-| BFLOAT16 | [inputs / 2][16][2], widened by a shift or a mask | float32 |
-| INT8     | [inputs / 2][16][2], with its scales elsewhere    | int16   |
-| KV       | as FLOAT32, but in one piece                      | float32 |
+| format   | a panel                                           | a row    |
+|----------|---------------------------------------------------|----------|
+| FLOAT32  | [inputs][16]                                      | float32  |
+| FLOAT16  | [inputs][16]                                      | float32  |
+| BFLOAT16 | [inputs / 2][16][2], widened by a shift or a mask | float32  |
+| DOTS     | as BFLOAT16, multiplied two inputs at a time      | bfloat16 |
+| INT8     | [inputs / 2][16][2], with its scales elsewhere    | int16    |
+| KV       | as FLOAT32, but in one piece                      | float32  |
 
 A core reads memory about a third faster from four places at once than from one. So the cache lines of a panel of
 weights are dealt in turn to four *strands*, which lie far apart.
@@ -22,12 +23,12 @@ from enum import IntEnum
 from itertools import product
 from typing import Any, NamedTuple
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from foredraft.models.cpu.machine import INSTRUCTION_SET, LANES, REGISTERS, Registers
+from foredraft.models.cpu.machine import HAS_BFLOAT16_DOTS, INSTRUCTION_SET, LANES, REGISTERS, Registers
 
 
 class Format(IntEnum):
@@ -36,6 +37,7 @@ class Format(IntEnum):
     BFLOAT16 = 2
     INT8 = 3
     KV = 4
+    DOTS = 5
 
 
 class Operands(NamedTuple):
@@ -54,12 +56,12 @@ class Operands(NamedTuple):
     add: Any  # Nonzero: add to `out`. Zero: overwrite it.
 
 
-_REGISTERS = REGISTERS[INSTRUCTION_SET or "avx2"]
+_REGISTERS = REGISTERS[INSTRUCTION_SET or "avx2"]._replace(dots=HAS_BFLOAT16_DOTS)
 WIDTHS = _REGISTERS.tile_widths
 MAX_ROWS = len(WIDTHS)
 LINE = 64
 STRANDS = 4
-_INPUTS_PER_LINE = {Format.FLOAT32: 1, Format.FLOAT16: 2, Format.BFLOAT16: 2, Format.INT8: 4, Format.KV: 1}
+_INPUTS_PER_LINE = dict.fromkeys(Format, 2) | {Format.FLOAT32: 1, Format.INT8: 4, Format.KV: 1}
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
@@ -68,6 +70,7 @@ class _Emitter:
     def __init__(self, builder: ir.IRBuilder, registers: Registers, operands: Operands, format: Format) -> None:
         self.builder, self.registers, self.operands, self.format = builder, registers, operands, format
         self.quantized = format == Format.INT8
+        self.paired = format in (Format.INT8, Format.DOTS)  # A row holds two inputs in every four bytes.
         self.floats, self.ints = ir.VectorType(F32, registers.lanes), ir.VectorType(I32, registers.lanes)
 
     def tile(self, height: int, width: int) -> None:
@@ -78,7 +81,7 @@ class _Emitter:
         zero = ir.Constant(self.ints if self.quantized else self.floats, None)
         sums = [[cgutils.alloca_once_value(b, zero) for _ in columns] for _ in rows]
         strands, per_line = 1 if self.format == Format.KV else STRANDS, _INPUTS_PER_LINE[self.format]
-        row_bytes = per_line * (2 if self.quantized else 4)  # How much of a row goes with one line of a panel.
+        row_bytes = per_line * (2 if self.paired else 4)  # How much of a row goes with one line of a panel.
 
         with cgutils.for_range(b, b.udiv(o.inputs, I64(per_line * strands))) as loop:
             inputs = [self.step(row, loop.index, row_bytes * strands) for row in rows]
@@ -106,6 +109,8 @@ class _Emitter:
         if self.format == Format.INT8:
             wide = ir.VectorType(I32, 2 * lanes)
             return b.sext(self.load(line, ir.VectorType(I8, 2 * lanes), 32 * part + 2 * lane), wide)
+        if self.format == Format.DOTS:
+            return self.load(line, self.ints, 4 * lane)
         if self.format == Format.BFLOAT16:
             pairs = self.load(line, self.ints, 4 * lane)
             bits = b.and_(pairs, self.ints([-65536] * lanes)) if part else b.shl(pairs, self.ints([16] * lanes))
@@ -114,6 +119,10 @@ class _Emitter:
 
     def multiply_add(self, value: ir.Value, weight: ir.Value, total: ir.Value) -> ir.Value:
         b, lanes = self.builder, self.registers.lanes
+        if self.format == Format.DOTS:  # llvmlite has no bfloat16 type to call LLVM's own intrinsic with.
+            binding.initialize_native_asmparser()
+            kind = ir.FunctionType(self.floats, [self.ints, self.ints, self.floats])
+            return b.asm(kind, "vdpbf16ps $2, $1, $0", "=v,v,v,0", [value, weight, total], side_effect=False)
         if not self.quantized:
             return self.call(f"llvm.fma.v{lanes}f32", self.floats, [value, weight, total])
         # Two inputs at a time, in the form that LLVM turns into pmaddwd.
@@ -141,7 +150,7 @@ class _Emitter:
         return self.builder.load(self.builder.bitcast(self.step(address, I64(offset), 1), kind.as_pointer()), align=4)
 
     def splat(self, address: ir.Value, offset: int) -> ir.Value:
-        b, kind = self.builder, self.ints if self.quantized else self.floats
+        b, kind = self.builder, self.ints if self.paired else self.floats
         vector = b.insert_element(ir.Constant(kind, None), self.load(address, kind.element, offset), I32(0))
         return b.shuffle_vector(vector, vector, ir.Constant(self.ints, None))
 
@@ -160,12 +169,16 @@ def _prefetch(builder: ir.IRBuilder, address: ir.Value, level: int) -> None:
     builder.call(function, [address, I32(0), I32(4 - level), I32(1)])  # To read, its locality, and that it is data.
 
 
+def formats(registers: Registers) -> list[Format]:
+    return [format for format in Format if registers.dots or format != Format.DOTS]
+
+
 def emit_tiles(builder: ir.IRBuilder, registers: Registers, shape: Sequence[ir.Value], operands: Operands) -> None:
     """Emit a tile for every (format, height, width) that may be asked for, and a jump to the one that `shape` names."""
     key = builder.add(builder.mul(builder.add(builder.mul(shape[0], I64(16)), shape[1]), I64(16)), shape[2])
     end = builder.append_basic_block("end")
     switch = builder.switch(key, end)
-    for format in Format:
+    for format in formats(registers):
         for height, widest in enumerate(registers.tile_widths, 1):
             for width in sorted({1, widest}):
                 block = builder.append_basic_block(f"{format.name}.{height}x{width}")

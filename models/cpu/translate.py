@@ -9,11 +9,13 @@ from foredraft.models.cpu.attention import Attention
 from foredraft.models.cpu.decoder import Decoder, Mlp, Norm
 from foredraft.models.cpu.linear import Linear
 from foredraft.models.cpu.packing import pack_linear, stack
+from foredraft.models.cpu.tile import Format
 from foredraft.models.families import FAMILIES, Shape, find
 from foredraft.models.parts import ACTIVATIONS, activation_name, rope_tables, weight_and_bias
 
 
-def translate(model: Any, quantize: bool) -> Decoder:
+def translate(model: Any, quantize: bool, narrow: bool) -> Decoder:
+    """`narrow` is for bfloat16 weights, and rounds what they multiply to the same type."""
     config = model.config
     family, shape = FAMILIES[config.model_type], Shape.of(config)
     layers = list(find(model, family.layers))
@@ -26,7 +28,8 @@ def translate(model: Any, quantize: bool) -> Decoder:
         return Norm(epsilon, weights + np.float32(family.norm_offset), biases)
 
     def linear(paths: Sequence[str], owners: Sequence[Any] = layers) -> Linear:
-        return pack_linear([[weight_and_bias(find(owner, path)) for path in paths] for owner in owners], quantize)
+        packed = pack_linear([[weight_and_bias(find(owner, path)) for path in paths] for owner in owners], quantize)
+        return packed._replace(format=int(Format.DOTS)) if narrow else packed
 
     rope_kind, rope = rope_tables(model, shape)
     windows = [family.window(module) or shape.context_length for module in attentions]

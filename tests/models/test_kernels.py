@@ -8,6 +8,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+import torch
 from llvmlite import binding, ir
 
 from foredraft.models.cpu import rowwise, tile
@@ -29,6 +30,17 @@ def test_a_quantised_row_cannot_overflow_a_sum(row):
     levels = out[1:].view(np.int16).astype(np.int64)
     assert 127 * np.abs(levels).sum() < 2**31
     np.testing.assert_allclose(levels * out[0], row, atol=out[0])
+
+
+def test_narrowing_rounds_as_torch_does():
+    ties = np.array([0x3F808000, 0x3F818000, 0xBF808001, 0x7F7FFFFF, 0xFFFFFFFF, 0x7F800000], np.uint32).view(
+        np.float32
+    )
+    row = np.r_[ties, np.random.default_rng(0).normal(size=90).astype(np.float32)]
+    out = np.zeros(len(row) // 2 + 1, np.float32)
+    rowwise.narrow(out, row)
+    ours = torch.from_numpy(out[1:]).view(torch.bfloat16)
+    torch.testing.assert_close(ours, torch.from_numpy(row).bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
 def compile_tiles(registers, triple, cpu):
@@ -60,7 +72,7 @@ def test_tiles_shaped_for_other_registers_give_the_same_bits_here(instruction_se
     rng = np.random.default_rng(0)
     rows, weights = (rng.normal(size=size).astype(np.float32) for size in [(8, 32), (2, 4, 512)])
     weights.view(np.uint32)[:] &= 0xBFFFBFFF  # Finite in every format.
-    for format, (height, width) in product(tile.Format, enumerate(registers.tile_widths, 1)):
+    for format, (height, width) in product(tile.formats(registers), enumerate(registers.tile_widths, 1)):
         ours, theirs = np.zeros((2, 8, 32), np.float32)
         sources = (rows.ctypes.data, rows.strides[0], weights.ctypes.data, *weights.strides[:2], 32)
         multiply(int(format), height, width, tile.Operands(*sources, ours.ctypes.data, 128, 64, 0, 0))

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.errors import StartupError
 from foredraft.models import memory, selfcheck
+from foredraft.models.cpu import machine
 from foredraft.models.cpu.runner import CpuRunner
 from foredraft.models.loading import load_drafter, load_target, time_passes
 from support import tiny
@@ -131,3 +132,19 @@ def test_the_kv_budget_comes_from_memory_unless_it_is_set(tiny_target, monkeypat
     assert budget(1000, tokens=100) == 7
     with pytest.raises(StartupError, match="kv_cache_tokens is 1601, but free memory holds only 1600"):
         budget(100, tokens=1601)
+
+
+@pytest.mark.skipif(not machine.HAS_BFLOAT16_DOTS, reason="it needs AVX-512 BF16")
+def test_the_bfloat16_kernels_are_invariant_and_round_a_little(tiny_target):
+    exact, narrow = (load_target(tiny_target, dtype="bfloat16", kernels=name) for name in ("invariant", "bfloat16"))
+    assert (narrow.invariant, narrow.runner.kernels) == (True, "avx512-bfloat16")
+    assert narrow.fingerprint != exact.fingerprint
+    expected = selfcheck.probe_logits(exact.runner)
+    assert 0 < np.abs(selfcheck.probe_logits(narrow.runner) - expected).mean() < 0.01 * expected.std()
+
+
+@pytest.mark.parametrize(("dtype", "cause"), [("float32", "the weights have another type"), ("bfloat16", "CPU lacks")])
+def test_the_bfloat16_kernels_are_refused_where_they_cannot_run(tiny_target, monkeypatch, dtype, cause):
+    monkeypatch.setattr(machine, "HAS_BFLOAT16_DOTS", False)
+    with pytest.raises(StartupError, match=cause):
+        load_target(tiny_target, dtype=dtype, kernels="bfloat16")
