@@ -104,6 +104,8 @@ class Config(BaseModel):
             config = validate(settings)
         except ValidationError as invalid:
             raise explain(invalid, cls.model_fields) from None
+        if config.kernels == "bfloat16" and config.dtype not in ("auto", "bfloat16"):
+            raise SettingError("kernels", f"is 'bfloat16', but dtype is {config.dtype!r}")
         config._check_ports()
         config._check_gpus()
         config._check_replicas()

@@ -2,7 +2,7 @@
 
 A *panel* holds the weights of 16 outputs, one input after the other, so that it is read front to back. A *tile*
 multiplies a few rows by a few panels with all of its sums in registers. Each sum takes its inputs in order, one
-fused multiply-add at a time, whatever the shape of the tile. That is why a row's bits never depend on the batch,
+input or one pair at a time, whatever the shape of the tile. That is why a row's bits never depend on the batch,
 and why a pass over a few rows costs little more than a pass over one: the weights are read once.
 
 | format   | a panel                                           | a row    |

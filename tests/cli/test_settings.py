@@ -97,6 +97,7 @@ def test_a_bad_file(foredraft, tmp_path, text, cause):
         (["--config", "/no/file"], 1, "cannot read /no/file"),
         (["--timeline", "/no/folder/trace.json"], 1, "cannot write /no/folder/trace.json"),
         (["--grpc-port", 9100, "--http-port", 9100], 2, "--http-port is 9100, but so is grpc_port"),
+        (["--kernels", "bfloat16", "--dtype", "float32"], 2, "--kernels is 'bfloat16', but dtype is"),
         (["--device", "cpu", "--share-gpu"], 2, "--share-gpu is set, but the device is cpu"),
         ([], 1, "model '/no/model' is neither a folder"),
         (["--draft", "none"], 2, "--draft is not a flag; the nearest is --drafter"),
