@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from foredraft.actors.loop import Span
 from foredraft.actors.remote import FollowerActor
@@ -77,6 +77,9 @@ class Child(Generic[Worker]):
                 return await self._unless_a_follower_fails(cast(Awaitable[T], call))
         except TimeoutError:
             raise StartupError(f"the {self.role} did not start within {self.set_up_seconds:.0f} s") from None
+        except ActorDiedError as error:
+            problem = first_line(error).rstrip(".")
+            raise StartupError(f"the {self.role} failed to start, perhaps for lack of memory: {problem}") from None
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             own = isinstance(cause, StartupError)

@@ -63,6 +63,9 @@ LINE = 64
 STRANDS = 4
 _INPUTS_PER_LINE = dict.fromkeys(Format, 2) | {Format.FLOAT32: 1, Format.INT8: 4, Format.KV: 1}
 
+# DOTS is inline assembly, which even a process that found the tiles in the cache assembles into each new kernel.
+binding.initialize_native_asmparser()
+
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
@@ -120,7 +123,6 @@ class _Emitter:
     def multiply_add(self, value: ir.Value, weight: ir.Value, total: ir.Value) -> ir.Value:
         b, lanes = self.builder, self.registers.lanes
         if self.format == Format.DOTS:  # llvmlite has no bfloat16 type to call LLVM's own intrinsic with.
-            binding.initialize_native_asmparser()
             kind = ir.FunctionType(self.floats, [self.ints, self.ints, self.floats])
             return b.asm(kind, "vdpbf16ps $2, $1, $0", "=v,v,v,0", [value, weight, total], side_effect=False)
         if not self.quantized:

@@ -103,3 +103,13 @@ def test_a_second_process_compiles_nothing():
     )
     rowwise.exp(np.float32(1))
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1", "0"]
+
+
+def test_a_process_that_finds_the_tiles_in_the_cache_can_build_on_them():
+    """Target and drafter compile side by side on a first start, so either may get there."""
+    script = (
+        "import numba; from foredraft.models.cpu import linear, tile;"
+        "numba.njit(lambda operands: linear.multiply(0, 1, 0, operands))(tile.Operands(*[0] * 11))"
+    )
+    multiply(0, 1, 0, tile.Operands(*[0] * 11))
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
