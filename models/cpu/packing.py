@@ -88,9 +88,6 @@ def unpack_rows(linear: Linear, outputs: np.ndarray) -> np.ndarray:
     words = linear.panels[0].view(np.uint16 if linear.format == Format.FLOAT16 else np.uint32)
     words = words.reshape(STRANDS, words.shape[1], -1, LINE // words.itemsize // LANES, LANES)
     rows = words[:, outputs // LANES, :, :, outputs % LANES].swapaxes(1, 2).copy().reshape(len(outputs), -1)
-    if linear.format in (
-        Format.BFLOAT16,
-        Format.DOTS,
-    ):  # Each half of a word is the top of a float32.
+    if linear.format in (Format.BFLOAT16, Format.DOTS):  # Each half of a word is the top of a float32.
         return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return rows.view(np.float16 if linear.format == Format.FLOAT16 else np.float32).astype(np.float32)
