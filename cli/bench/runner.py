@@ -70,7 +70,7 @@ class _SideRunner:
             async with asyncio.TaskGroup() as group:
                 for _ in range(clients):
                     group.create_task(client())
-        except* ForedraftError as failures:
+        except ExceptionGroup as failures:  # What `except*` raises can come out wrapped in a new group.
             raise failures.exceptions[0] from None
         return [samples[position] for position in range(len(requests))]
 
