@@ -1,6 +1,7 @@
 """What a call returns."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 from foredraft.protos import decoder_pb2 as pb
@@ -55,6 +56,7 @@ def read_reply(message: pb.GenerateResponse) -> Reply:
     )
 
 
+@cache  # It is asked for each token.
 def word(enum: Any, number: int, unknown: str = "unknown") -> str:
     """A value's name without its enum's, such as "stop". A newer server may send one that has no name here."""
     values = enum.DESCRIPTOR.values_by_number
