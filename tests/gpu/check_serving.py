@@ -1,9 +1,5 @@
 """The kernels under the real scheduler, and what happens at load when they are wrong."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-
 import gpu_steps
 import numpy as np
 import pytest
@@ -21,6 +17,7 @@ from foredraft.models.loading import choose_runner, load_drafter
 from foredraft.models.plain import PlainRunner
 from foredraft.models.runner import Wrapper
 from support import tiny
+from support.ranks import in_two_ranks
 from support.simulator import Simulation
 
 
@@ -91,30 +88,6 @@ def test_a_faulty_kernel_gives_way_to_the_plain_path(where, fault, reason, monke
     runner, invariant, problem = choose_runner(model, DEVICE.type)
     assert (runner.kernels, invariant) == ("torch", False) and reason in problem
     assert selfcheck.agrees(selfcheck.probe_logits(runner, len(reference.logits)), reference)
-
-
-def in_two_ranks(work):
-    """Threads that take turns, since the interpreter's state is global."""
-    turn, barrier, parts = threading.Lock(), threading.Barrier(2, timeout=250), [None, None]
-
-    def run(rank):
-        def gather(part):
-            parts[rank] = part.clone()
-            turn.release()
-            try:
-                barrier.wait()
-                gathered = parts.copy()
-                barrier.wait()
-            finally:
-                turn.acquire()
-            return gathered
-
-        calls = {"sum": lambda part: torch.add(*gather(part)), "join": lambda part: torch.cat(gather(part), -1)}
-        with turn:
-            return work(SimpleNamespace(rank=rank, size=2, **calls))
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(run, range(2)))
 
 
 @pytest.mark.skipif(ON_CARD, reason="a graph cannot record an exchange between threads")

@@ -70,7 +70,7 @@ def test_the_modes_give_the_same_tokens(pair, undisturbed, mode):
 
 def test_the_receipts_of_every_release_pass(pair):
     stored = list(Path(__file__).parents[1].glob("compatibility/*/receipt.json"))
-    assert {pair.client.audit(load_receipt(path)).verdict for path in stored} == {"consistent"}
+    assert {pair.client.audit(load_receipt(path), tolerance=0).verdict for path in stored} == {"consistent"}
 
 
 def test_killing_the_drafter_and_then_the_target_changes_no_token(pair, undisturbed):
