@@ -16,10 +16,10 @@ from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.controller import Controller
 from foredraft.decoding.costs import CostTable
 from foredraft.decoding.errors import first_line
-from foredraft.decoding.ledger import Submission
 from foredraft.decoding.liaison import ReadFeatures
 from foredraft.decoding.output import Delta, Outbox, Stats
 from foredraft.decoding.pages import PagePool
+from foredraft.decoding.request import Submission
 from foredraft.decoding.scheduler import Scheduler
 from foredraft.models.block.features import tap
 from foredraft.models.loading import load_target, time_passes

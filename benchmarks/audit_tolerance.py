@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from record_traces import generate
 
-from foredraft.cluster.verdicts import DEFAULT_TOLERANCE
+from foredraft.cluster.api.verdicts import DEFAULT_TOLERANCE
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.output import Doubt
 from foredraft.decoding.request import Exact, Request, Sampling

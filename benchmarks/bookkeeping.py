@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from foredraft.decoding.ledger import Ledger
+from foredraft.cluster.engine.ledger import Ledger
 from foredraft.decoding.planner import Planner
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
 from foredraft.decoding.scheduler import Scheduler

@@ -21,8 +21,9 @@ from typing import Any
 import numpy as np
 from replay import ReplayRunner, Trace
 
-from foredraft.cluster import head, loopback
+from foredraft.cluster import loopback
 from foredraft.cluster.config import Config
+from foredraft.cluster.launch import head
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
 
@@ -44,7 +45,7 @@ def use_replays(traces: list[Trace]) -> None:
     import ray
 
     from foredraft.actors import remote
-    from foredraft.cluster import supervisor
+    from foredraft.cluster.engine import supervisor
 
     class Target(remote.Host):
         def __init__(self, incarnation: int) -> None:
@@ -66,7 +67,7 @@ def use_replays(traces: list[Trace]) -> None:
 
 
 async def measure(traces: dict[str, list[Trace]], repeats: int, timeline: Path | None) -> None:
-    from foredraft.cluster.engine import Engine
+    from foredraft.cluster.engine.engine import Engine
 
     flat = [(temperature, trace) for temperature, group in traces.items() for trace in group]
     use_replays([trace for _, trace in flat])

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET
-from foredraft.cluster.placement import usable_cores
+from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.cpu.packing import allocate

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET
-from foredraft.cluster.placement import usable_cores
+from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.request import Request, Sampling
 from foredraft.models.loading import load_drafter, load_target

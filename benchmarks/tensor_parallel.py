@@ -17,7 +17,7 @@ import torch
 from foredraft.cli.prompts import read_prompts
 from foredraft.client import Client, Reply
 from foredraft.cluster.config import DEFAULT_DRAFTER, Config
-from foredraft.cluster.embedded import EmbeddedServer
+from foredraft.cluster.launch.embedded import EmbeddedServer
 from foredraft.cluster.loopback import free_ports
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.models.loading import load_target

@@ -12,8 +12,8 @@ from foredraft.cli.terminal import note
 from foredraft.cluster.config import Config
 
 if TYPE_CHECKING:
-    from foredraft.cluster.embedded import EmbeddedServer
-    from foredraft.cluster.joined import JoinedServer
+    from foredraft.cluster.launch.embedded import EmbeddedServer
+    from foredraft.cluster.launch.joined import JoinedServer
 
 
 class _Terminated(BaseException):
@@ -48,7 +48,7 @@ def _server(config: Config, arguments: argparse.Namespace) -> AbstractContextMan
     if arguments.timeline is not None:
         raise UsageError("--timeline cannot go with --address: a timeline is of one replica")
 
-    from foredraft.cluster.joined import JoinedServer
+    from foredraft.cluster.launch.joined import JoinedServer
 
     return JoinedServer(config, arguments.address, progress=note)
 

@@ -13,11 +13,11 @@ from foredraft.cli.flags import UsageError, flag, host_and_port
 from foredraft.cli.terminal import note
 from foredraft.client import Client
 from foredraft.cluster import loopback
-from foredraft.cluster.auth import API_KEY_VARIABLE, ApiKey
+from foredraft.cluster.api.auth import API_KEY_VARIABLE, ApiKey
 from foredraft.cluster.config import Config
 
 if TYPE_CHECKING:
-    from foredraft.cluster.embedded import EmbeddedServer
+    from foredraft.cluster.launch.embedded import EmbeddedServer
 
 # All that matters to a server with one caller. A config file can set the rest.
 _MODEL_SETTINGS = (
@@ -55,7 +55,7 @@ def connect(arguments: argparse.Namespace) -> Iterator[Client]:
 
 @contextlib.contextmanager
 def start(config: Config, timeline: Path | None) -> Iterator["EmbeddedServer"]:
-    from foredraft.cluster.embedded import EmbeddedServer
+    from foredraft.cluster.launch.embedded import EmbeddedServer
 
     if not ApiKey.from_environment().required and not loopback.is_loopback(config.host):
         note(

@@ -7,12 +7,12 @@ from typing import Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from foredraft.cluster import autoscaling, routing
-from foredraft.cluster.auth import ApiKey
+from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.config import Config
 from foredraft.cluster.grpc import services
-from foredraft.cluster.placement import replica_options
+from foredraft.cluster.placement.hardware import replica_options
 from foredraft.cluster.replica import ClusterReplica, Replica
+from foredraft.cluster.scaling import autoscaling, routing
 from foredraft.cluster.setting_errors import SettingError
 from foredraft.decoding.errors import StartupError
 

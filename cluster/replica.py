@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 from grpc_health.v1.health_pb2 import HealthCheckResponse as Health
 from ray.serve.grpc_util import RayServegRPCContext
 
-from foredraft.cluster import autoscaling, ray_internals, routing
-from foredraft.cluster.auth import ApiKey
+from foredraft.cluster import ray_internals
+from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.config import Config
 from foredraft.cluster.grpc.front import GrpcFront
 from foredraft.cluster.grpc.status import keep_aborts_out_of_the_log
 from foredraft.cluster.loopback import HOST_VARIABLE
+from foredraft.cluster.scaling import autoscaling, routing
 from foredraft.text.hub import is_block_drafter
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class Replica(GrpcFront):
     """Whatever is slow to import is imported in a method, so that only the replica's own process pays for it."""
 
     async def __init__(self, config: Config, api_key: ApiKey | None) -> None:  # type: ignore[misc]
-        from foredraft.cluster.engine import Engine
+        from foredraft.cluster.engine.engine import Engine
 
         if HOST_VARIABLE in os.environ:
             ray_internals.confine_replica()
@@ -39,12 +40,12 @@ class Replica(GrpcFront):
         # The actors load while the tokenizers do. If either fails, they die with this process.
         _, tokenizer = await asyncio.gather(self._engine.start(), asyncio.to_thread(_load_tokenizer, config))
 
-        from foredraft.cluster.service import Service
+        from foredraft.cluster.api.service import Service
 
         super().__init__(Service(config, tokenizer, self._engine), self._engine, api_key)
 
     def __serve_build_asgi_app__(self) -> "FastAPI":
-        from foredraft.cluster.openai.app import build_app
+        from foredraft.cluster.http.app import build_app
 
         return build_app(self._service, self._api_key)
 

@@ -114,3 +114,11 @@ class Request:
     @property
     def max_length(self) -> int:
         return len(self.prompt) + self.max_tokens
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A request on its way to the target, with the tokens that it already has if it is being resumed."""
+
+    request: Request
+    output: tuple[int, ...]

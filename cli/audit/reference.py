@@ -18,7 +18,7 @@ import numpy as np
 from foredraft.cli.audit.choices import Choices
 from foredraft.cli.audit.samples import Sample
 from foredraft.cluster.config import Config
-from foredraft.cluster.placement import usable_cores
+from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.errors import ForedraftError
 from foredraft.models.loading import load_target, resolve_device

@@ -8,7 +8,7 @@ from foredraft.cli.pair.plan import Plan
 from foredraft.cli.pair.records import Costs
 from foredraft.cli.terminal import note
 from foredraft.cluster.config import LOOKUP_DRAFTER
-from foredraft.cluster.placement import usable_cores
+from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.errors import ForedraftError
 from foredraft.models.loading import load_drafter, load_target, resolve_device, time_passes
 from foredraft.text.hub import is_block_drafter

@@ -12,19 +12,19 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse as Health
 from ray.serve.grpc_util import RayServegRPCContext as Context
 
 from foredraft.cluster import limits
-from foredraft.cluster.auth import ApiKey
-from foredraft.cluster.bulky import translate
+from foredraft.cluster.api.auth import ApiKey
+from foredraft.cluster.api.bulky import translate
+from foredraft.cluster.api.query import Chunk
 from foredraft.cluster.grpc.messages import parse, read_query, read_tokenize_input, refuse_unknown_fields, write_chunk
 from foredraft.cluster.grpc.receipts import read_audit, write_findings, write_issued
 from foredraft.cluster.grpc.services import DECODER
 from foredraft.cluster.grpc.status import abort, reporting_errors
-from foredraft.cluster.query import Chunk
 from foredraft.decoding.request import MAX_DRAFT_TOKENS
 from foredraft.protos import decoder_pb2 as pb
 
 if TYPE_CHECKING:  # They import transformers, and the process that builds the application imports this module.
-    from foredraft.cluster.engine import Engine
-    from foredraft.cluster.service import Reply, Service
+    from foredraft.cluster.api.service import Reply, Service
+    from foredraft.cluster.engine.engine import Engine
 
 _HEALTH_NAMES = ("", DECODER.full_name)
 _WATCH_PERIOD_SECONDS = 0.2

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from foredraft.cluster.query import (
+from foredraft.cluster.api.query import (
     NO_PARAMETERS,
     Chat,
     Chunk,

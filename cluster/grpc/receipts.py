@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
+from foredraft.cluster.api.receipts import AuditQuery, Findings, Issued, Receipt
 from foredraft.cluster.grpc.messages import FINISH_REASONS, parse, read_origins, refuse_unknown_fields, to_query
-from foredraft.cluster.receipts import AuditQuery, Findings, Issued, Receipt
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.protos import decoder_pb2 as pb
 

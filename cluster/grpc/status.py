@@ -8,7 +8,7 @@ from grpc import StatusCode
 from ray.serve.exceptions import gRPCStatusError
 from ray.serve.grpc_util import RayServegRPCContext
 
-from foredraft.cluster.resumption import ChangedModelError
+from foredraft.cluster.api.resumption import ChangedModelError
 from foredraft.decoding.errors import ForedraftError, InvalidRequestError, OverloadedError, UnavailableError
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import uvicorn
 
-from foredraft.cluster.auth import ApiKey
-from foredraft.cluster.openai.app import build_app
+from foredraft.cluster.api.auth import ApiKey
+from foredraft.cluster.http.app import build_app
 from support.scripted_engine import scripted_service
 from support.scripted_front import scripted_front
 from support.tiny import CHAT_TEMPLATE

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from foredraft.cluster.autoscaling import report, scaling_options
 from foredraft.cluster.config import Config
+from foredraft.cluster.scaling.autoscaling import report, scaling_options
 
 
 def replicas_for(loads, unreported=0, in_proxies=0):

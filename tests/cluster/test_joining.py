@@ -8,7 +8,7 @@ import pytest
 from foredraft.client import AuthenticationError
 from foredraft.cluster import app
 from foredraft.cluster.config import Config
-from foredraft.cluster.joined import check_applications, listeners
+from foredraft.cluster.launch.joined import check_applications, listeners
 from foredraft.decoding.errors import StartupError
 from support.server import Command
 from support.streams import LONG, hold

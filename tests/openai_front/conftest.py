@@ -5,8 +5,8 @@ import openai
 import pytest
 from fastapi.testclient import TestClient
 
-from foredraft.cluster.auth import ApiKey
-from foredraft.cluster.openai.app import build_app
+from foredraft.cluster.api.auth import ApiKey
+from foredraft.cluster.http.app import build_app
 from support import tiny, vocabularies
 from support.scripted_engine import scripted_service
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from foredraft.cluster.http.bodies import ChatBody, CompletionBody
 from foredraft.cluster.limits import MAX_MESSAGE_BYTES
-from foredraft.cluster.openai.bodies import ChatBody, CompletionBody
 from support.vocabularies import TAGGED_TOOLS
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

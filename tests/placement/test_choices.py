@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from foredraft.actors.reports import Site
-from foredraft.cluster.child import Child, UnplacedError
 from foredraft.cluster.config import Config
-from foredraft.cluster.layout import Layout, Node, layouts, shortage
+from foredraft.cluster.engine.child import Child, UnplacedError
 from foredraft.cluster.loopback import HOST_VARIABLE
-from foredraft.cluster.placement import Threads, choose_device, divide_cores, replica_options, shares_device
+from foredraft.cluster.placement.hardware import Threads, choose_device, divide_cores, replica_options, shares_device
+from foredraft.cluster.placement.layout import Layout, Node, layouts, shortage
 from foredraft.decoding.errors import StartupError
 
 APART, TOGETHER = Layout((None, None)), Layout((None,), shared=True)

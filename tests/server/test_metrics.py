@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray.util.metrics import Metric
 
 from foredraft.actors.reports import Report
-from foredraft.cluster.metrics import Metrics
-from foredraft.cluster.request_log import Outcome
+from foredraft.cluster.telemetry.metrics import Metrics
+from foredraft.cluster.telemetry.request_log import Outcome
 from foredraft.decoding.output import Delta, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Claim, Request, Sampling
 from foredraft.protos import decoder_pb2 as pb

@@ -2,7 +2,7 @@ import pickle
 
 import pytest
 
-from foredraft.cluster.auth import API_KEY_VARIABLE, ApiKey
+from foredraft.cluster.api.auth import API_KEY_VARIABLE, ApiKey
 from foredraft.decoding.errors import StartupError
 
 

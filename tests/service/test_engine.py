@@ -6,10 +6,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from foredraft.cluster import engine
+from foredraft.cluster.api.query import Query
+from foredraft.cluster.api.service import Service
 from foredraft.cluster.config import Config
-from foredraft.cluster.query import Query
-from foredraft.cluster.service import Service
+from foredraft.cluster.engine import engine
 from foredraft.decoding.errors import GenerationError
 from foredraft.decoding.output import Delta, Stats, Token
 from support import vocabularies
@@ -36,7 +36,9 @@ def reply_to_tokens_and_then_a_failure(monkeypatch, stop):
 
 def test_a_failure_after_a_stop_string_is_no_part_of_the_reply(monkeypatch):
     outcomes = []
-    monkeypatch.setattr("foredraft.cluster.metrics.log_request", lambda _, outcome, now: outcomes.append(outcome.value))
+    monkeypatch.setattr(
+        "foredraft.cluster.telemetry.metrics.log_request", lambda _, outcome, now: outcomes.append(outcome.value)
+    )
     assert reply_to_tokens_and_then_a_failure(monkeypatch, ["."])[0].text == "ab"
     with pytest.raises(GenerationError, match="a dead end"):
         reply_to_tokens_and_then_a_failure(monkeypatch, [])

@@ -5,7 +5,7 @@ from math import inf, nan
 import pytest
 
 from foredraft.cluster import limits
-from foredraft.cluster.query import Chat, JsonSchema, Query, Regex
+from foredraft.cluster.api.query import Chat, JsonSchema, Query, Regex
 from foredraft.decoding.errors import InvalidRequestError, OverloadedError, StartupError
 from foredraft.decoding.request import Margin, Mode, Rejection, Sampling, Speculation, TopK
 from support import vocabularies

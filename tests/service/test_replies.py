@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foredraft.cluster.choice import Choice
-from foredraft.cluster.query import Chat, Query, Regex
+from foredraft.cluster.api.choice import Choice
+from foredraft.cluster.api.query import Chat, Query, Regex
 from foredraft.decoding.errors import GenerationError
 from foredraft.decoding.output import Delta, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Guarantee, Rejection, Request, Speculation, TopK

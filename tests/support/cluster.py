@@ -18,7 +18,7 @@ import yaml
 
 from foredraft.client import Client
 from foredraft.cluster import loopback
-from foredraft.cluster.head import kill_session
+from foredraft.cluster.launch.head import kill_session
 from support import ray_node
 from support.server import scrape, wait_until
 

@@ -7,7 +7,7 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 
-from foredraft.cluster.head import kill_session
+from foredraft.cluster.launch.head import kill_session
 
 
 def main(descriptor):

@@ -10,7 +10,7 @@ def reserve(*replicas):
     """For each replica's settings in turn, the (node, GPU) that its actors really get, drafter last, or the refusal."""
     import ray
 
-    from foredraft.cluster import reservation
+    from foredraft.cluster.placement import reservation
 
     def where():
         context = ray.get_runtime_context()

@@ -4,8 +4,8 @@ import asyncio
 from itertools import cycle, islice
 from types import SimpleNamespace
 
+from foredraft.cluster.api.service import Service
 from foredraft.cluster.config import Config
-from foredraft.cluster.service import Service
 from foredraft.decoding.output import Delta, Finish, Logprobs, Origin, Stats, Token
 
 

@@ -9,7 +9,7 @@ import grpc
 from anyio.from_thread import start_blocking_portal
 
 from foredraft.client import Client
-from foredraft.cluster.auth import ApiKey
+from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.grpc.front import GrpcFront
 from foredraft.cluster.grpc.services import DECODER, HEALTH
 from support.scripted_engine import scripted_service

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from itertools import count
 from math import inf
 
+from foredraft.cluster.engine.ledger import Ledger
 from foredraft.decoding.block_planner import BlockPlanner
 from foredraft.decoding.controller import Controller
 from foredraft.decoding.costs import CostTable
-from foredraft.decoding.ledger import Ledger
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.planner import Planner
 from foredraft.decoding.protocol import Pace

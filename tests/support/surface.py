@@ -23,15 +23,15 @@ from foredraft.cli.bench.records import Batch
 from foredraft.cli.main import build_parser
 from foredraft.cli.pair import figures
 from foredraft.cli.pair.records import Results
-from foredraft.cluster import request_log
-from foredraft.cluster.auth import ApiKey
+from foredraft.cluster.api.auth import ApiKey
+from foredraft.cluster.api.query import Query
 from foredraft.cluster.config import Config
-from foredraft.cluster.metrics import Metrics
-from foredraft.cluster.openai.app import build_app
-from foredraft.cluster.openai.bodies import ChatBody, CompletionBody
-from foredraft.cluster.openai.choices import ChatChoice, TextChoice
-from foredraft.cluster.openai.completion import Completion
-from foredraft.cluster.query import Query
+from foredraft.cluster.http.app import build_app
+from foredraft.cluster.http.bodies import ChatBody, CompletionBody
+from foredraft.cluster.http.choices import ChatChoice, TextChoice
+from foredraft.cluster.http.completion import Completion
+from foredraft.cluster.telemetry import request_log
+from foredraft.cluster.telemetry.metrics import Metrics
 from foredraft.decoding.request import Request
 from foredraft.protos import decoder_pb2
 from support import vocabularies

@@ -1,0 +1,175 @@
+"""Issuing receipts, and auditing them: the target replays the tokens, and the tokenizer checks the text."""
+
+import asyncio
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from functools import cached_property
+from math import inf
+
+from foredraft.cluster.api import verdicts
+from foredraft.cluster.api.checks import check_rule, check_token_ids
+from foredraft.cluster.api.choice import Choice
+from foredraft.cluster.api.intake import Intake
+from foredraft.cluster.api.query import Chat
+from foredraft.cluster.api.receipts import AuditQuery, Departure, Findings, Issued, Objection, Receipt, Verdict
+from foredraft.cluster.api.resumption import ChangedModelError
+from foredraft.cluster.api.source import TokenSource
+from foredraft.decoding.errors import InvalidRequestError
+from foredraft.decoding.output import Delta, Doubt, Finish, Origin, Stats, Token
+from foredraft.decoding.request import Claim, Guarantee, Mode, Rejection, Request, Speculation
+from foredraft.text.tokenizer import Tokenizer
+
+
+class Auditor:
+    def __init__(self, target: str, tokenizer: Tokenizer, intake: Intake, engine: TokenSource) -> None:
+        self._target = target
+        self._tokenizer = tokenizer
+        self._intake = intake
+        self._engine = engine
+
+    def issue(self, request: Request) -> Issued:
+        """The first call reads the whole vocabulary."""
+        info = self._engine.info
+        names = (info.sampler_version, self._target, info.fingerprint, self._tokenizer_digest)
+        return Issued(*names, request.prompt, request.max_tokens, request.sampling)
+
+    async def audit(self, query: AuditQuery) -> Findings:
+        self._engine.check_room(1)
+        receipt, info = query.receipt, self._engine.info
+        await asyncio.to_thread(self._check, query)
+        request = await self._request(receipt, query.cache_salt)
+        objections = [*verdicts.model_objections(receipt), *await self._prompt_objections(receipt)]
+        objections += await asyncio.to_thread(list, self._text_objections(receipt, request))
+
+        same = receipt.issued.fingerprint == info.fingerprint
+        usual = 0.0 if same and info.invariant else verdicts.DEFAULT_TOLERANCE
+        tolerance = usual if query.tolerance is None else query.tolerance
+        tokens = await self._replay(_as_audit(request, receipt))
+        departures = [
+            self._departure(at, each.id, each.doubt, tolerance) for at, each in enumerate(tokens) if each.doubt
+        ]
+        reference = verdicts.Reference(self._target, same, same and info.invariant, tolerance)
+        objections = [*verdicts.token_objections(receipt, departures, len(tokens), reference), *objections]
+
+        objections.sort(key=lambda objection: objection[0].value)
+        verdict = objections[0][0] if objections else Verdict.CONSISTENT
+        reasons = [reason for _, reason in objections]
+        return Findings(verdict, reasons, departures, len(tokens), tolerance, self._target, info.fingerprint)
+
+    @cached_property
+    def _tokenizer_digest(self) -> str:
+        pieces = [self._tokenizer.token_bytes(token) for token in range(self._tokenizer.size)]
+        return hashlib.sha256(b",".join(piece.hex().encode() for piece in pieces)).hexdigest()[:16]
+
+    def _check(self, query: AuditQuery) -> None:
+        receipt, issued, info = query.receipt, query.receipt.issued, self._engine.info
+        if query.tolerance is not None and not 0 <= query.tolerance < inf:
+            raise InvalidRequestError(f"tolerance must be finite and at least 0, not {query.tolerance}")
+        required = {name: value for name, value in vars(issued).items() if name != "sampling"}
+        required |= {"token_ids": receipt.token_ids, "finish_reason": receipt.finish}
+        required |= {"seed": receipt.query.seed is not None}
+        if missing := [name for name, value in required.items() if not value]:
+            raise InvalidRequestError(f"the receipt has no {missing[0]}")
+        if issued.sampler_version != info.sampler_version:
+            versions = f"sampler version {issued.sampler_version}, and this server has {info.sampler_version}"
+            raise ChangedModelError(f"the receipt is from {versions}")
+        if issued.tokenizer_digest != self._tokenizer_digest:
+            models = f"it names {issued.target[:200]!r}, and this server has {self._target!r}"
+            raise ChangedModelError(f"the receipt is from another tokenizer: {models}")
+        if len(receipt.origins) != len(receipt.token_ids):
+            raise InvalidRequestError(
+                f"the receipt has {len(receipt.token_ids)} tokens but {len(receipt.origins)} origins"
+            )
+        if receipt.index not in range(choices := receipt.query.n or 1):
+            raise InvalidRequestError(f"the receipt is for choice {receipt.index}, but its request's n is {choices}")
+        if (length := len(issued.prompt_ids) + len(receipt.token_ids)) > info.context_length:
+            raise InvalidRequestError(f"the receipt has {length} tokens, and the context holds {info.context_length}")
+        check_token_ids("the receipt", receipt.token_ids, info.vocab_size)
+        check_rule(receipt.query.speculation.rule, info.vocab_size)
+
+    async def _request(self, receipt: Receipt, cache_salt: str) -> Request:
+        """The request that the receipt says was run, less what only affects the speed."""
+        query = replace(
+            receipt.query,
+            input=receipt.issued.prompt_ids,
+            max_tokens=receipt.issued.max_tokens,
+            cache_salt=cache_salt,
+            speculation=Speculation(Mode.OFF),
+            prediction="",
+            model=None,
+            n=None,
+            logprobs=None,
+            resume=None,
+        )
+        (request,) = await self._intake.requests(query, self._engine.info.vocab_size, self._engine.info.context_length)
+        return replace(request, choice=receipt.index)
+
+    async def _prompt_objections(self, receipt: Receipt) -> list[Objection]:
+        given, claimed = receipt.query.input, receipt.issued.prompt_ids
+        ids = tuple(await self._intake.tokenize(given) if isinstance(given, str | Chat) else given)
+        if ids == claimed:
+            return []
+        at, spelled = _first_difference(ids, claimed), self._spell(*claimed)
+        found, expected = (self._spell(*tokens[at : at + 12]) for tokens in (claimed, ids))
+        where = f"from token {at} they read {found!r}, not {expected!r}"
+        if isinstance(given, Chat) and all(message["content"].strip() in spelled for message in given.messages):
+            # Some templates write the day's date. A server that slips in words of its own looks just the same.
+            return [(Verdict.INCONCLUSIVE, f"prompt_ids hold the messages, but not in this chat template: {where}")]
+        return [(Verdict.INCONSISTENT, f"prompt_ids are not the request's input: {where}")]
+
+    def _text_objections(self, receipt: Receipt, request: Request) -> Iterator[Objection]:
+        """Writes the reply again from its tokens, as `Reply` would."""
+        tokens = _until_it_ends(receipt.token_ids, request)
+        limit = min(receipt.issued.max_tokens, receipt.query.max_tokens or inf)
+        finish = Finish.STOP if tokens[-1] in request.end_tokens else Finish.LENGTH if len(tokens) >= limit else None
+        choice = Choice(replace(receipt.query, resume=None), request, self._tokenizer, Guarantee.SAME_TOKENS)
+        chunk = choice.take(Delta(request.id, tuple(map(Token, tokens)), Stats(), finish))
+        if (length := min(len(chunk.token_ids), limit)) < len(receipt.token_ids):
+            yield (
+                Verdict.INCONSISTENT,
+                f"the reply should have ended after {length} of its {len(receipt.token_ids)} tokens",
+            )
+        elif chunk.summary is None:
+            yield Verdict.INCONSISTENT, f"the reply ends after {length} tokens, where nothing ends it"
+        elif chunk.summary.finish != receipt.finish:
+            yield Verdict.INCONSISTENT, f"finish_reason should be {chunk.summary.finish.value}"
+        elif chunk.text != receipt.text:
+            at = _first_difference(chunk.text, receipt.text)
+            where = f"from character {at} it reads {receipt.text[at : at + 30]!r}, not {chunk.text[at : at + 30]!r}"
+            yield Verdict.INCONSISTENT, f"the text is not what token_ids spell: {where}"
+
+    async def _replay(self, request: Request) -> list[Token]:
+        async with aclosing(self._engine.generate([request])) as deltas:
+            return [token async for delta in deltas for token in delta.tokens]
+
+    def _departure(self, position: int, token: int, doubt: Doubt, tolerance: float) -> Departure:
+        pick = (doubt.pick, "" if doubt.pick is None else self._spell(doubt.pick))
+        excuse = verdicts.excuse(doubt, tolerance)
+        return Departure(position, token, self._spell(token), *pick, doubt.margin, doubt.error, excuse)
+
+    def _spell(self, *tokens: int) -> str:
+        return b"".join(map(self._tokenizer.token_bytes, tokens)).decode(errors="replace")
+
+
+def _as_audit(request: Request, receipt: Receipt) -> Request:
+    tokens, speculation = _until_it_ends(receipt.token_ids, request), receipt.query.speculation
+    # A correction is the target's own pick, except under rejection, which draws it from the residual.
+    loose = {Origin.RELAXED, Origin.CORRECTED} if speculation.rule == Rejection() else {Origin.RELAXED}
+    excused = frozenset(position for position, origin in enumerate(receipt.origins) if origin in loose)
+    return replace(
+        request,
+        max_tokens=len(tokens),
+        sampling=replace(request.sampling, top_k=0, top_p=1.0, min_p=0.0),
+        claim=Claim(tokens, request.sampling, speculation.rule, excused),
+    )
+
+
+def _until_it_ends(tokens: tuple[int, ...], request: Request) -> tuple[int, ...]:
+    return tokens[: next((at + 1 for at, token in enumerate(tokens) if token in request.end_tokens), None)]
+
+
+def _first_difference(one: Sequence[object], other: Sequence[object]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (left, right) in pairs if left != right), min(len(one), len(other)))

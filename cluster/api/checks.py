@@ -1,0 +1,183 @@
+"""What can be said against a query without tokenising or compiling anything."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from foredraft.cluster import limits
+from foredraft.cluster.api.query import Chat, Query
+from foredraft.cluster.config import NO_DRAFTER, Config
+from foredraft.decoding.errors import InvalidRequestError, StartupError
+from foredraft.decoding.request import MAX_DRAFT_TOKENS, Guarantee, Margin, Mode, Rule, Speculation, TopK
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class UnknownModelError(InvalidRequestError):
+    """The call names a model that this server does not serve."""
+
+
+def check_options(query: Query, config: Config, vocab_size: int) -> None:
+    check_model(query.model, config)
+    _check_range("n", query.n, 1, config.max_choices)
+    _check_range("logprobs", query.logprobs, 0, min(limits.MAX_LOGPROBS, vocab_size))
+    _check_count("cache_salt", len(query.cache_salt), "characters", limits.MAX_CACHE_SALT_CHARS)
+    check_unicode("cache_salt", query.cache_salt)
+    _check_sampling(query, vocab_size)
+    _check_stopping(query, vocab_size)
+    _check_speculation(query.speculation, config, vocab_size)
+    _check_prediction(query)
+    _check_drafts_exist(query, config)
+
+
+def check_defaults(target: str, defaults: Mapping[str, Any]) -> None:
+    """A model's own sampling settings stand in for a caller's, and so have the same ranges."""
+    try:
+        _check_sampling(Query("", **defaults), vocab_size=0)
+    except InvalidRequestError as error:
+        raise StartupError(f"in the generation_config.json of {target!r}, {error}") from None
+
+
+def check_model(name: str | None, config: Config) -> None:
+    if name and name not in (config.target, PurePath(config.target).name):
+        raise UnknownModelError(f"model {name[:100]!r} is not served here; this server has {config.target!r}")
+
+
+def measure_input(given: str | Chat) -> int:
+    """Checks a prompt or a chat, and returns its size in characters."""
+    if isinstance(given, str):
+        name, texts = "the prompt", [given]
+    else:
+        _check_chat(given)
+        name, texts = "the chat", list(_strings([given.messages, given.tools]))
+    size = sum(map(len, texts))
+    _check_count(name, size, "characters", limits.MAX_PROMPT_CHARS)
+    check_unicode(name, "".join(texts))
+    return size
+
+
+def check_token_ids(name: str, tokens: Collection[int], vocab_size: int) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < vocab_size:
+            raise InvalidRequestError(f"{name} has the token id {token}; ids run from 0 to {vocab_size - 1}")
+
+
+def check_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequestError(f"{name} is not valid Unicode: it has a lone surrogate") from None
+
+
+def check_rule(rule: Rule, vocab_size: int) -> None:
+    match rule:
+        case TopK(k):
+            _check_range("k of the top_k rule", k, 1, min(limits.MAX_RULE_K, vocab_size))
+        case Margin(delta):
+            _check_range("delta of the margin rule", delta, 0)
+
+
+def _check_chat(chat: Chat) -> None:
+    if not chat.messages:
+        raise InvalidRequestError("the chat has no messages")
+    _check_count("the chat", len(chat.messages), "messages", limits.MAX_CHAT_MESSAGES)
+    _check_count("the chat", len(chat.tools), "tools", limits.MAX_TOOLS)
+    for index, message in enumerate(chat.messages):
+        # Templates paste a role into their own markup, or drop a message whose role they do not know.
+        if message.get("role") not in _ROLES:
+            raise InvalidRequestError(f"the role of message {index} must be one of {', '.join(_ROLES)}")
+
+
+def _strings(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        match pending.pop():
+            case str(text):
+                yield text
+            case Mapping() as mapping:
+                pending += [*mapping.keys(), *mapping.values()]
+            case [*items]:
+                pending += items
+
+
+def _check_sampling(query: Query, vocab_size: int) -> None:
+    _check_range("seed", query.seed, 0, limits.MAX_SEED)
+    _check_range("temperature", query.temperature, 0, limits.MAX_TEMPERATURE)
+    if query.temperature and query.temperature < limits.MIN_TEMPERATURE:
+        raise InvalidRequestError(f"temperature must be 0 (greedy) or at least {limits.MIN_TEMPERATURE}")
+    _check_range("top_k", query.top_k, 0)
+    if query.top_p is not None and not 0 < query.top_p <= 1:
+        raise InvalidRequestError(f"top_p must be above 0 and at most 1, not {query.top_p}")
+    _check_range("min_p", query.min_p, 0, 1)
+    _check_range(
+        "repetition_penalty", query.repetition_penalty, limits.MIN_REPETITION_PENALTY, limits.MAX_REPETITION_PENALTY
+    )
+    for name, penalty in ("presence_penalty", query.presence_penalty), ("frequency_penalty", query.frequency_penalty):
+        _check_range(name, penalty, -limits.MAX_ADDITIVE_PENALTY, limits.MAX_ADDITIVE_PENALTY)
+    _check_count("logit_bias", len(query.logit_bias), "entries", limits.MAX_BIASED_TOKENS)
+    check_token_ids("logit_bias", query.logit_bias, vocab_size)
+    for token, bias in query.logit_bias.items():
+        _check_range(f"logit_bias of token {token}", bias, -limits.MAX_BIAS, limits.MAX_BIAS)
+
+
+def _check_stopping(query: Query, vocab_size: int) -> None:
+    _check_range("max_tokens", query.max_tokens, 1)
+    _check_range("min_tokens", query.min_tokens, 0)
+    if query.max_tokens is not None and query.min_tokens > query.max_tokens:
+        raise InvalidRequestError(f"min_tokens ({query.min_tokens}) is above max_tokens ({query.max_tokens})")
+    _check_count("stop", len(query.stop), "strings", limits.MAX_STOP_STRINGS)
+    for stop in query.stop:
+        if not stop:
+            raise InvalidRequestError("a stop string is empty")
+        _check_count("a stop string", len(stop), "characters", limits.MAX_STOP_CHARS)
+        check_unicode("a stop string", stop)
+    _check_count("stop_token_ids", len(query.stop_token_ids), "ids", limits.MAX_STOP_TOKEN_IDS)
+    check_token_ids("stop_token_ids", query.stop_token_ids, vocab_size)
+    if query.constraint is not None and (query.ignore_eos or query.min_tokens):
+        option = "ignore_eos" if query.ignore_eos else "min_tokens"
+        raise InvalidRequestError(f"{option} cannot go with a constraint, which decides where the text ends")
+
+
+def _check_speculation(speculation: Speculation, config: Config, vocab_size: int) -> None:
+    _check_range("max_draft_tokens", speculation.max_draft_tokens, 1, MAX_DRAFT_TOKENS)
+    check_rule(speculation.rule, vocab_size)
+    if not config.allow_lossy and speculation.guarantee(invariant=True) is Guarantee.APPROXIMATE:
+        raise InvalidRequestError("this server forbids the lossy rules, top_k and margin")
+
+
+def _check_prediction(query: Query) -> None:
+    _check_count("prediction", len(query.prediction), "characters", limits.MAX_PREDICTION_CHARS)
+    check_unicode("prediction", query.prediction)
+    if query.prediction and query.speculation.needs_proposals:
+        raise InvalidRequestError("prediction needs the exact rule: under another it would change the text")
+
+
+def _check_drafts_exist(query: Query, config: Config) -> None:
+    speculation = query.speculation
+    if option := "prediction" if query.prediction else _option_that_needs_drafts(speculation):
+        if speculation.mode is Mode.OFF:
+            raise InvalidRequestError(f"{option} needs drafts, but the speculation mode is off")
+        if config.drafter == NO_DRAFTER:
+            raise InvalidRequestError(f"{option} needs drafts, but this server has no drafter")
+    if speculation.needs_proposals and not config.draft_model:
+        raise InvalidRequestError("a rule other than exact needs a draft model, but this server has only ngram lookup")
+
+
+def _option_that_needs_drafts(speculation: Speculation) -> str | None:
+    if speculation.mode in (Mode.SERIAL, Mode.PIPELINED):
+        return f"the {speculation.mode.value} mode"
+    if speculation.needs_proposals:
+        return "a rule other than exact"
+    return None if speculation.max_draft_tokens is None else "max_draft_tokens"
+
+
+def _check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
+    if value is not None and not (low <= value <= high and value != math.inf):  # NaN fails every comparison.
+        bounds = f"finite and at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InvalidRequestError(f"{name} must be {bounds}, not {value}")
+
+
+def _check_count(name: str, count: int, unit: str, limit: int) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"{name} has {count} {unit}; the limit is {limit}")

@@ -1,0 +1,107 @@
+"""One choice on its way out: the target's tokens become text, stop strings end it, and the counts follow."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from foredraft.cluster.api.query import Chat, Chunk, Logprob, Query, Summary
+from foredraft.decoding.errors import InvalidRequestError
+from foredraft.decoding.output import Delta, Finish, Origin, Stats, Token
+from foredraft.decoding.request import Guarantee, Request
+from foredraft.text.detokenizer import Detokenizer
+from foredraft.text.stops import StopScanner
+from foredraft.text.tokenizer import Tokenizer
+
+
+class Choice:
+    """Takes tokens one at a time, so that the result does not depend on how they were grouped into deltas."""
+
+    def __init__(self, query: Query, request: Request, tokenizer: Tokenizer, guarantee: Guarantee) -> None:
+        self._request = request
+        self._tokenizer = tokenizer
+        self._guarantee = guarantee
+        continues_prompt = not isinstance(query.input, Chat) and any(map(tokenizer.text_bytes, request.prompt))
+        # A grammar has matched every byte, so under one a first space is part of the text.
+        self._detokenizer = Detokenizer(tokenizer, starts_text=not continues_prompt and request.grammar is None)
+        self._stops = StopScanner(query.stop)
+        self._origins: Counter[Origin] = Counter()
+        self._earlier = Stats()  # Of the tokens that a resumed call brought.
+        if query.resume and request.output:
+            self._catch_up(query.resume.choices[request.choice].origins)
+
+    def take(self, delta: Delta) -> Chunk:
+        """A chunk with a summary is the last, whether or not `delta` was."""
+        text, tokens, stopped = "", [], False
+        for token in delta.tokens:
+            tokens.append(token)
+            self._origins[token.origin] += 1
+            if token.id not in self._request.end_tokens:
+                shown, stopped = self._scan(self._detokenizer.feed(token.id))
+                text += shown
+                if stopped:
+                    break
+        if delta.finish is not None and not stopped:
+            shown, stopped = self._scan(self._detokenizer.flush())
+            text += shown + self._stops.flush()
+        finish = Finish.STOP if stopped else delta.finish
+        return Chunk(
+            index=self._request.choice,
+            text=text,
+            token_ids=tuple(token.id for token in tokens),
+            origins=tuple(token.origin for token in tokens),
+            logprobs=self._logprobs(tokens),
+            summary=None if finish is None else self._summary(finish, self._earlier + delta.stats),
+        )
+
+    def _catch_up(self, origins: Sequence[Origin]) -> None:
+        """The caller has the text that this lets through. What it holds back, the lost replica held back too."""
+        request = self._request
+        if self.take(Delta(request.id, tuple(map(Token, request.output, origins)), Stats())).summary:
+            raise InvalidRequestError(f"choice {request.choice} of resume has a stop string that would have ended it")
+        alone, corrected = self._origins[Origin.ALONE], self._origins[Origin.CORRECTED]
+        self._earlier = Stats(target_passes=alone + corrected, drafted_tokens=len(origins) - alone)
+
+    def _scan(self, piece: str) -> tuple[str, bool]:
+        # As with an end token, none of the first `min_tokens` tokens may end the text.
+        shown, stop = self._stops.feed(piece, may_stop=self._origins.total() > self._request.min_tokens)
+        return shown, stop is not None
+
+    def _logprobs(self, tokens: Sequence[Token]) -> tuple[Logprob, ...]:
+        spell = self._tokenizer.token_bytes
+        return tuple(
+            Logprob(
+                token.id,
+                spell(token.id),
+                token.logprobs.chosen,
+                tuple(Logprob(other, spell(other), logprob) for other, logprob in token.logprobs.top),
+            )
+            for token in tokens
+            if token.logprobs is not None
+        )
+
+    def _summary(self, finish: Finish, stats: Stats) -> Summary:
+        origins = self._origins
+        return Summary(
+            finish=finish,
+            guarantee=self._guarantee,
+            prompt_tokens=len(self._request.prompt),
+            completion_tokens=origins.total(),
+            cached_tokens=stats.cached_tokens,
+            target_passes=stats.target_passes,
+            drafted_tokens=stats.drafted_tokens,
+            accepted_tokens=origins[Origin.ACCEPTED] + origins[Origin.RELAXED],
+            relaxed_tokens=origins[Origin.RELAXED],
+            unproposed_tokens=origins[Origin.ALONE] if self._request.speculation.needs_proposals else 0,
+            ready_windows=stats.ready_windows,
+        )
+
+
+def join(chunks: Sequence[Chunk]) -> Chunk:
+    """Consecutive chunks of one choice, as one."""
+    return Chunk(
+        index=chunks[0].index,
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=tuple(token for chunk in chunks for token in chunk.token_ids),
+        origins=tuple(origin for chunk in chunks for origin in chunk.origins),
+        logprobs=tuple(logprob for chunk in chunks for logprob in chunk.logprobs),
+        summary=chunks[-1].summary,
+    )

@@ -1,0 +1,81 @@
+"""What an audit is given, and what it finds. `decoder.proto` describes each field."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from foredraft.cluster.api.query import Query
+from foredraft.decoding.output import Finish, Origin
+from foredraft.decoding.request import Sampling
+
+
+@dataclass(frozen=True)
+class Issued:
+    """The server's part of a receipt."""
+
+    sampler_version: int
+    target: str
+    fingerprint: str
+    tokenizer_digest: str
+    prompt_ids: tuple[int, ...]
+    max_tokens: int
+    sampling: Sampling | None = None  # On the way out. On the way in, it has become part of the query.
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """As the caller gave it: nothing is checked yet."""
+
+    issued: Issued
+    query: Query
+    index: int
+    text: str
+    token_ids: tuple[int, ...]
+    origins: tuple[Origin, ...]
+    finish: Finish | None
+
+
+@dataclass(frozen=True)
+class AuditQuery:
+    receipt: Receipt
+    tolerance: float | None = None
+    cache_salt: str = ""
+
+
+class Verdict(Enum):
+    """Gravest first."""
+
+    INCONSISTENT = 0
+    INCONCLUSIVE = 1
+    CONSISTENT = 2
+
+
+class Excuse(Enum):
+    NONE = "none"
+    RULE = "rule"
+    ROUNDING = "rounding"
+
+
+Objection = tuple[Verdict, str]
+
+
+@dataclass(frozen=True)
+class Departure:
+    position: int
+    token_id: int
+    token_text: str
+    pick_id: int | None
+    pick_text: str
+    margin: float
+    error: float
+    excuse: Excuse
+
+
+@dataclass(frozen=True)
+class Findings:
+    verdict: Verdict
+    reasons: list[str]
+    departures: list[Departure]
+    checked_tokens: int
+    tolerance: float
+    target: str
+    fingerprint: str

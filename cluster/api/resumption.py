@@ -1,0 +1,56 @@
+"""Going on with a reply that another replica began. What the caller brings is as untrusted as the rest of a query."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from foredraft.cluster.api.checks import check_token_ids
+from foredraft.cluster.api.query import Progress, Query, Resume
+from foredraft.decoding.errors import ForedraftError, InvalidRequestError
+from foredraft.decoding.request import Request, Sampling
+
+
+class ChangedModelError(ForedraftError):
+    """A reply came from another model than this server's, which therefore cannot resume it or audit it."""
+
+
+def request_digest(request: Request) -> str:
+    """Covers what a fingerprint does not: the work of the tokenizer, the chat template and the generation config."""
+    # Neutral settings are left out, so that a version with one more setting resumes the replies of this one.
+    settings = sorted(vars(request.sampling).items() - vars(Sampling()).items())
+    parts = (request.prompt, settings, sorted(request.end_tokens), request.min_tokens, request.grammar)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def check_resumable(query: Query, resume: Resume, fingerprint: str) -> None:
+    if query.seed is None or not resume.fingerprint or not resume.request_digest:
+        raise InvalidRequestError("resume needs the seed, the fingerprint and the request_digest of the first message")
+    if resume.fingerprint != fingerprint:
+        raise ChangedModelError(
+            f"the reply cannot be resumed: it began under the fingerprint {resume.fingerprint[:64]!r}, "
+            f"and this server has {fingerprint!r}"
+        )
+
+
+def resumed(requests: Sequence[Request], resume: Resume, vocab_size: int) -> list[Request]:
+    """The choices that are not finished, each with its output so far."""
+    if resume.request_digest != request_digest(requests[0]):
+        raise ChangedModelError("the reply cannot be resumed: here the request comes to other prompt ids or settings")
+    if stray := resume.choices.keys() - range(len(requests)):
+        raise InvalidRequestError(f"resume has choice {min(stray)}, but n is {len(requests)}")
+    pairs = [(request, resume.choices.get(request.choice, Progress())) for request in requests]
+    if not (going := [_continued(*pair, vocab_size) for pair in pairs if not pair[1].finished]):
+        raise InvalidRequestError("resume has no choice that is not finished")
+    return going
+
+
+def _continued(request: Request, progress: Progress, vocab_size: int) -> Request:
+    name, tokens = f"choice {request.choice} of resume", progress.token_ids
+    check_token_ids(name, tokens, vocab_size)
+    if len(progress.origins) != len(tokens):
+        raise InvalidRequestError(f"{name} has {len(tokens)} tokens but {len(progress.origins)} origins")
+    if len(tokens) >= request.max_tokens:
+        raise InvalidRequestError(f"{name} has {len(tokens)} tokens, and here the reply ends at {request.max_tokens}")
+    if not request.end_tokens.isdisjoint(tokens):
+        raise InvalidRequestError(f"{name} has a token that would have ended it")
+    return replace(request, output=tokens)

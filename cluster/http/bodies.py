@@ -1,0 +1,220 @@
+"""The shape of request bodies. Ranges are not checked here but in the service, for both fronts alike."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from foredraft.cluster.api.query import NO_PARAMETERS
+from foredraft.decoding.errors import InvalidRequestError
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # A long list of wrong items costs one error, not one each.
+
+
+class FieldError(InvalidRequestError):
+    """A refusal that can point at a field."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(f"{field}: {reason}")
+        self.field = field
+
+
+class Body(BaseModel):
+    """A null is the same as no value. Any other field that we do not act on is refused, but for these two kinds."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    metadata_fields: ClassVar[tuple[str, ...]] = ()  # They do not affect the reply.
+    no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {}  # Unsupported, but these values ask for nothing.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_for_nothing(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {
+            name: value
+            for name, value in fields.items()
+            if value is not None and name not in cls.metadata_fields and value not in cls.no_op_values.get(name, ())
+        }
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            fields = from_json(raw, allow_inf_nan=False)
+        except ValueError as error:
+            raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise InvalidRequestError("the body must be a JSON object")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise _first_fault(error) from None
+
+
+def _first_fault(error: ValidationError) -> FieldError:
+    fault = error.errors(include_url=False, include_input=False)[0]
+    field = ".".join(str(step) if str(step).isprintable() else repr(step) for step in fault["loc"])
+    reasons = {"extra_forbidden": "unknown or unsupported field", "model_type": "Input should be an object"}
+    return FieldError(field[:200], reasons.get(fault["type"], fault["msg"].removeprefix("Value error, ")))
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(Body):
+    metadata_fields = ("parsed_arguments",)  # Added by the `openai` package to messages that it hands back.
+
+    name: str
+    arguments: str
+
+
+class PastToolCall(Body):
+    metadata_fields = ("index",)
+
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Message(Body):
+    metadata_fields = ("annotations", "parsed")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[Items[TextPart], BeforeValidator(_as_parts)] | None = None
+    name: str | None = None
+    tool_calls: Items[PastToolCall] = []
+    tool_call_id: str | None = None
+
+
+class Function(Body):
+    name: str = Field(min_length=1, max_length=128)
+    description: str = ""
+    parameters: dict[str, Any] = NO_PARAMETERS
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Body):
+    name: str
+
+
+class ToolChoice(Body):
+    type: Literal["none", "auto", "required", "function"]
+    function: FunctionName | None = None
+
+
+def _as_tool_choice(choice: Any) -> Any:
+    return {"type": choice} if isinstance(choice, str) else choice
+
+
+class NamedSchema(Body):
+    metadata_fields = ("name", "description", "strict")  # A schema is always enforced.
+
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema", "regex"]
+    json_schema: NamedSchema | None = None
+    regex: str | None = None
+
+
+class SpeculationOptions(Body):
+    mode: Literal["auto", "off", "serial", "pipelined"] = "auto"
+    max_draft_tokens: int | None = None
+    rule: Literal["exact", "rejection", "top_k", "margin"] = "exact"
+    k: int | None = None
+    delta: float | None = None
+    prediction: str = ""
+
+
+class Prediction(Body):
+    type: Literal["content"]
+    content: Annotated[Items[TextPart], BeforeValidator(_as_parts)]
+
+
+class StreamOptions(Body):
+    no_op_values: ClassVar = {"include_obfuscation": (False,)}
+
+    include_usage: bool = False
+
+
+def _as_list(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) else stop
+
+
+class GenerationBody(Body):
+    """What the two endpoints share."""
+
+    metadata_fields = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+
+    model: str | None = None
+    n: int | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] = {}
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: Annotated[Items[str], BeforeValidator(_as_list)] = []
+    stop_token_ids: Items[int] = []
+    ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    speculation: SpeculationOptions = SpeculationOptions()
+    prediction: Prediction | None = None
+    cache_salt: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+class ChatBody(GenerationBody):
+    no_op_values: ClassVar = {
+        "store": (False,),
+        "modalities": (["text"],),
+        "service_tier": ("auto", "default"),
+        "verbosity": ("medium",),
+        "functions": ([],),
+        "function_call": ("none",),
+    }
+
+    messages: Items[Message]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: Items[Tool] = []
+    tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+
+
+def _one_prompt(prompt: Any) -> Any:
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise ValueError("a batch of prompts is not supported; send one request for each")
+        prompt = prompt[0]
+    if isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
+        return prompt
+    raise ValueError("Input should be a string or a list of token ids")
+
+
+class CompletionBody(GenerationBody):
+    no_op_values: ClassVar = {"echo": (False,), "suffix": ("",), "best_of": (1,)}
+
+    prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
+    logprobs: int | None = None

@@ -1,0 +1,57 @@
+"""Every failure, in OpenAI's shape."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from foredraft.cluster.api.checks import UnknownModelError
+from foredraft.cluster.http.bodies import FieldError
+from foredraft.decoding.errors import ForedraftError, InvalidRequestError, OverloadedError, UnavailableError
+
+_RETRY_SOON = {"Retry-After": "1"}
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    code: str | None = None
+    param: str | None = None
+    headers: Mapping[str, str] | None = None
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 and self.status != 429 else "server_error"
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def describe(error: Exception) -> Failure:
+    match error:
+        case UnknownModelError():
+            return Failure(404, str(error), "model_not_found", "model")
+        case FieldError():
+            return Failure(400, str(error), param=error.field)
+        case InvalidRequestError():
+            return Failure(400, str(error))
+        case OverloadedError():
+            return Failure(429, str(error), "overloaded", headers=_RETRY_SOON)
+        case UnavailableError():
+            return Failure(503, str(error), "unavailable", headers=_RETRY_SOON)
+        case ForedraftError():
+            return Failure(500, str(error))
+        case HTTPException():
+            code = "invalid_api_key" if error.status_code == 401 else None
+            return Failure(error.status_code, error.detail, code, headers=error.headers)
+        case ClientDisconnect():
+            return Failure(499, "the client has gone")  # Only the access log sees it.
+    return Failure(500, "internal error; the server's log has the cause")
+
+
+async def respond_to_error(request: Request, error: Exception) -> JSONResponse:
+    failure = describe(error)
+    return JSONResponse(failure.body, failure.status, failure.headers)

@@ -1,0 +1,140 @@
+"""From a request body to a `Query`."""
+
+import json
+import re
+from typing import Any
+
+from pydantic_core import from_json
+
+from foredraft.cluster.api.query import Chat, JsonSchema, Query, Regex
+from foredraft.cluster.http.bodies import (
+    ChatBody,
+    CompletionBody,
+    FieldError,
+    GenerationBody,
+    Message,
+    PastToolCall,
+    ResponseFormat,
+    SpeculationOptions,
+)
+from foredraft.cluster.http.tools import ToolUse
+from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
+
+_TOKEN_ID = re.compile("0|[1-9][0-9]{0,17}")
+
+
+def completion_query(body: CompletionBody) -> Query:
+    return _query(body, body.prompt, body.max_tokens, body.logprobs, _constraint(body.response_format))
+
+
+def chat_query(body: ChatBody, tools: ToolUse | None) -> Query:
+    if body.top_logprobs and not body.logprobs:
+        raise FieldError("top_logprobs", "needs logprobs to be true")
+    max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    if body.max_tokens not in (None, max_tokens):
+        raise FieldError("max_tokens", "differs from max_completion_tokens; give one of them")
+    constraint = _constraint(body.response_format)
+    if tools is not None and constraint is not None:
+        raise FieldError("response_format", "would rule out tool calls; it needs tool_choice 'none'")
+    messages = [_message(f"messages.{index}", message) for index, message in enumerate(body.messages)]
+    return _query(
+        body,
+        Chat(messages, tools.definitions if tools else ()),
+        max_tokens,
+        body.top_logprobs if body.logprobs else None,
+        tools.constraint if tools else constraint,
+    )
+
+
+def _query(
+    body: GenerationBody,
+    given: str | list[int] | Chat,
+    max_tokens: int | None,
+    logprobs: int | None,
+    constraint: JsonSchema | Regex | None,
+) -> Query:
+    if not all(map(_TOKEN_ID.fullmatch, body.logit_bias)):
+        raise FieldError("logit_bias", "its keys must be token ids")
+    return Query(
+        input=given,
+        model=body.model,
+        n=body.n,
+        seed=body.seed,
+        temperature=body.temperature,
+        top_k=body.top_k,
+        top_p=body.top_p,
+        min_p=body.min_p,
+        repetition_penalty=body.repetition_penalty,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
+        max_tokens=max_tokens,
+        min_tokens=body.min_tokens,
+        stop=body.stop,
+        stop_token_ids=body.stop_token_ids,
+        ignore_eos=body.ignore_eos,
+        speculation=_speculation(body.speculation),
+        prediction=_prediction(body),
+        logprobs=logprobs,
+        constraint=constraint,
+        cache_salt=body.cache_salt,
+    )
+
+
+def _prediction(body: GenerationBody) -> str:
+    if body.prediction is None:
+        return body.speculation.prediction
+    if body.speculation.prediction:
+        raise FieldError("prediction", "is also given in speculation; give one of them")
+    return "".join(part.text for part in body.prediction.content)
+
+
+def _message(field: str, message: Message) -> dict[str, Any]:
+    if message.content is None and message.role != "assistant":
+        raise FieldError(f"{field}.content", "Field required")
+    if message.tool_calls and message.role != "assistant":
+        raise FieldError(f"{field}.tool_calls", "only an assistant message has them")
+    if (message.tool_call_id is not None) != (message.role == "tool"):
+        raise FieldError(f"{field}.tool_call_id", "a tool message needs it, and no other takes it")
+    made = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
+    made["content"] = "\n".join(part.text for part in message.content or ())
+    if message.tool_calls:
+        made["tool_calls"] = [_call(f"{field}.tool_calls.{i}", call) for i, call in enumerate(message.tool_calls)]
+    return made
+
+
+def _call(field: str, call: PastToolCall) -> dict[str, Any]:
+    """Chat templates take the arguments as an object, where OpenAI has a string."""
+    try:
+        arguments = from_json(call.function.arguments or "{}", allow_inf_nan=False)
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise FieldError(f"{field}.function.arguments", "must be a string that holds a JSON object")
+    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+
+
+def _constraint(wanted: ResponseFormat) -> JsonSchema | Regex | None:
+    _check_goes_with("response_format.json_schema", wanted.json_schema, "type", wanted.type, "json_schema")
+    _check_goes_with("response_format.regex", wanted.regex, "type", wanted.type, "regex")
+    if wanted.json_schema is not None:
+        return JsonSchema(json.dumps(wanted.json_schema.definition, ensure_ascii=False))
+    if wanted.regex is not None:
+        return Regex(wanted.regex)
+    return JsonSchema('{"type": "object"}') if wanted.type == "json_object" else None
+
+
+def _speculation(options: SpeculationOptions) -> Speculation:
+    _check_goes_with("speculation.k", options.k, "rule", options.rule, "top_k")
+    _check_goes_with("speculation.delta", options.delta, "rule", options.rule, "margin")
+    rule: Rule = Rejection() if options.rule == "rejection" else Exact()
+    if options.k is not None:
+        rule = TopK(options.k)
+    if options.delta is not None:
+        rule = Margin(options.delta)
+    return Speculation(Mode(options.mode), options.max_draft_tokens, rule)
+
+
+def _check_goes_with(field: str, value: object, selector: str, selected: str, owner: str) -> None:
+    if (value is not None) != (selected == owner):
+        raise FieldError(field, f"the {selector} {owner!r} needs it, and no other takes it")

@@ -1,0 +1,52 @@
+"""What `tools` and `tool_choice` mean for one call."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from foredraft.cluster.api.query import JsonSchema
+from foredraft.cluster.http.bodies import ChatBody, FieldError
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.text.tool_calls import BARE, ToolSyntax, call_schema
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    definitions: list[dict[str, Any]]  # For the chat template.
+    callable_names: frozenset[str]
+    syntax: ToolSyntax  # In which the reply's calls will be.
+    constraint: JsonSchema | None  # Forces one call.
+    most_calls: int | None
+
+
+def tool_use(body: ChatBody, tokenizer: Tokenizer) -> ToolUse | None:
+    """None if the model is to see no tools and call none."""
+    choice = body.tool_choice
+    if (choice.function is not None) != (choice.type == "function"):
+        raise FieldError("tool_choice.function", "the type 'function' needs it, and no other takes it")
+    forced = choice.type in ("required", "function")
+    if not body.tools:
+        if forced:
+            raise FieldError("tool_choice", "asks for a call, but there are no tools")
+        return None
+    syntax = tokenizer.require_tool_syntax()
+    if choice.type == "none":
+        return None
+
+    functions = {tool.function.name: tool.function for tool in body.tools}
+    if len(functions) < len(body.tools):
+        raise FieldError("tools", "two of them have the same name")
+    if any(function.parameters.get("type", "object") != "object" for function in functions.values()):
+        raise FieldError("tools", "parameters must be a schema of the type 'object'")
+    definitions = [tool.model_dump(exclude={"function": {"strict"}}) for tool in body.tools]
+    if not forced:
+        if any(function.strict for function in functions.values()):
+            raise FieldError("tools", "strict is enforced only when tool_choice is 'required' or names a tool")
+        return ToolUse(definitions, frozenset(functions), syntax, None, None if body.parallel_tool_calls else 1)
+
+    if choice.function is not None:
+        if choice.function.name not in functions:
+            raise FieldError("tool_choice", "names a function that is not among the tools")
+        functions = {choice.function.name: functions[choice.function.name]}
+    schema = call_schema({name: {"type": "object"} | function.parameters for name, function in functions.items()})
+    return ToolUse(definitions, frozenset(functions), BARE, JsonSchema(json.dumps(schema, ensure_ascii=False)), 1)

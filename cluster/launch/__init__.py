@@ -1,0 +1,1 @@
+"""Starting a server: on a private Ray, or on a cluster that already runs."""

@@ -1,0 +1,146 @@
+"""The process that drives an embedded server's Ray. `embedded.py` starts it and sends it commands."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import queue
+import shutil
+import threading
+import time
+from enum import Enum
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from foredraft.cluster.config import Config
+from foredraft.cluster.telemetry import scrapes
+from foredraft.decoding.errors import ForedraftError, UnavailableError
+
+LOG_PIPE = "log.fifo"  # In the private home.
+_OBJECT_STORE_BYTES = 128 << 20  # Only token ids and requests pass through it.
+_ANSWER_SECONDS = 10.0
+
+logger = logging.getLogger(__name__)
+
+
+class Command(Enum):
+    """Each value names a method of `_Head`."""
+
+    START_RAY = "start_ray"
+    DEPLOY = "deploy"
+    DRAIN = "drain"
+    TIMELINE = "timeline"
+
+
+def start_ray(metrics: bool = False) -> None:
+    """Only ever in `loopback.private_environment`, without which Ray would reach out to the network."""
+    import ray
+
+    from foredraft.cluster import ray_internals
+
+    ray_internals.skip_cluster_services(metrics)
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        log_to_driver=False,
+        num_cpus=1,  # The replica's. The actors size their own thread pools.
+        object_store_memory=_OBJECT_STORE_BYTES,
+        runtime_env={"worker_process_setup_hook": f"{__name__}.{log_to_parent.__name__}"},
+    )
+
+
+class _Head:
+    """Ray is imported late, since it reads its settings on import and the parent imports this module too."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.Runner()  # A handle stays bound to the loop that first used it.
+
+    def start_ray(self, config: Config) -> None:
+        import ray
+
+        from foredraft.cluster import app
+
+        self._config = config
+        start_ray(metrics=config.metrics_port is not None)
+        if config.metrics_port is not None:
+            (node,) = ray.nodes()
+            scrapes.relay(config.host, config.metrics_port, node["MetricsExportPort"])
+        app.start_serve(config.host, config.grpc_port, config.http_port)
+
+    def deploy(self) -> None:
+        from foredraft.cluster import app
+
+        self._replica = app.deploy(app.application(self._config, embedded=True))
+
+    def drain(self) -> None:
+        from foredraft.cluster import ray_internals
+
+        deadline = time.monotonic() + self._config.drain_seconds
+        self._call_replica("drain", self._config.drain_seconds + _ANSWER_SECONDS)
+        ray_internals.flush_proxy(max(deadline - time.monotonic(), 1.0))
+
+    def timeline(self) -> dict[str, Any]:
+        return self._call_replica("timeline", _ANSWER_SECONDS)
+
+    def _call_replica(self, method: str, seconds: float) -> Any:
+        async def call() -> Any:
+            return await self._replica.options(method_name=method).remote()
+
+        try:
+            return self._loop.run(asyncio.wait_for(call(), seconds))
+        except TimeoutError:
+            raise UnavailableError(f"the server did not finish its {method} within {seconds:g} s") from None
+
+
+def main(descriptor: int) -> None:
+    connection = Connection(descriptor)
+    commands: queue.SimpleQueue[tuple[Command, tuple[object, ...]]] = queue.SimpleQueue()
+    threading.Thread(target=_follow_parent, args=(connection, commands), daemon=True).start()
+    log_to_parent()
+    head = _Head()
+    while True:  # On the main thread, because Ray's processes die with the thread that started them.
+        command, arguments = commands.get()
+        try:
+            answer = getattr(head, command.value)(*arguments)
+        except ForedraftError as error:
+            answer = error
+        except Exception:
+            logger.exception("%s failed", command.value)
+            answer = UnavailableError(f"the server failed in {command.value}; the traceback is above")
+        with contextlib.suppress(OSError):  # The parent has gone, and `_follow_parent` is cleaning up.
+            connection.send((command, answer))
+
+
+def _follow_parent(connection: Connection, commands: queue.SimpleQueue) -> None:
+    """Pass commands on until the parent hangs up or is killed, and then leave nothing behind."""
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            commands.put(connection.recv())
+    kill_session(os.getpid())
+    shutil.rmtree(os.environ["RAY_TMPDIR"], ignore_errors=True)
+    os._exit(0)
+
+
+def log_to_parent() -> None:
+    """Send Foredraft's warnings to the process that started the server. Ray calls this in each worker."""
+    descriptor = os.open(Path(os.environ["RAY_TMPDIR"], LOG_PIPE), os.O_RDWR)  # Unlike O_WRONLY, it never blocks.
+    logging.getLogger("foredraft").addHandler(logging.StreamHandler(os.fdopen(descriptor, "w")))
+
+
+def kill_session(leader: int) -> None:
+    """Kill every other process in the Unix session of `leader`, orphans too. They hold nothing worth saving."""
+    while members := [pid for pid in psutil.pids() if pid != os.getpid() and _runs_in_session(pid, leader)]:
+        for pid in members:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                psutil.Process(pid).kill()
+        time.sleep(0.02)
+
+
+def _runs_in_session(pid: int, leader: int) -> bool:
+    try:
+        return os.getsid(pid) == leader and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except (OSError, psutil.Error):
+        return False

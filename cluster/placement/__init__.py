@@ -1,0 +1,1 @@
+"""Which GPUs and cores a replica's models get."""

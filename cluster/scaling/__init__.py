@@ -1,0 +1,1 @@
+"""How many replicas there are, and which of them gets a call."""
