@@ -9,7 +9,7 @@ from typing import Any
 
 from foredraft.actors.loop import Link, Loop, Mailbox, Span
 from foredraft.actors.reports import Report
-from foredraft.decoding.planner import Step
+from foredraft.decoding.drafter.planner import Step
 from foredraft.decoding.request import Request
 from foredraft.models.drafters import Setting, open_drafter
 from foredraft.models.sampling import Sampler, warm_up

@@ -13,14 +13,14 @@ from typing import Any
 from foredraft.actors.loop import Link, Loop, Mailbox, Span
 from foredraft.actors.reports import Meeting, ModelChoice, Report, TargetInfo
 from foredraft.decoding.batch import PAGE_SIZE
-from foredraft.decoding.controller import Controller
-from foredraft.decoding.costs import CostTable
+from foredraft.decoding.control.controller import Controller
+from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.errors import first_line
-from foredraft.decoding.liaison import ReadFeatures
 from foredraft.decoding.output import Delta, Outbox, Stats
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.request import Submission
-from foredraft.decoding.scheduler import Scheduler
+from foredraft.decoding.target.liaison import ReadFeatures
+from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.block.features import tap
 from foredraft.models.loading import load_target, time_passes
 from foredraft.models.memory import target_pages

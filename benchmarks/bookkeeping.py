@@ -10,9 +10,9 @@ from functools import wraps
 from typing import Any
 
 from foredraft.cluster.engine.ledger import Ledger
-from foredraft.decoding.planner import Planner
+from foredraft.decoding.drafter.planner import Planner
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
-from foredraft.decoding.scheduler import Scheduler
+from foredraft.decoding.target.scheduler import Scheduler
 from support import toy
 from support.simulator import Simulation, World
 

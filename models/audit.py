@@ -12,10 +12,10 @@ from math import exp, inf, log
 
 import numpy as np
 
-from foredraft.decoding.job import Job, Verdict
 from foredraft.decoding.output import Doubt, Token
 from foredraft.decoding.protocol import Guess
 from foredraft.decoding.request import Exact, Margin, Rejection, Request, Rule, Sampling, TopK
+from foredraft.decoding.target.job import Job, Verdict
 from foredraft.models.rules import decide
 from foredraft.models.runner import Output
 from foredraft.models.sampling import DeadEndError, Field, Sampler

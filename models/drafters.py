@@ -4,10 +4,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from foredraft.decoding.block_planner import BlockPlanner
-from foredraft.decoding.costs import CostTable
+from foredraft.decoding.control.costs import CostTable
+from foredraft.decoding.drafter.block_planner import BlockPlanner
+from foredraft.decoding.drafter.planner import Planner, Step
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.planner import Planner, Step
 from foredraft.decoding.protocol import Pace
 from foredraft.decoding.request import Request
 from foredraft.models.block.loading import load_block_model, time_blocks

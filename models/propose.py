@@ -5,7 +5,7 @@ from math import exp, inf
 
 import numpy as np
 
-from foredraft.decoding.planner import Expansion, Step
+from foredraft.decoding.drafter.planner import Expansion, Step
 from foredraft.decoding.protocol import Guess, Odds
 from foredraft.decoding.request import Rejection
 from foredraft.models.runner import MAX_LEADERS, Draw, Leaders, Output, Runner, run_pass

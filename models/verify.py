@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
 
-from foredraft.decoding.job import Job, Verdict
 from foredraft.decoding.output import Origin, Token
+from foredraft.decoding.target.job import Job, Verdict
 from foredraft.models.audit import replay
 from foredraft.models.rules import decide
 from foredraft.models.runner import Draw, Leaders, Output, Runner, run_pass

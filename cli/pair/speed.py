@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from foredraft.cli.pair.plan import parse_rule
 from foredraft.cli.pair.records import KEPT, Costs, Mark, Reply
-from foredraft.decoding.controller import ROUND_TRIP
-from foredraft.decoding.costs import CostTable
+from foredraft.decoding.control.controller import ROUND_TRIP
+from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Speculation
 
 

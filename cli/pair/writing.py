@@ -15,13 +15,13 @@ from foredraft.cli.pair.models import Pair
 from foredraft.cli.pair.reader import Reader
 from foredraft.cli.pair.records import Mark, Reply
 from foredraft.decoding.batch import Segment
+from foredraft.decoding.drafter.lookup import Repetition
+from foredraft.decoding.drafter.planner import Expansion
+from foredraft.decoding.drafter.tree import DraftTree
 from foredraft.decoding.errors import ForedraftError
-from foredraft.decoding.lookup import Repetition
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.planner import Expansion
 from foredraft.decoding.protocol import Guess
 from foredraft.decoding.request import Request
-from foredraft.decoding.tree import DraftTree
 from foredraft.models.propose import guess
 from foredraft.models.rules import decide
 from foredraft.models.sampling import DeadEndError, Sampler, logprobs

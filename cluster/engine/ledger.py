@@ -8,9 +8,9 @@ itself, and the one that takes the target down alone is failed.
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from foredraft.decoding.admission import LOOKAHEAD
 from foredraft.decoding.output import Delta, Finish, Stats
 from foredraft.decoding.request import Request, Submission
+from foredraft.decoding.target.admission import LOOKAHEAD
 
 GIVE_UP_AFTER = 6  # For crashes that no request causes alone.
 TRIAL_TOKENS = 20  # More than a pass gives, so it covers what was decoded but not delivered before a crash.

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from foredraft.decoding.block_planner import BlockShape
+from foredraft.decoding.drafter.block_planner import BlockShape
 from foredraft.decoding.errors import StartupError
 from foredraft.models.families import Shape, check_options
 from foredraft.models.parts import rope_table

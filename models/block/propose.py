@@ -7,10 +7,10 @@ from math import inf
 
 import numpy as np
 
-from foredraft.decoding.block_planner import Block
-from foredraft.decoding.planner import Expansion, Step
+from foredraft.decoding.drafter.block_planner import Block
+from foredraft.decoding.drafter.planner import Expansion, Step
+from foredraft.decoding.drafter.tree import Path
 from foredraft.decoding.protocol import Guess
-from foredraft.decoding.tree import Path
 from foredraft.models.block.model import BlockModel, Slots
 from foredraft.models.propose import draw_for, guess
 from foredraft.models.sampling import rank_candidates

@@ -6,7 +6,7 @@ import dflash.model
 import pytest
 import torch
 
-from foredraft.decoding import tree
+from foredraft.decoding.drafter import tree
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
 from foredraft.models.block.features import tap
 from foredraft.models.block.loading import load_block_model
@@ -23,7 +23,7 @@ def test_accepted_lengths_equal_the_references_round_by_round(
     monkeypatch.setattr(dflash.model, "_cuda_time", lambda: 0.0)
     # The reference has neither lookup nor a track record, and either can put another token first.
     monkeypatch.setattr(tree, "sources_for", lambda request: [])
-    monkeypatch.setattr("foredraft.decoding.calibration.Calibration.learn", lambda *_: None)
+    monkeypatch.setattr("foredraft.decoding.drafter.calibration.Calibration.learn", lambda *_: None)
     drafter, name = trained[second]
     simulation = Simulation(
         tap(CpuRunner(learnable, threads=1), name, learnable_target),

@@ -6,8 +6,8 @@ from math import inf, log
 import numpy as np
 import pytest
 
-from foredraft.decoding.job import MAX_AUDITED_ROWS
 from foredraft.decoding.request import Claim, Exact, Margin, Mode, Rejection, Request, Sampling, Speculation, TopK
+from foredraft.decoding.target.job import MAX_AUDITED_ROWS
 from foredraft.models.audit import examine
 from foredraft.models.sampling import Sampler
 from support import toy

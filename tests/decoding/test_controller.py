@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from foredraft.decoding.costs import CostTable
+from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.output import Origin
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
 from support import toy

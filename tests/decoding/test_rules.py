@@ -77,7 +77,7 @@ def test_rejection_keeps_as_much_as_the_two_distributions_overlap():
 
 @pytest.mark.parametrize(("chance", "window", "expected"), [(0.6, 2, 1.96), (0.8, 5, 3.69), (0.9, 10, 6.86)])
 def test_serial_tokens_per_pass_match_the_closed_form(chance, window, expected, monkeypatch):
-    monkeypatch.setattr("foredraft.decoding.tree.sources_for", lambda request: [])  # Hints are not independent.
+    monkeypatch.setattr("foredraft.decoding.drafter.tree.sources_for", lambda request: [])  # Hints are not independent.
     monkeypatch.setattr(propose, "CHILDREN", 1)
     speculation = Speculation(Mode.SERIAL, window)
     requests = [Request(str(n), (n,), 1000, Sampling(temperature=0), speculation) for n in range(10)]

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from foredraft.decoding.liaison import Liaison
-from foredraft.decoding.planner import Planner
+from foredraft.decoding.drafter.planner import Planner
+from foredraft.decoding.drafter.tree import DraftTree
 from foredraft.decoding.protocol import Sync
-from foredraft.decoding.scheduler import Scheduler
-from foredraft.decoding.tree import DraftTree
+from foredraft.decoding.target.liaison import Liaison
+from foredraft.decoding.target.scheduler import Scheduler
 from support.schedules import run_schedule, run_schedules
 
 

@@ -13,7 +13,7 @@ from foredraft.cli.main import main
 from foredraft.cli.pair import measure, speed
 from foredraft.cli.pair.code import FENCE, OPENING
 from foredraft.cli.pair.records import Mark, read_results
-from foredraft.decoding.lookup import Repetition
+from foredraft.decoding.drafter.lookup import Repetition
 from support import tiny
 
 PROMPTS = [("the small model guesses", "qa"), ("naïve café, 日本語", "qa"), ("count the words", "python")]

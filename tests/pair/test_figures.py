@@ -14,7 +14,7 @@ from foredraft.cli.pair.plan import Plan, Setting
 from foredraft.cli.pair.prompts import DEFAULT_PROMPTS
 from foredraft.cli.pair.records import Costs, Reply, Results
 from foredraft.cli.pair.writing import Writer
-from foredraft.decoding.controller import ROUND_TRIP
+from foredraft.decoding.control.controller import ROUND_TRIP
 from foredraft.decoding.protocol import Odds
 from foredraft.decoding.request import Exact, Margin, Rejection, Request, TopK
 

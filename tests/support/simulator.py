@@ -12,13 +12,13 @@ from itertools import count
 from math import inf
 
 from foredraft.cluster.engine.ledger import Ledger
-from foredraft.decoding.block_planner import BlockPlanner
-from foredraft.decoding.controller import Controller
-from foredraft.decoding.costs import CostTable
+from foredraft.decoding.control.controller import Controller
+from foredraft.decoding.control.costs import CostTable
+from foredraft.decoding.drafter.block_planner import BlockPlanner
+from foredraft.decoding.drafter.planner import Planner
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.planner import Planner
 from foredraft.decoding.protocol import Pace
-from foredraft.decoding.scheduler import Scheduler
+from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.block.propose import propose_blocks
 from foredraft.models.propose import propose
 from foredraft.models.sampling import Sampler

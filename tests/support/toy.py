@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from foredraft.decoding.batch import PAGE_SIZE
-from foredraft.decoding.block_planner import BlockShape
+from foredraft.decoding.drafter.block_planner import BlockShape
 from foredraft.models.block.features import FeatureStore
 from foredraft.models.block.model import Slots
 from foredraft.models.families import Shape

@@ -9,16 +9,16 @@ from itertools import count
 from math import inf
 from typing import Any
 
-from foredraft.decoding.admission import Admission
-from foredraft.decoding.controller import Controller
-from foredraft.decoding.job import Job, Verdict, prefill_job, verify_job
-from foredraft.decoding.liaison import Liaison, ReadFeatures
+from foredraft.decoding.control.controller import Controller
 from foredraft.decoding.output import Delta, Token
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import Drafts, Order, Sync
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Mode, Request
-from foredraft.decoding.sequence import Sequence
-from foredraft.decoding.window import Window
+from foredraft.decoding.target.admission import Admission
+from foredraft.decoding.target.job import Job, Verdict, prefill_job, verify_job
+from foredraft.decoding.target.liaison import Liaison, ReadFeatures
+from foredraft.decoding.target.sequence import Sequence
+from foredraft.decoding.target.window import Window
 
 # How long a request that asked for drafts waits for them before the target goes on alone.
 DEADLINE_SECONDS = 1.0

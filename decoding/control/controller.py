@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from itertools import accumulate
 from statistics import fmean
 
-from foredraft.decoding.costs import CostTable
+from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.evidence import Average
 from foredraft.decoding.protocol import Guess, Order, Pace
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Mode
-from foredraft.decoding.sequence import Sequence
-from foredraft.decoding.window import Window
+from foredraft.decoding.target.sequence import Sequence
+from foredraft.decoding.target.window import Window
 
 DEFAULT_WINDOW = 4  # For a request that names its mode but not its window.
 ROUND_TRIP = 0.001  # Seconds to the drafter and back. An error here is made up for by the measured exposure.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from foredraft.decoding.batch import PAGE_SIZE, Segment
 from foredraft.decoding.output import Token
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.sequence import Sequence
-from foredraft.decoding.window import Window
+from foredraft.decoding.target.sequence import Sequence
+from foredraft.decoding.target.window import Window
 
 MAX_AUDITED_ROWS = 64  # For one audit in one pass. Each has the logits of the whole vocabulary.
 

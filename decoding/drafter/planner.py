@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.decoding.batch import Segment
-from foredraft.decoding.calibration import Calibration
+from foredraft.decoding.drafter.calibration import Calibration
+from foredraft.decoding.drafter.tree import DraftTree, Path
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import NEVER, Draft, Drafts, Order, Pace, Stamp, Sync
 from foredraft.decoding.request import Request
-from foredraft.decoding.tree import DraftTree, Path
 
 SURE_HINT = 0.93  # A hint this good is not worth a step of the model.
 CHUNK_SECONDS = 0.05  # How long a step may spend reading prompts.

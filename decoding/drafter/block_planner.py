@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foredraft.decoding.batch import Segment
+from foredraft.decoding.drafter.planner import Expansion, Planner, Step
+from foredraft.decoding.drafter.tree import DraftTree, Path
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.planner import Expansion, Planner, Step
 from foredraft.decoding.protocol import Draft, Features, Guess, Pace, Sync
 from foredraft.decoding.request import Request
-from foredraft.decoding.tree import DraftTree, Path
 
 Block = Callable[[Path], list[Guess]]  # What a finished pass guesses after a path, which is shorter than the block.
 

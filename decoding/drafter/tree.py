@@ -15,8 +15,8 @@ from operator import itemgetter
 from typing import Any
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment
+from foredraft.decoding.drafter.lookup import sources_for
 from foredraft.decoding.evidence import Average
-from foredraft.decoding.lookup import sources_for
 from foredraft.decoding.pages import PagePool, PageTable
 from foredraft.decoding.protocol import Odds, Order, Packed, Verifying
 from foredraft.decoding.request import Request

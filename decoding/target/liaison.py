@@ -5,7 +5,7 @@ from math import inf
 from typing import Any
 
 from foredraft.decoding.protocol import NEVER, Drafts, Features, Order, Stamp, Sync, Update
-from foredraft.decoding.sequence import Sequence
+from foredraft.decoding.target.sequence import Sequence
 
 RESEND_SECONDS = 0.1
 # Features wait in the pages, so these bound all that is ever on its way to a block drafter.

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from itertools import islice
 
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.sequence import Sequence
+from foredraft.decoding.target.sequence import Sequence
 
 # A prompt that does not fit yet lets smaller ones behind it go first, but only so often, or it would never run.
 LOOKAHEAD = 4

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from math import frexp
 
+from foredraft.decoding.drafter.tree import DraftTree, Node, Path
 from foredraft.decoding.evidence import Average
 from foredraft.decoding.protocol import Guess
-from foredraft.decoding.tree import DraftTree, Node, Path
 
 
 class Calibration:

@@ -8,7 +8,7 @@ from foredraft.decoding.output import Finish, Stats
 from foredraft.decoding.pages import PagePool, PageTable
 from foredraft.decoding.protocol import Draft, Guess, Order
 from foredraft.decoding.request import Mode, Request
-from foredraft.decoding.window import Window
+from foredraft.decoding.target.window import Window
 
 
 class Sequence:
