@@ -11,8 +11,8 @@ from foredraft.actors.loop import Link, Loop, Mailbox, Span
 from foredraft.actors.reports import Report
 from foredraft.decoding.drafter.planner import Step
 from foredraft.decoding.request import Request
-from foredraft.models.drafters import Setting, open_drafter
-from foredraft.models.sampling import Sampler, warm_up
+from foredraft.models.drafters.kinds import Setting, open_drafter
+from foredraft.models.sampling.sampler import Sampler, warm_up
 from foredraft.text.grammar import Grammars, Matcher
 
 

@@ -5,9 +5,9 @@ from typing import NoReturn
 
 from foredraft.actors.reports import Meeting, ModelChoice
 from foredraft.models.loading import load_target
-from foredraft.models.parallel.mirror import obey
-from foredraft.models.parallel.ranks import Ranks
-from foredraft.models.parallel.rendezvous import find_store
+from foredraft.models.ranks.mirror import obey
+from foredraft.models.ranks.ranks import Ranks
+from foredraft.models.ranks.rendezvous import find_store
 
 
 class Follower:

@@ -21,15 +21,15 @@ from foredraft.decoding.pages import PagePool
 from foredraft.decoding.request import Submission
 from foredraft.decoding.target.liaison import ReadFeatures
 from foredraft.decoding.target.scheduler import Scheduler
-from foredraft.models.block.features import tap
+from foredraft.models.drafters.block.features import tap
 from foredraft.models.loading import load_target, time_passes
 from foredraft.models.memory import target_pages
-from foredraft.models.noise import SAMPLER_VERSION
-from foredraft.models.parallel.mirror import Leader
-from foredraft.models.parallel.ranks import Ranks
-from foredraft.models.parallel.rendezvous import open_store
-from foredraft.models.sampling import Sampler, warm_up
-from foredraft.models.verify import verify
+from foredraft.models.ranks.mirror import Leader
+from foredraft.models.ranks.ranks import Ranks
+from foredraft.models.ranks.rendezvous import open_store
+from foredraft.models.sampling.noise import SAMPLER_VERSION
+from foredraft.models.sampling.sampler import Sampler, warm_up
+from foredraft.models.sampling.verify import verify
 from foredraft.text.grammar import Grammars
 from foredraft.text.hub import is_block_drafter
 

@@ -19,12 +19,12 @@ from foredraft.cluster.api.verdicts import DEFAULT_TOLERANCE
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.output import Doubt
 from foredraft.decoding.request import Exact, Request, Sampling
-from foredraft.models.audit import examine
 from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.loading import load_drafter, load_target
 from foredraft.models.plain import PlainRunner
 from foredraft.models.runner import Runner
-from foredraft.models.sampling import Sampler
+from foredraft.models.sampling.replay import examine
+from foredraft.models.sampling.sampler import Sampler
 from foredraft.text.tokenizer import Tokenizer
 
 SETTINGS = {

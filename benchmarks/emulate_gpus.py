@@ -58,7 +58,7 @@ def use_replays(traces: list[Trace]) -> None:
     class Drafter(remote.Host):
         def __init__(self, incarnation: int) -> None:
             from foredraft.actors import drafter
-            from foredraft.models import drafters
+            from foredraft.models.drafters import kinds as drafters
 
             drafters.load_drafter = lambda *_: PacedRunner(traces, True)
             super().__init__(drafter.Drafter(incarnation))

@@ -15,8 +15,8 @@ import torch
 from gpu_shapes import SHAPES, random_model
 
 from foredraft.decoding.batch import Segment, pages_for
+from foredraft.models.backends.gpu.runner import GpuRunner
 from foredraft.models.families import Shape
-from foredraft.models.gpu.runner import GpuRunner
 from foredraft.models.runner import Draw
 
 DRAW = Draw(key=1, temperature=0.7, top_k=50, top_p=0.9, min_p=0)

@@ -15,8 +15,8 @@ import numpy as np
 from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET
 from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.batch import Segment, pages_for
+from foredraft.models.backends.cpu.packing import allocate
 from foredraft.models.checkpoint import Checkpoint
-from foredraft.models.cpu.packing import allocate
 from foredraft.models.jit import kernel
 from foredraft.models.loading import load_drafter, load_target
 from foredraft.models.runner import Runner

@@ -12,9 +12,9 @@ from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.request import Request, Sampling
 from foredraft.models.loading import load_drafter, load_target
-from foredraft.models.propose import CHILDREN
 from foredraft.models.runner import Runner
-from foredraft.models.sampling import Sampler
+from foredraft.models.sampling.propose import CHILDREN
+from foredraft.models.sampling.sampler import Sampler
 from foredraft.text.tokenizer import Tokenizer
 
 

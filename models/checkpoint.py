@@ -13,8 +13,8 @@ from safetensors import safe_open
 from foredraft.decoding.errors import StartupError
 from foredraft.models.families import check_architecture, check_options
 from foredraft.models.group import Group
-from foredraft.models.parallel.shard import Shard
-from foredraft.models.parallel.split import check_divisible
+from foredraft.models.ranks.shard import Shard
+from foredraft.models.ranks.split import check_divisible
 from foredraft.text.hub import fetch, read_json, weight_files
 
 _STORED_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}

@@ -19,14 +19,14 @@ import torch
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.errors import StartupError, first_line
 from foredraft.models import selfcheck
+from foredraft.models.backends.cpu import machine
+from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.checkpoint import Checkpoint
-from foredraft.models.cpu import machine
-from foredraft.models.cpu.runner import CpuRunner
 from foredraft.models.group import Group
-from foredraft.models.noise import SAMPLER_VERSION
 from foredraft.models.parts import ACTIVATIONS, activation_name
 from foredraft.models.plain import PlainRunner
 from foredraft.models.runner import Draw, Runner, rank
+from foredraft.models.sampling.noise import SAMPLER_VERSION
 from foredraft.models.trial import describe, first_problem, try_kernels
 
 # Goes up with any change to the bits that a kernel computes.
@@ -152,7 +152,7 @@ def takes_triton(device: str) -> bool:
 
 
 def _gpu_runner(model: Any, device: str, group: Group | None = None, vendor: bool = False) -> Runner:
-    from foredraft.models.gpu.runner import GpuRunner  # Triton comes only with torch's CUDA builds.
+    from foredraft.models.backends.gpu.runner import GpuRunner  # Triton comes only with torch's CUDA builds.
 
     return GpuRunner(model, device, group, vendor)
 

@@ -12,7 +12,7 @@ import torch
 from foredraft.decoding.batch import PAGE_SIZE, Segment, pages_for
 from foredraft.decoding.request import Request, Sampling
 from foredraft.models.runner import Leaders, Runner, rank
-from foredraft.models.sampling import Sampler
+from foredraft.models.sampling.sampler import Sampler
 
 # One pass for each of these lengths, with a batch mate from the third on. They reach every tile height and a page
 # boundary; on a GPU also every graph, every strand of keys and its second tile, and a pass too long for one graph.

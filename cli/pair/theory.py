@@ -6,7 +6,7 @@ import numpy as np
 
 from foredraft.decoding.protocol import Odds
 from foredraft.decoding.request import Exact, Margin, Rejection, Rule, TopK
-from foredraft.models import noise
+from foredraft.models.sampling import noise
 
 TOP_K_DRAWS = 8  # For each position, so thousands for a figure.
 

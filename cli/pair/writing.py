@@ -22,9 +22,9 @@ from foredraft.decoding.errors import ForedraftError
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import Guess
 from foredraft.decoding.request import Request
-from foredraft.models.propose import guess
-from foredraft.models.rules import decide
-from foredraft.models.sampling import DeadEndError, Sampler, logprobs
+from foredraft.models.sampling.propose import guess
+from foredraft.models.sampling.rules import decide
+from foredraft.models.sampling.sampler import DeadEndError, Sampler, logprobs
 
 
 class Writer:

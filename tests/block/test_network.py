@@ -10,9 +10,9 @@ import torch
 
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.errors import StartupError
-from foredraft.models.block.features import tap
-from foredraft.models.block.loading import load_block_model
-from foredraft.models.cpu.runner import CpuRunner
+from foredraft.models.backends.cpu.runner import CpuRunner
+from foredraft.models.drafters.block.features import tap
+from foredraft.models.drafters.block.loading import load_block_model
 from foredraft.models.plain import PlainRunner
 from foredraft.text.hub import is_block_drafter
 from support import blocks, tiny

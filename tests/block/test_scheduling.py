@@ -12,7 +12,7 @@ from scipy.stats import chisquare
 from foredraft.decoding.output import Origin
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Request, Sampling, Speculation, TopK
 from foredraft.decoding.target.liaison import BACKLOG_ROWS, MAX_UNANSWERED
-from foredraft.models.sampling import Sampler, rank_candidates
+from foredraft.models.sampling.sampler import Sampler, rank_candidates
 from support import toy
 from support.simulator import CPU, Cost, Simulation, World
 

@@ -8,9 +8,9 @@ import torch
 
 from foredraft.decoding.drafter import tree
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
-from foredraft.models.block.features import tap
-from foredraft.models.block.loading import load_block_model
-from foredraft.models.cpu.runner import CpuRunner
+from foredraft.models.backends.cpu.runner import CpuRunner
+from foredraft.models.drafters.block.features import tap
+from foredraft.models.drafters.block.loading import load_block_model
 from support.simulator import Simulation
 
 PROMPTS = [(7, 80, 133, 21), (250, 3, 3, 99, 17, 64), tuple(range(100, 130))]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from foredraft.models.cpu import machine
+from foredraft.models.backends.cpu import machine
 from support import pins
 
 PINNED = {

@@ -8,8 +8,8 @@ import pytest
 
 from foredraft.decoding.request import Claim, Exact, Margin, Mode, Rejection, Request, Sampling, Speculation, TopK
 from foredraft.decoding.target.job import MAX_AUDITED_ROWS
-from foredraft.models.audit import examine
-from foredraft.models.sampling import Sampler
+from foredraft.models.sampling.replay import examine
+from foredraft.models.sampling.sampler import Sampler
 from support import toy
 from support.simulator import CPU, Simulation, World
 

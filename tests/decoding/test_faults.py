@@ -7,7 +7,7 @@ import pytest
 
 from foredraft.decoding.output import Finish, Origin
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
-from foredraft.models.sampling import logprobs
+from foredraft.models.sampling.sampler import logprobs
 from support import toy
 from support.simulator import Simulation, World
 

@@ -11,9 +11,9 @@ from scipy.stats import chisquare
 
 from foredraft.decoding.output import Origin
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Request, Sampling, Speculation, TopK
-from foredraft.models import propose, rules
-from foredraft.models.noise import Stream
-from foredraft.models.sampling import Field, Sampler
+from foredraft.models.sampling import propose, rules
+from foredraft.models.sampling.noise import Stream
+from foredraft.models.sampling.sampler import Field, Sampler
 from support import toy
 from support.simulator import CPU, Simulation, World
 

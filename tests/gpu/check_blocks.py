@@ -8,10 +8,10 @@ from rig import DEVICE
 from safetensors.torch import save_file
 
 from foredraft.decoding.batch import Segment
-from foredraft.models.block.checkpoint import BlockCheckpoint
-from foredraft.models.block.cpu import CpuKernels
-from foredraft.models.block.gpu import GpuKernels
-from foredraft.models.block.model import BlockModel
+from foredraft.models.drafters.block.checkpoint import BlockCheckpoint
+from foredraft.models.drafters.block.cpu import CpuKernels
+from foredraft.models.drafters.block.gpu import GpuKernels
+from foredraft.models.drafters.block.model import BlockModel
 from support import tiny
 
 

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from rig import DEVICE, DTYPES, NARROW, ON_CARD, assert_close, noise, sized
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment, pages_for
-from foredraft.models.gpu.attention import attend, rows_per_run
-from foredraft.models.gpu.cache import copy_forks, store
-from foredraft.models.gpu.layout import Layout, bucket
-from foredraft.models.gpu.linear import Linear, count_parts, interleave, linear
-from foredraft.models.gpu.rowwise import Norm, add_norm
+from foredraft.models.backends.gpu.attention import attend, rows_per_run
+from foredraft.models.backends.gpu.cache import copy_forks, store
+from foredraft.models.backends.gpu.layout import Layout, bucket
+from foredraft.models.backends.gpu.linear import Linear, count_parts, interleave, linear
+from foredraft.models.backends.gpu.rowwise import Norm, add_norm
 from foredraft.models.parts import ACTIVATIONS
 
 SLICES = [slice(3, 4), slice(0, 5), slice(7, 30), slice(60, 110)]  # With all 130 rows, every height of tile.

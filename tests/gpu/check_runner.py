@@ -9,9 +9,9 @@ from rig import DEVICE, NARROW, ON_CARD, sized
 
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.models import selfcheck
-from foredraft.models.gpu import runner as runner_module
-from foredraft.models.gpu.layout import BUCKETS, pieces
-from foredraft.models.gpu.runner import GpuRunner
+from foredraft.models.backends.gpu import runner as runner_module
+from foredraft.models.backends.gpu.layout import BUCKETS, pieces
+from foredraft.models.backends.gpu.runner import GpuRunner
 from foredraft.models.loading import choose_runner
 from foredraft.models.runner import Draw
 from support import tiny

@@ -8,11 +8,11 @@ import triton.language as tl
 from rig import DEVICE, ON_CARD, sized
 
 from foredraft.decoding.request import Request, Sampling
-from foredraft.models import noise
-from foredraft.models.gpu.layout import MAX_ROWS, bucket
-from foredraft.models.gpu.race import uniform
-from foredraft.models.gpu.sampler import FusedSampler
-from foredraft.models.sampling import Sampler
+from foredraft.models.backends.gpu.layout import MAX_ROWS, bucket
+from foredraft.models.backends.gpu.race import uniform
+from foredraft.models.backends.gpu.sampler import FusedSampler
+from foredraft.models.sampling import noise
+from foredraft.models.sampling.sampler import Sampler
 
 SETTINGS = [
     {"temperature": 0},

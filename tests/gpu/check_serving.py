@@ -10,9 +10,9 @@ from rig import DEVICE, NARROW, ON_CARD, sized
 from foredraft.decoding.output import Origin
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
 from foredraft.models import selfcheck
+from foredraft.models.backends.gpu import decoder, sampler
+from foredraft.models.backends.gpu.runner import GpuRunner
 from foredraft.models.checkpoint import Checkpoint
-from foredraft.models.gpu import decoder, sampler
-from foredraft.models.gpu.runner import GpuRunner
 from foredraft.models.loading import choose_runner, load_drafter
 from foredraft.models.plain import PlainRunner
 from foredraft.models.runner import Wrapper
@@ -84,7 +84,7 @@ def short_probe(monkeypatch):
 def test_a_faulty_kernel_gives_way_to_the_plain_path(where, fault, reason, monkeypatch, short_probe):
     model = random_model("tiny", "cpu", NARROW)
     reference = selfcheck.make_reference(model, DEVICE.type, narrow=True)
-    monkeypatch.setattr(f"foredraft.models.gpu.{where}", fault)
+    monkeypatch.setattr(f"foredraft.models.backends.gpu.{where}", fault)
     runner, invariant, problem = choose_runner(model, DEVICE.type)
     assert (runner.kernels, invariant) == ("torch", False) and reason in problem
     assert selfcheck.agrees(selfcheck.probe_logits(runner, len(reference.logits)), reference)

@@ -24,12 +24,12 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, MockTensor, create_function_from_signature
 
 from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.models.backends.gpu.attention import rows_per_run
+from foredraft.models.backends.gpu.decoder import Decoder
+from foredraft.models.backends.gpu.layout import BUCKETS, Layout
+from foredraft.models.backends.gpu.sampler import FusedSampler
+from foredraft.models.backends.gpu.weights import read_weights
 from foredraft.models.families import Shape
-from foredraft.models.gpu.attention import rows_per_run
-from foredraft.models.gpu.decoder import Decoder
-from foredraft.models.gpu.layout import BUCKETS, Layout
-from foredraft.models.gpu.sampler import FusedSampler
-from foredraft.models.gpu.weights import read_weights
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 from gpu_shapes import random_model
@@ -43,7 +43,7 @@ def launches(name, dtype):
     model = random_model(name, "meta", dtype, num_hidden_layers=1, max_position_embeddings=64)
     shape, heads, seen = Shape.of(model.config), model.config.num_attention_heads, []
     rope = torch.zeros(1, 64, 2, 0 if name == "gpt2" else shape.head_size // 2).numpy()
-    with patch("foredraft.models.gpu.weights.rope_tables", return_value=([0], rope)):
+    with patch("foredraft.models.backends.gpu.weights.rope_tables", return_value=([0], rope)):
         weights = read_weights(model, torch.device("meta"))
 
     def record(kernel, *arguments, grid, warmup, **options):

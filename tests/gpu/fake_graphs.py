@@ -40,7 +40,7 @@ class Graph(TorchDispatchMode):
 
 
 def install(runner, monkeypatch, buckets):
-    monkeypatch.setattr("foredraft.models.gpu.graphs.BUCKETS", buckets)
+    monkeypatch.setattr("foredraft.models.backends.gpu.graphs.BUCKETS", buckets)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     for name in ("graph_pool_handle", "synchronize", "stream"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: nullcontext())

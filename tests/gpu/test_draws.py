@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from foredraft.decoding.request import Margin, Mode, Rejection, Request, Sampling, Speculation, TopK
-from foredraft.models import noise
 from foredraft.models.runner import Leaders
-from foredraft.models.sampling import Sampler
+from foredraft.models.sampling import noise
+from foredraft.models.sampling.sampler import Sampler
 from support import toy
 from support.simulator import Cost, Simulation, World
 

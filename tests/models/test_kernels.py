@@ -11,9 +11,9 @@ import pytest
 import torch
 from llvmlite import binding, ir
 
-from foredraft.models.cpu import rowwise, tile
-from foredraft.models.cpu.linear import multiply
-from foredraft.models.cpu.machine import REGISTERS
+from foredraft.models.backends.cpu import rowwise, tile
+from foredraft.models.backends.cpu.linear import multiply
+from foredraft.models.backends.cpu.machine import REGISTERS
 
 ARGUMENTS = 3 + len(tile.Operands._fields)
 
@@ -98,7 +98,7 @@ def test_the_tiles_compile_to_vector_code(instruction_set, triple, cpu, expected
 
 def test_a_second_process_compiles_nothing():
     script = (
-        "from foredraft.models.cpu import rowwise; import numpy as np; rowwise.exp(np.float32(1));"
+        "from foredraft.models.backends.cpu import rowwise; import numpy as np; rowwise.exp(np.float32(1));"
         "print(sum(rowwise.exp.stats.cache_hits.values()), sum(rowwise.exp.stats.cache_misses.values()))"
     )
     rowwise.exp(np.float32(1))
@@ -108,7 +108,7 @@ def test_a_second_process_compiles_nothing():
 def test_a_process_that_finds_the_tiles_in_the_cache_can_build_on_them():
     """Target and drafter compile side by side on a first start, so either may get there."""
     script = (
-        "import numba; from foredraft.models.cpu import linear, tile;"
+        "import numba; from foredraft.models.backends.cpu import linear, tile;"
         "numba.njit(lambda operands: linear.multiply(0, 1, 0, operands))(tile.Operands(*[0] * 11))"
     )
     multiply(0, 1, 0, tile.Operands(*[0] * 11))

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.errors import StartupError
 from foredraft.models import memory, selfcheck
-from foredraft.models.cpu import machine
-from foredraft.models.cpu.runner import CpuRunner
+from foredraft.models.backends.cpu import machine
+from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.loading import load_drafter, load_target, time_passes
 from support import tiny
 
@@ -101,7 +101,7 @@ def batch_dependent(self, segments, forward=CpuRunner.forward):
 )
 def test_kernels_that_cannot_be_trusted_give_way_to_the_plain_path(tiny_target, monkeypatch, where, fault, reason):
     expected = selfcheck.probe_logits(load_target(tiny_target).runner)
-    monkeypatch.setattr(f"foredraft.models.cpu.{where}", fault)
+    monkeypatch.setattr(f"foredraft.models.backends.cpu.{where}", fault)
     target = load_target(tiny_target)
     assert (target.runner.kernels, target.invariant) == ("torch", False)
     assert reason in target.warning

@@ -12,13 +12,13 @@ import torch
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.errors import StartupError
 from foredraft.models import checkpoint, memory, selfcheck
+from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.checkpoint import Checkpoint
-from foredraft.models.cpu.runner import CpuRunner
 from foredraft.models.loading import load_target
-from foredraft.models.parallel.mirror import Leader, obey
-from foredraft.models.parallel.ranks import Ranks
-from foredraft.models.parallel.rendezvous import find_store, open_store
 from foredraft.models.plain import PlainRunner
+from foredraft.models.ranks.mirror import Leader, obey
+from foredraft.models.ranks.ranks import Ranks
+from foredraft.models.ranks.rendezvous import find_store, open_store
 from support import tiny
 
 TOKENS = list(range(5, 26))

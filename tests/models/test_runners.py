@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from foredraft.decoding.batch import Segment
-from foredraft.models.cpu.runner import CpuRunner
+from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.plain import PlainRunner
 from support import tiny
 

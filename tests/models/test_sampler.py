@@ -9,8 +9,8 @@ from scipy.special import log_softmax, softmax
 from scipy.stats import chisquare
 
 from foredraft.decoding.request import Request, Sampling
-from foredraft.models import noise
-from foredraft.models.sampling import DeadEndError, Sampler, logprobs
+from foredraft.models.sampling import noise
+from foredraft.models.sampling.sampler import DeadEndError, Sampler, logprobs
 
 
 def field(raw, sampling, prompt=(1, 2, 3), output=(), path=(), **request):

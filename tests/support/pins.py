@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from foredraft.decoding.batch import Segment
-from foredraft.models.cpu import machine
+from foredraft.models.backends.cpu import machine
 from foredraft.models.loading import load_target
 from support.ranks import in_two_ranks
 
@@ -135,7 +135,7 @@ def record(case):
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(case, make_weights(case.model), Path(folder))
         for instruction_set in ["avx512"] if case.kernels == "bfloat16" else machine.REGISTERS:
-            with patch("foredraft.models.cpu.runner.INSTRUCTION_SET", instruction_set):
+            with patch("foredraft.models.backends.cpu.runner.INSTRUCTION_SET", instruction_set):
                 pinned[instruction_set], logits = compute(case, folder)
     (pinned["logits"],) = set(map(digest, logits))
     return pinned

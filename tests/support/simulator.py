@@ -19,10 +19,10 @@ from foredraft.decoding.drafter.planner import Planner
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import Pace
 from foredraft.decoding.target.scheduler import Scheduler
-from foredraft.models.block.propose import propose_blocks
-from foredraft.models.propose import propose
-from foredraft.models.sampling import Sampler
-from foredraft.models.verify import verify
+from foredraft.models.drafters.block.propose import propose_blocks
+from foredraft.models.sampling.propose import propose
+from foredraft.models.sampling.sampler import Sampler
+from foredraft.models.sampling.verify import verify
 
 
 @dataclass(frozen=True)

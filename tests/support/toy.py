@@ -9,11 +9,11 @@ import numpy as np
 
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.drafter.block_planner import BlockShape
-from foredraft.models.block.features import FeatureStore
-from foredraft.models.block.model import Slots
+from foredraft.models.drafters.block.features import FeatureStore
+from foredraft.models.drafters.block.model import Slots
 from foredraft.models.families import Shape
 from foredraft.models.runner import flatten
-from foredraft.models.sampling import Sampler
+from foredraft.models.sampling.sampler import Sampler
 
 VOCAB_SIZE = 12
 STATES = 1 << 14

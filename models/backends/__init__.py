@@ -1,0 +1,1 @@
+"""The code that computes a pass, for each kind of hardware."""

@@ -1,0 +1,98 @@
+"""Matrix products over packed weights."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from foredraft.models.backends.cpu import rowwise
+from foredraft.models.backends.cpu.machine import LANES
+from foredraft.models.backends.cpu.team import Member, share
+from foredraft.models.backends.cpu.tile import MAX_ROWS, WIDTHS, Format, Operands, run_tile
+from foredraft.models.jit import kernel
+
+PREFETCH_BYTES = 1536
+TASK_BYTES = 1 << 19  # Long enough to stream well, short enough that no thread ends a phase much before another.
+
+
+class Linear(NamedTuple):
+    """The same projection in every layer. Inputs and outputs are padded with zeros to multiples of 16."""
+
+    format: int
+    inputs: int
+    panels: np.ndarray  # uint8 [layers, strands, outputs / 16, a panel's bytes in one strand]
+    scales: np.ndarray  # float32 [layers, outputs, or 0 unless INT8]
+    bias: np.ndarray  # float32 [layers, outputs or 0]
+
+
+@kernel
+def _tile(format: int, height: int, width: int, operands: Operands) -> None:
+    run_tile(format, height, width, operands)
+
+
+@kernel
+def multiply(format: int, rows: int, panels: int, o: Operands) -> None:
+    """Cover `rows` × `panels` with tiles. A wide tile takes panels far apart, so that each is part of a long stream."""
+    tiles = -(-rows // MAX_ROWS)
+    width = WIDTHS[-(-rows // tiles) - 1]
+    apart = panels // width
+    for turn in range(apart + panels % width):
+        panel = turn if turn < apart else turn + apart * (width - 1)
+        for tile in range(tiles):
+            row = rows * tile // tiles
+            part = Operands(
+                o.rows + row * o.row_stride,
+                o.row_stride,
+                o.panels + panel * o.panel_stride,
+                apart * o.panel_stride,
+                o.strand_stride,
+                o.inputs,
+                o.out + row * o.out_row_stride + panel * o.out_panel_stride,
+                o.out_row_stride,
+                apart * o.out_panel_stride,
+                o.ahead,
+                o.add,
+            )
+            _tile(format, rows * (tile + 1) // tiles - row, width if turn < apart else 1, part)
+
+
+@kernel
+def address(array: np.ndarray) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@kernel
+def project(member: Member, linear: Linear, layer: int, x: np.ndarray, levels: np.ndarray, out: np.ndarray) -> None:
+    """out[:, :outputs] = x[:, :inputs] · weightsᵀ + bias. `levels` is room for `x` in 16 bits."""
+    rows, quantized = len(x), linear.format == Format.INT8.value
+    paired = quantized or linear.format == Format.DOTS.value
+    if paired:
+        for row in share(member, rows):
+            if quantized:
+                rowwise.quantize(levels[row], x[row, : linear.inputs])
+            else:
+                rowwise.narrow(levels[row], x[row, : linear.inputs])
+
+    weights, scales, bias = linear.panels[layer], linear.scales[layer], linear.bias[layer]
+    panels = weights.shape[1]
+    groups = -(-panels // WIDTHS[0])
+    tasks = min(groups, member.threads * -(-weights.size // (TASK_BYTES * member.threads)))
+    for task in share(member, tasks):
+        first, end = groups * task // tasks * WIDTHS[0], min(groups * (task + 1) // tasks * WIDTHS[0], panels)
+        operands = Operands(
+            address(levels[0, 1:]) if paired else address(x),
+            levels.strides[0] if paired else x.strides[0],
+            address(weights[0, first]),
+            weights.strides[1],
+            weights.strides[0],
+            linear.inputs,
+            address(out[0, first * LANES :]),
+            out.strides[0],
+            LANES * 4,
+            PREFETCH_BYTES,
+            0,
+        )
+        multiply(linear.format, rows, end - first, operands)
+        for row in range(rows):
+            if quantized:
+                rowwise.scale(out[row, first * LANES :], scales[first * LANES : end * LANES], levels[row, 0])
+            rowwise.add(out[row, first * LANES :], bias[first * LANES : end * LANES])

@@ -1,0 +1,144 @@
+"""Paged attention with a fixed split of the keys.
+
+Keys are cut into tiles by their position, and the tiles are dealt out to a fixed number of strands in turn. A program
+follows one strand, for the queries of a few rows that share a KV head. A second kernel merges the strands in order.
+So one long text fills the card, the scratch space does not grow with it, and a row's sums depend on its position alone:
+a tile that a row cannot see, but its neighbour can, multiplies its sums by exactly one and adds exactly zero.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.models.backends.gpu.layout import Layout
+
+_PROGRAMS = 64  # For one run of rows.
+_MOST_STRANDS = 16
+_RUNS_AT_ONCE = 32  # A graph's grid is fixed, and a program with nothing to do still costs its launch.
+_MERGED_VALUES = 1024
+_NO_WINDOW = 2**30  # With a position added, it still fits 32 bits.
+
+
+def rows_per_run(heads: int, cache: torch.Tensor) -> int:
+    """What the `Layout` of a model with this cache is made with."""
+    sharing = heads // cache.shape[-3]
+    return _tile(sharing, cache)[0] // sharing
+
+
+def attend(
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    layout: Layout,
+    scale: float,
+    window: int | None = None,
+    causal: bool = True,
+) -> torch.Tensor:
+    """[rows, heads * head size], from queries [rows, heads, head size] and one layer's cache.
+
+    A row sees the keys less than `window` away, up to its own or, if not `causal`, to the end of its segment.
+    """
+    rows, heads, size = queries.shape
+    kv_heads = cache.shape[2]
+    height, keys = _tile(heads // kv_heads, cache)
+    if layout.rows_per_run * heads > height * kv_heads:
+        raise ValueError("the layout's runs are too long for this model")
+    strands, padded = min(max(_PROGRAMS // kv_heads, 2), _MOST_STRANDS), _padded(size)
+    window = min(window or _NO_WINDOW, _NO_WINDOW)
+    sums = queries.new_empty((strands, rows * heads, size), dtype=torch.float32)
+    peaks, masses = (sums.new_empty((strands, rows * heads)) for _ in range(2))
+    _attend[(strands, kv_heads, min(rows, _RUNS_AT_ONCE))](
+        queries, cache[0], cache[1], sums, peaks, masses, layout.counts, layout.runs, layout.positions, layout.pages,
+        rows, scale * math.log2(math.e), window, 1 if causal else window,
+        heads, kv_heads, size, PAGE_SIZE, strands, height, keys, padded, num_warps=4, num_stages=3,
+    )  # fmt: skip
+    out, merged = queries.new_empty((rows, heads * size)), max(_MERGED_VALUES // padded, 1)
+    _merge[(triton.cdiv(rows * heads, merged),)](
+        sums, peaks, masses, out, layout.counts, rows, heads, size, strands, merged, padded, num_warps=8
+    )
+    return out
+
+
+def _padded(size: int) -> int:
+    return max(triton.next_power_of_2(size), 16)
+
+
+def _tile(sharing: int, cache: torch.Tensor) -> tuple[int, int]:
+    """How many queries and keys a program takes at once: as many as its registers hold."""
+    wide = cache.element_size() == 4
+    head_bytes = _padded(cache.shape[-1]) * cache.element_size()
+    queries = 16 if wide or head_bytes > 256 else 64
+    return max(queries, triton.next_power_of_2(sharing)), 16 if wide else 32 if head_bytes > 256 else 64
+
+
+@triton.jit(do_not_specialize=["rows", "window", "ahead"])
+def _attend(
+    queries, keys, values, sums, peaks, masses, counts, runs, positions, pages, rows, scale, window, ahead,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    STRANDS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED: tl.constexpr,
+):  # fmt: skip
+    SHARING: tl.constexpr = HEADS // KV_HEADS
+    strand, kv_head = tl.program_id(0), tl.program_id(1)
+    # What the compiler would hoist out of this loop would take registers from the inner one.
+    for run in tl.range(tl.program_id(2), tl.load(counts + 1), tl.num_programs(2), disable_licm=True):
+        first_row, count = tl.load(runs + 4 * run), tl.load(runs + 4 * run + 1)
+        table, end = pages + tl.load(runs + 4 * run + 2), tl.load(runs + 4 * run + 3)
+        start = tl.load(positions + first_row)
+        begin, end = tl.maximum(start - window + 1, 0), tl.minimum(start + count - 1 + ahead, end)
+        tile = begin // KEYS
+        tile += (strand + STRANDS - tile % STRANDS) % STRANDS
+
+        lane, d = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
+        real, position = lane // SHARING < count, start + lane // SHARING
+        horizon = tl.minimum(position + ahead, end)
+        index = (first_row + lane // SHARING) * HEADS + kv_head * SHARING + lane % SHARING
+        kept = strand * rows * HEADS + index
+        peak = tl.full((QUERIES,), -1e30, tl.float32)  # Finite, so that a row that has seen nothing gets no NaN.
+        mass = tl.full((QUERIES,), 0, tl.float32)
+        if tile * KEYS < end:
+            query = tl.load(queries + index[:, None] * SIZE + d, real[:, None] & (d < SIZE), 0.0)
+            total = tl.full((QUERIES, PADDED), 0, tl.float32)
+            for first in range(tile * KEYS, end, STRANDS * KEYS):
+                at = first + tl.arange(0, KEYS)
+                written = (at >= begin) & (at < end)  # Any other slot may hold NaN, which no weight would cancel.
+                page = tl.load(table + at // PAGE, written, 0)
+                place = ((page * KV_HEADS + kv_head) * PAGE + at % PAGE).to(tl.int64)[:, None] * SIZE + d
+                key = tl.load(keys + place, written[:, None] & (d < SIZE), 0.0)
+                value = tl.load(values + place, written[:, None] & (d < SIZE), 0.0)
+                visible = (at[None, :] > (position - window)[:, None]) & (at[None, :] < horizon[:, None])
+                score = tl.dot(query, tl.trans(key), input_precision="tf32x3") * scale
+                score = tl.where(visible, score, float("-inf"))
+                highest = tl.maximum(peak, tl.max(score, 1))
+                weight = tl.exp2(score - highest[:, None])
+                fade = tl.where(highest == peak, 1.0, tl.exp2(peak - highest))
+                mass = mass * fade + tl.sum(weight, 1)
+                total = tl.dot(weight.to(value.dtype), value, total * fade[:, None], input_precision="tf32x3")
+                peak = highest
+            tl.store(sums + kept.to(tl.int64)[:, None] * SIZE + d, total, real[:, None] & (d < SIZE))
+        tl.store(peaks + kept, peak, real)
+        tl.store(masses + kept, mass, real)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _merge(
+    sums, peaks, masses, out, counts, rows,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, STRANDS: tl.constexpr, QUERIES: tl.constexpr, PADDED: tl.constexpr,
+):  # fmt: skip
+    index = (tl.program_id(0) * QUERIES + tl.arange(0, QUERIES))[:, None]
+    d = tl.arange(0, PADDED)[None, :]
+    real = index < tl.load(counts) * HEADS
+    highest = tl.full((QUERIES, 1), -1e30, tl.float32)
+    for strand in tl.static_range(STRANDS):
+        highest = tl.maximum(highest, tl.load(peaks + strand * rows * HEADS + index, real, 0.0))
+    mass = tl.full((QUERIES, 1), 0, tl.float32)
+    total = tl.full((QUERIES, PADDED), 0, tl.float32)
+    for strand in tl.static_range(STRANDS):
+        kept = strand * rows * HEADS + index
+        own, fade = tl.load(masses + kept, real, 0.0), tl.exp2(tl.load(peaks + kept, real, 0.0) - highest)
+        mass += own * fade
+        # A strand that saw no key may have left its sums unwritten.
+        total += tl.load(sums + kept.to(tl.int64) * SIZE + d, (own > 0) & (d < SIZE), 0.0) * fade
+    result = total / tl.where(real, mass, 1.0)
+    tl.store(out + index * SIZE + d, result.to(out.dtype.element_ty), (index < rows * HEADS) & (d < SIZE))

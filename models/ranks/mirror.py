@@ -1,0 +1,53 @@
+"""Rank 0 leads. It alone has a scheduler and a sampler, and the followers repeat each of its passes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+import torch
+
+from foredraft.decoding.batch import Segment
+from foredraft.models.memory import target_pages
+from foredraft.models.ranks.ranks import Ranks
+from foredraft.models.runner import Runner, Wrapper, follow
+
+
+class Leader(Wrapper):
+    """The runner of a whole divided model."""
+
+    def __init__(self, inner: Runner, ranks: Ranks) -> None:
+        super().__init__(inner)
+        self._ranks = ranks
+
+    @contextmanager
+    def around(self, segments: Sequence[Segment]) -> Iterator[None]:
+        self._ranks.send(("pass", segments))
+        yield
+
+    def reserve(self, pages: int) -> None:
+        self._ranks.send(("reserve", pages))
+        self.inner.reserve(pages)
+
+    def target_pages(self, device: str, max_running: int, tokens: int | None) -> int:
+        """The size of the KV cache, by the rank that has the least room."""
+        self._ranks.send(("budget", device, max_running, tokens))
+        return _fewest_pages(self.inner, self._ranks, device, max_running, tokens)
+
+
+def obey(runner: Runner, ranks: Ranks) -> NoReturn:
+    """A follower's loop. It sleeps between passes, and raises once the leader has gone."""
+    while True:
+        match ranks.receive():
+            case "pass", segments:
+                follow(runner, segments)
+            case "reserve", pages:
+                runner.reserve(pages)
+            case "budget", device, max_running, tokens:
+                _fewest_pages(runner, ranks, device, max_running, tokens)
+
+
+def _fewest_pages(runner: Runner, ranks: Ranks, device: str, max_running: int, tokens: int | None) -> int:
+    if device == "cpu":  # These ranks draw on one machine's memory, where a page costs what it does on all of them.
+        runner = Wrapper(runner)
+        runner.page_bytes = int(ranks.join(torch.tensor([runner.page_bytes])).sum())
+    return int(ranks.join(torch.tensor([target_pages(runner, device, max_running, tokens)])).min())
