@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
-SOURCES := actors cli client cluster decoding models protos text
+SOURCES := actors cli client cluster decoding models protos text tools
 PROMPT ?= Write a Python function that checks whether a number is prime.
 
 # Mapping this folder to foredraft/ gives the stubs their real import path.

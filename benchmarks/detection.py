@@ -18,13 +18,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from foredraft.cli.audit import provider
-from foredraft.cli.audit.collect import Plan, collect
-from foredraft.cli.audit.samples import Header, Sample, read_samples, saving
-from foredraft.cli.endpoints import base_url
 from foredraft.cluster.config import Config
+from foredraft.tools.audit.collect import Plan, collect
+from foredraft.tools.audit.samples import Header, Sample, read_samples, saving
+from foredraft.tools.endpoints import base_url
 
 if TYPE_CHECKING:
-    from foredraft.cli.audit.evidence import Evidence
+    from foredraft.tools.audit.evidence import Evidence
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GROUP_SIZES = (4, 8, 16, 32, 64)  # In requests.
@@ -51,10 +51,10 @@ def collect_pool(arguments: argparse.Namespace) -> None:
 
 
 def print_table(arguments: argparse.Namespace) -> None:
-    from foredraft.cli.audit.causes import describe
-    from foredraft.cli.audit.evidence import Evidence
-    from foredraft.cli.audit.judge import judge
-    from foredraft.cli.audit.reference import Reference
+    from foredraft.tools.audit.causes import describe
+    from foredraft.tools.audit.evidence import Evidence
+    from foredraft.tools.audit.judge import judge
+    from foredraft.tools.audit.reference import Reference
 
     reference = cache(lambda: Reference.load(Config(target=arguments.target, target_threads=arguments.threads)))
     print("pool", "tokens", *(f"{size} requests" for size in GROUP_SIZES), "95%", "95%, sampled alone", sep=" | ")

@@ -58,9 +58,9 @@ def use_replays(traces: list[Trace]) -> None:
     class Drafter(remote.Host):
         def __init__(self, incarnation: int) -> None:
             from foredraft.actors import drafter
-            from foredraft.models.drafters import kinds as drafters
+            from foredraft.models.drafters import kinds
 
-            drafters.load_drafter = lambda *_: PacedRunner(traces, True)
+            kinds.load_drafter = lambda *_: PacedRunner(traces, True)
             super().__init__(drafter.Drafter(incarnation))
 
     supervisor.TargetActor, supervisor.DrafterActor = (ray.remote(**remote.OPTIONS)(c) for c in (Target, Drafter))

@@ -13,11 +13,11 @@ import numpy as np
 from scipy.stats import binomtest
 
 from foredraft.cli.audit import provider
-from foredraft.cli.audit.judge import judge
-from foredraft.cli.audit.reference import Reference
-from foredraft.cli.audit.verdict import Verdict
 from foredraft.models.loading import load_target
 from foredraft.text.tokenizer import Tokenizer
+from foredraft.tools.audit.judge import judge
+from foredraft.tools.audit.reference import Reference
+from foredraft.tools.audit.verdict import Verdict
 from support import babbler
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from foredraft.cli.prompts import read_prompts
 from foredraft.client import Client, Reply
+from foredraft.tools.prompts import read_prompts
 
 
 def main() -> None:

@@ -14,13 +14,13 @@ from typing import Any
 import psutil
 import torch
 
-from foredraft.cli.prompts import read_prompts
 from foredraft.client import Client, Reply
 from foredraft.cluster.config import DEFAULT_DRAFTER, Config
 from foredraft.cluster.launch.embedded import EmbeddedServer
 from foredraft.cluster.loopback import free_ports
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.models.loading import load_target
+from foredraft.tools.prompts import read_prompts
 
 ALTERNATIVES = 20
 TOLERANCE = 1e-3  # Of a logprob, which differs from the logit by a constant of its row.

@@ -13,8 +13,8 @@ import torch
 from transformers import AutoModelForCausalLM, logging
 from transformers.generation.streamers import BaseStreamer
 
-from foredraft.cli.prompts import read_prompts
 from foredraft.client import Client
+from foredraft.tools.prompts import read_prompts
 
 
 class Arrivals(BaseStreamer):

@@ -7,12 +7,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import cast
 
-from foredraft.cli.files import read_text
-from foredraft.cli.flags import UsageError
-from foredraft.cli.terminal import Painter, inert, legend, note
+from foredraft.cli.colors import Painter, legend
 from foredraft.client import Client, Input, InvalidRequestError, Options, Reply
 from foredraft.client.request import generate_request
 from foredraft.decoding.errors import ForedraftError
+from foredraft.tools.files import read_text
+from foredraft.tools.terminal import inert, note
+from foredraft.tools.usage import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,9 +8,9 @@ import uuid
 from collections.abc import Iterator
 
 from foredraft.cli import answer, servers
-from foredraft.cli.terminal import note
 from foredraft.client import InvalidRequestError, OverloadedError
 from foredraft.decoding.errors import ForedraftError
+from foredraft.tools.terminal import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

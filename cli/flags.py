@@ -1,21 +1,12 @@
-"""The names of flags, parsers for their values, and the error of a wrong command line."""
+"""Parsers for the values of flags."""
 
 import argparse
 from collections.abc import Callable
 from typing import TypeVar
 
 from foredraft.cluster.loopback import split_address
-from foredraft.decoding.errors import ForedraftError
 
 Number = TypeVar("Number", int, float)
-
-
-class UsageError(ForedraftError):
-    """The flags alone show that the command cannot run. Its exit status is 2, as when they do not parse."""
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def host_and_port(text: str) -> str:

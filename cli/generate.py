@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 from foredraft.cli import answer, servers
-from foredraft.cli.files import check_outputs, decode
-from foredraft.cli.flags import UsageError
 from foredraft.client import Input, save_receipt
 from foredraft.decoding.errors import GenerationError, InvalidRequestError
+from foredraft.tools.files import check_outputs, decode
+from foredraft.tools.usage import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,11 +15,11 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from foredraft.cli import audit, bench, chat, generate, pair, serve
-from foredraft.cli.flags import UsageError
-from foredraft.cli.terminal import note
 from foredraft.client import ClientError
 from foredraft.cluster.setting_errors import nearest
 from foredraft.decoding.errors import ForedraftError
+from foredraft.tools.terminal import note
+from foredraft.tools.usage import UsageError
 
 COMMANDS = {
     "serve": serve,

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NoReturn
 
 from foredraft.cli import servers, settings
-from foredraft.cli.flags import UsageError
-from foredraft.cli.terminal import note
 from foredraft.cluster.config import Config
+from foredraft.tools.terminal import note
+from foredraft.tools.usage import UsageError
 
 if TYPE_CHECKING:
     from foredraft.cluster.launch.embedded import EmbeddedServer

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from foredraft.cli import settings
-from foredraft.cli.files import check_outputs, writing
-from foredraft.cli.flags import UsageError, flag, host_and_port
-from foredraft.cli.terminal import note
+from foredraft.cli.flags import host_and_port
 from foredraft.client import Client
 from foredraft.cluster import loopback
 from foredraft.cluster.api.auth import API_KEY_VARIABLE, ApiKey
 from foredraft.cluster.config import Config
+from foredraft.tools.files import check_outputs, writing
+from foredraft.tools.terminal import note
+from foredraft.tools.usage import UsageError, flag
 
 if TYPE_CHECKING:
     from foredraft.cluster.launch.embedded import EmbeddedServer

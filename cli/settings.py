@@ -8,11 +8,11 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from foredraft.cli.files import read_text
-from foredraft.cli.flags import UsageError, flag
 from foredraft.cluster.config import Config
 from foredraft.cluster.setting_errors import SettingError
 from foredraft.decoding.errors import StartupError, first_line
+from foredraft.tools.files import read_text
+from foredraft.tools.usage import UsageError, flag
 
 
 def add_arguments(group: argparse._ActionsContainer, names: Iterable[str] = Config.model_fields) -> None:

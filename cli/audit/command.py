@@ -7,8 +7,8 @@ from typing import Any
 
 from foredraft.cli import servers
 from foredraft.cli.audit import provider, replay
-from foredraft.cli.audit.verdict import Verdict
-from foredraft.cli.flags import UsageError, flag
+from foredraft.tools.audit.verdict import Verdict
+from foredraft.tools.usage import UsageError, flag
 
 _OF_THE_REFERENCE = {"target", "dtype", "device", "target_threads"}
 

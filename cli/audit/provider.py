@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.cli import settings
-from foredraft.cli.audit.verdict import Verdict
-from foredraft.cli.endpoints import base_url, read_key
-from foredraft.cli.files import check_outputs
-from foredraft.cli.flags import UsageError, distinct, listed, ranged
-from foredraft.cli.prompts import read_prompts
-from foredraft.cli.terminal import note
+from foredraft.cli.flags import distinct, listed, ranged
 from foredraft.decoding.errors import ForedraftError
+from foredraft.tools.audit.verdict import Verdict
+from foredraft.tools.endpoints import base_url, read_key
+from foredraft.tools.files import check_outputs
+from foredraft.tools.prompts import read_prompts
+from foredraft.tools.terminal import note
+from foredraft.tools.usage import UsageError
 
 REQUESTS, FORMAT_CHECKS, MAX_TOKENS, TEMPERATURES, CONCURRENCY, TIMEOUT = 100, 8, 32, (0.0, 1.0), 4, 120
 LEVEL, ROUNDING = 0.01, 0.1
@@ -77,8 +78,8 @@ def add_testing_arguments(group: argparse._ActionsContainer) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Verdict:
-    from foredraft.cli.audit.samples import Sample, read_samples
     from foredraft.text.hub import fetch
+    from foredraft.tools.audit.samples import Sample, read_samples
 
     if arguments.target is None:
         raise UsageError("name the reference weights with --target")
@@ -90,9 +91,9 @@ def run(arguments: argparse.Namespace) -> Verdict:
     if not (samples := [record for record in records if isinstance(record, Sample)]):
         raise ForedraftError(f"{path} holds no reply to score")
 
-    from foredraft.cli.audit.judge import judge
-    from foredraft.cli.audit.reference import Reference
-    from foredraft.cli.audit.report import report
+    from foredraft.tools.audit.judge import judge
+    from foredraft.tools.audit.reference import Reference
+    from foredraft.tools.audit.report import report
 
     note(f"scoring {len(samples)} replies under {config.target}")
     readings = Reference.load(config).read(samples)
@@ -102,8 +103,8 @@ def run(arguments: argparse.Namespace) -> Verdict:
 
 
 def _collect(arguments: argparse.Namespace) -> Path:
-    from foredraft.cli.audit.collect import Plan, collect
-    from foredraft.cli.audit.samples import Header, saving
+    from foredraft.tools.audit.collect import Plan, collect
+    from foredraft.tools.audit.samples import Header, saving
 
     requests = arguments.requests or REQUESTS
     checks = min(requests // 10, FORMAT_CHECKS) if arguments.format_checks is None else arguments.format_checks

@@ -3,13 +3,13 @@
 import argparse
 
 from foredraft.cli import servers
-from foredraft.cli.audit import departures
-from foredraft.cli.audit.verdict import Verdict
-from foredraft.cli.files import check_outputs, save_report
-from foredraft.cli.terminal import inert
 from foredraft.client import load_receipt
 from foredraft.cluster.config import NO_DRAFTER
 from foredraft.decoding.errors import ForedraftError
+from foredraft.tools.audit import departures
+from foredraft.tools.audit.verdict import Verdict
+from foredraft.tools.files import check_outputs, save_report
+from foredraft.tools.terminal import inert
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from foredraft.cli.audit.reference import Reference
 from foredraft.cli.main import main
 from foredraft.models.loading import load_target
 from foredraft.text.tokenizer import Tokenizer
+from foredraft.tools.audit.reference import Reference
 from support import babbler
 
 load_once = cache(Reference.load)
@@ -29,7 +29,7 @@ def audit(capsys, monkeypatch, tmp_path, model):
     """Runs the command in this process and in an empty folder. `result` is its JSON, or None."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(logging.getLogger("foredraft"), "handlers", [])
-    monkeypatch.setattr("foredraft.cli.audit.endpoint.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("foredraft.tools.audit.endpoint.FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setattr(Reference, "load", load_once)
 
     def run(*arguments, target=model.folder):

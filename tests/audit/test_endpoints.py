@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from foredraft.cli.audit.formats import TASKS
 from foredraft.cluster.loopback import free_ports
+from foredraft.tools.audit.formats import TASKS
 
 FEW = ("--requests", 6, "--max-tokens", 4, "--save", "samples.jsonl")
 TEXT_ONLY = ("--format-checks", 0, "--seed", 1)

@@ -5,13 +5,13 @@ from functools import partial
 import numpy as np
 import pytest
 
-from foredraft.cli.audit import evidence
-from foredraft.cli.audit.cheats import Cheat
-from foredraft.cli.audit.choices import Choices
-from foredraft.cli.audit.judge import judge
-from foredraft.cli.audit.reference import Reference
-from foredraft.cli.audit.verdict import Verdict
 from foredraft.models.loading import load_target
+from foredraft.tools.audit import evidence
+from foredraft.tools.audit.cheats import Cheat
+from foredraft.tools.audit.choices import Choices
+from foredraft.tools.audit.judge import judge
+from foredraft.tools.audit.reference import Reference
+from foredraft.tools.audit.verdict import Verdict
 from support import babbler, tiny
 from support.babbler import honest, provide
 
@@ -179,7 +179,7 @@ def test_with_no_usage_or_unknown_bytes_nothing_is_proved(model):
 def test_a_long_reply_is_scored_in_pieces(model, monkeypatch):
     samples = provide(model.runner, model.tokenizer, 2, 100)
     whole = model.reference.read(samples)
-    monkeypatch.setattr("foredraft.cli.audit.reference._ROWS", 7)
+    monkeypatch.setattr("foredraft.tools.audit.reference._ROWS", 7)
     for first, second in zip(whole, model.reference.read(samples), strict=True):
         assert np.array_equal(first.choices.odds, second.choices.odds)
     assert len(whole[0].choices) > 64 and whole[0].choices.rank.max() == 1

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 import pytest
 from pytest import approx
 
-from foredraft.cli.bench.comparison import Ratio, summarize
-from foredraft.cli.bench.events import read_sample
-from foredraft.cli.bench.figures import figures
-from foredraft.cli.bench.records import Batch, Chunk, Round, Sample
-from foredraft.cli.prompts import Prompt
 from foredraft.decoding.errors import ForedraftError
+from foredraft.tools.bench.comparison import Ratio, summarize
+from foredraft.tools.bench.events import read_sample
+from foredraft.tools.bench.figures import figures
+from foredraft.tools.bench.records import Batch, Chunk, Round, Sample
+from foredraft.tools.prompts import Prompt
 
 
 def sample(*chunks, category="qa", **fields):

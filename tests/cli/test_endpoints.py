@@ -1,6 +1,6 @@
 import pytest
 
-from foredraft.cli.endpoints import complaint
+from foredraft.tools.endpoints import complaint
 
 KEY = 'a/b"c'
 

@@ -1,7 +1,7 @@
 import pytest
 
-from foredraft.cli.prompts import Prompt, read_prompts, select
 from foredraft.decoding.errors import ForedraftError
+from foredraft.tools.prompts import Prompt, read_prompts, select
 
 ROWS = '{"category": "qa", "turns": ["Café\u2028?", "More"]}\n\n{"turns": ["Fix it"], "prediction": "x = 1"}\n'
 

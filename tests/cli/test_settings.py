@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from foredraft.cli import settings
-from foredraft.cli.flags import flag
 from foredraft.cli.main import build_parser
 from foredraft.cluster import loopback
 from foredraft.cluster.config import DEFAULT_DRAFTER, Config
 from foredraft.decoding.errors import StartupError
+from foredraft.tools.usage import flag
 
 
 def read(*flags):

@@ -15,11 +15,11 @@ from ray.serve.schema import ServeDeploySchema
 
 from foredraft import client
 from foredraft.cli import settings
-from foredraft.cli.audit.samples import read_samples
 from foredraft.cli.main import build_parser
-from foredraft.cli.pair.figures import summarize
-from foredraft.cli.pair.records import read_results
 from foredraft.cluster.config import Config
+from foredraft.tools.audit.samples import read_samples
+from foredraft.tools.pair.figures import summarize
+from foredraft.tools.pair.records import read_results
 from support import surface
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))

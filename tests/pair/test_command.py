@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from foredraft.cli.main import main
-from foredraft.cli.pair import measure, speed
-from foredraft.cli.pair.code import FENCE, OPENING
-from foredraft.cli.pair.records import Mark, read_results
 from foredraft.decoding.drafter.lookup import Repetition
+from foredraft.tools.pair import measure, speed
+from foredraft.tools.pair.code import FENCE, OPENING
+from foredraft.tools.pair.records import Mark, read_results
 from support import tiny
 
 PROMPTS = [("the small model guesses", "qa"), ("naïve café, 日本語", "qa"), ("count the words", "python")]

@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from foredraft.cli.pair import speed, theory
-from foredraft.cli.pair.code import is_python
-from foredraft.cli.pair.figures import summarize
-from foredraft.cli.pair.intervals import Ratio, share_of_replies
-from foredraft.cli.pair.plan import Plan, Setting
-from foredraft.cli.pair.prompts import DEFAULT_PROMPTS
-from foredraft.cli.pair.records import Costs, Reply, Results
-from foredraft.cli.pair.writing import Writer
 from foredraft.decoding.control.controller import ROUND_TRIP
 from foredraft.decoding.protocol import Odds
 from foredraft.decoding.request import Exact, Margin, Rejection, Request, TopK
+from foredraft.tools.pair import speed, theory
+from foredraft.tools.pair.code import is_python
+from foredraft.tools.pair.figures import summarize
+from foredraft.tools.pair.intervals import Ratio, share_of_replies
+from foredraft.tools.pair.plan import Plan, Setting
+from foredraft.tools.pair.prompts import DEFAULT_PROMPTS
+from foredraft.tools.pair.records import Costs, Reply, Results
+from foredraft.tools.pair.writing import Writer
 
 # Each forbids a token that the other allows, both forbid the last, and the first two have equal ratios.
 P = np.array([0.4, 0.2, 0.1, 0.05, 0.25, 0, 0])

@@ -8,9 +8,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from foredraft.cli.audit.openings import OPENINGS
-from foredraft.cli.audit.samples import Sample
 from foredraft.decoding.batch import Segment, pages_for
+from foredraft.tools.audit.openings import OPENINGS
+from foredraft.tools.audit.samples import Sample
 from support import tiny
 
 VOWELS = "aeiouy"

@@ -16,13 +16,7 @@ from pydantic import BaseModel
 from ray.util.metrics import Metric
 
 from foredraft import client
-from foredraft.cli.audit.causes import Effect
-from foredraft.cli.bench import comparison
-from foredraft.cli.bench import plan as bench_plan
-from foredraft.cli.bench.records import Batch
 from foredraft.cli.main import build_parser
-from foredraft.cli.pair import figures
-from foredraft.cli.pair.records import Results
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.api.query import Query
 from foredraft.cluster.config import Config
@@ -34,6 +28,12 @@ from foredraft.cluster.telemetry import request_log
 from foredraft.cluster.telemetry.metrics import Metrics
 from foredraft.decoding.request import Request
 from foredraft.protos import decoder_pb2
+from foredraft.tools.audit.causes import Effect
+from foredraft.tools.bench import comparison
+from foredraft.tools.bench import plan as bench_plan
+from foredraft.tools.bench.records import Batch
+from foredraft.tools.pair import figures
+from foredraft.tools.pair.records import Results
 from support import vocabularies
 from support.scripted_engine import scripted_service
 

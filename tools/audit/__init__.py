@@ -1,0 +1,1 @@
+"""Testing whether a provider serves the model that it names."""

@@ -1,0 +1,1 @@
+"""Comparing the speed of servers, or of one server's modes."""

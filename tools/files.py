@@ -1,0 +1,70 @@
+"""Reading and writing the files that users name."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from foredraft.decoding.errors import ForedraftError
+from foredraft.tools.usage import UsageError, flag
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ForedraftError(f"cannot read {path}: {error.strerror}") from None
+
+
+def decode(content: bytes, source: str) -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark, and with any line ending turned into a newline."""
+    try:
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ForedraftError(f"{source}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """Those that are not blank. Files that were joined have a byte-order mark where each began."""
+    lines = enumerate(text.split("\n"), start=1)  # `splitlines` also splits at characters that a JSON string may hold.
+    return [(number, stripped) for number, line in lines if (stripped := line.lstrip("\ufeff").strip())]
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ForedraftError(f"cannot write {path}: {error.strerror}") from None
+
+
+def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | None] = {}) -> None:
+    """Better to fail now than after the run. The keys are flags' names, and every file is left as it was."""
+    if plot := outputs.get("plot"):
+        if plot.suffix.lower() not in (".png", ".svg"):
+            raise UsageError(f"--plot must end in .png or .svg, not {plot}")
+        if find_spec("matplotlib") is None:
+            raise ForedraftError("--plot needs matplotlib, which the extra foredraft[plot] installs")
+    taken = {os.path.realpath(path): name for name, path in inputs.items() if path}
+    for name, path in outputs.items():
+        if path is None:
+            continue
+        if (other := taken.setdefault(os.path.realpath(path), name)) != name:
+            raise UsageError(f"{flag(name)} would overwrite the {other} file")
+        existed = os.path.lexists(path)
+        with writing(path):
+            path.open("a").close()
+            if not existed:
+                path.unlink()
+
+
+def save_report(path: Path, kind: str, fields: Mapping[str, Any], indent: int | None = None) -> None:
+    """Keys are only ever added to a report, which leaves its version as it is."""
+    about = {"format": f"foredraft-{kind}", "version": 1, "foredraft_version": version("foredraft")}
+    with writing(path):
+        path.write_text(json.dumps(about | dict(fields), indent=indent) + "\n")

@@ -1,0 +1,1 @@
+"""Measuring what a drafter and each acceptance rule do for a target."""

@@ -1,0 +1,55 @@
+"""The two models, loaded and timed as the server's actors load and time them."""
+
+from statistics import median
+
+import torch
+
+from foredraft.cluster.config import LOOKUP_DRAFTER
+from foredraft.cluster.placement.hardware import usable_cores
+from foredraft.decoding.errors import ForedraftError
+from foredraft.models.loading import load_drafter, load_target, resolve_device, time_passes
+from foredraft.text.hub import is_block_drafter
+from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
+from foredraft.tools.pair.plan import Plan
+from foredraft.tools.pair.records import Costs
+from foredraft.tools.terminal import note
+
+TIMING_ROUNDS = 3
+
+
+class Pair:
+    def __init__(self, plan: Plan, device: str | None, threads: int | None) -> None:
+        self.device = resolve_device(device or "auto")
+        self._threads = threads or usable_cores()
+        draft_model = None if plan.drafter == LOOKUP_DRAFTER else plan.drafter
+        self.tokenizer = Tokenizer.load(plan.target)
+        if draft_model is not None:
+            _refuse_block_drafter(draft_model)
+            check_same_tokenizer(self.tokenizer, Tokenizer.load(draft_model))
+
+        note(f"loading {plan.target}" + (f" and {draft_model}" if draft_model else ""))
+        target = load_target(plan.target, self.device, threads=self._threads)
+        if target.warning:
+            note(f"warning: {target.warning}")
+        self.target, self.fingerprint = target.runner, target.fingerprint
+        self.drafter = load_drafter(draft_model, self.device, self._threads) if draft_model else None
+        self.runners = [self.target, self.drafter] if self.drafter else [self.target]
+
+    def time_passes(self) -> Costs:
+        """The models take turns, so that a slow moment of the machine falls on both."""
+        note("timing passes")
+        rounds = [[time_passes(runner) for runner in self.runners] for _ in range(TIMING_ROUNDS)]
+        target, *drafter = (
+            {rows: median(table[rows] for table in tables if rows in table) for rows in sorted(set().union(*tables))}
+            for tables in zip(*rounds, strict=True)
+        )
+        place = f"{self._threads} CPU threads" if self.device == "cpu" else torch.cuda.get_device_name()
+        return Costs(f"{place}, {self.target.kernels} kernels", target, drafter[0] if drafter else None)
+
+
+def _refuse_block_drafter(name: str) -> None:
+    if is_block_drafter(name):
+        raise ForedraftError(
+            f"{name} is a block drafter: its proposals depend on where a block begins, and pair judges one token at "
+            "a time. Serve it, and measure it with `foredraft bench`"
+        )
