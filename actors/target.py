@@ -19,7 +19,7 @@ from foredraft.decoding.errors import first_line
 from foredraft.decoding.output import Delta, Outbox, Stats
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.request import Submission
-from foredraft.decoding.target.liaison import ReadFeatures
+from foredraft.decoding.target.channel import ReadFeatures
 from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.drafters.block.features import tap
 from foredraft.models.loading import load_target, time_passes
@@ -96,7 +96,7 @@ class Target:
         """`drafter` is a handle to that incarnation, or None, with a context of 0, while it is being started."""
 
         def switch() -> None:
-            if self._scheduler.liaison.expect(incarnation, context_length):
+            if self._scheduler.channel.reconnect(incarnation, context_length):
                 self._drafter = Link(drafter)
 
         self._loop.post(switch)

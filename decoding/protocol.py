@@ -34,11 +34,11 @@ Verifying = dict[int, "Verifying"]  # A tree of tokens.
 
 
 @dataclass(frozen=True)
-class Order:
+class DraftParams:
     """How to draft for one request."""
 
-    # A window of k tokens is extended while the chance that all k are accepted is at least floors[k].
-    floors: tuple[float, ...] = ()
+    # A window of k tokens is extended while the chance that all k are accepted is at least thresholds[k].
+    thresholds: tuple[float, ...] = ()
     # None: the target wants a window now. Otherwise it is busy with a pass over these drafts, and the drafter
     # prepares a window for each likely verdict.
     verifying: Verifying | None = None
@@ -46,7 +46,7 @@ class Order:
     least_chance: float = 1.0  # No branch less likely than this is grown, which also bounds the tree.
 
     def wants_more(self, length: int, reach: float) -> bool:
-        return length < len(self.floors) and reach >= self.floors[length]
+        return length < len(self.thresholds) and reach >= self.thresholds[length]
 
 
 class Features(NamedTuple):
@@ -59,7 +59,7 @@ class Update:
     request: Request | None  # Until it has been acknowledged.
     start: int  # Where in the text, prompt included, `tokens` begin.
     tokens: tuple[int, ...]
-    order: Order
+    order: DraftParams
     features: Features | None = None
 
 
@@ -69,7 +69,7 @@ class Sync:
     updates: Mapping[int, Update]  # By a key that the target never uses twice.
 
 
-class Odds(NamedTuple):
+class Distribution(NamedTuple):
     """The very distribution that a proposal was drawn from."""
 
     tokens: tuple[int, ...]
@@ -77,7 +77,7 @@ class Odds(NamedTuple):
 
 
 # The fields of a `Guess`. A tree has hundreds and is sent at every step, and plain tuples pickle ten times faster.
-Packed = tuple[int, float, tuple["Packed", ...], Odds | None]
+Packed = tuple[int, float, tuple["Packed", ...], Distribution | None]
 
 
 class Guess(NamedTuple):
@@ -86,7 +86,7 @@ class Guess(NamedTuple):
     token: int
     confidence: float  # The chance that it comes next, given that its parent did.
     children: tuple[Packed, ...] = ()
-    odds: Odds | None = None  # On a proposal under the rejection rule.
+    distribution: Distribution | None = None  # On a proposal under the rejection rule.
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Draft:
         return guesses
 
 
-class Pace(NamedTuple):
+class DrafterCosts(NamedTuple):
     """The drafter's costs in seconds, as timed at load. The target measures what it really waits."""
 
     step: float = 0.0
@@ -116,7 +116,7 @@ class Pace(NamedTuple):
     block: int = 0  # How many tokens a block drafter gives in its one step. 0: a step gives one.
 
     @classmethod
-    def of(cls, costs: Callable[[int], float]) -> "Pace":
+    def of(cls, costs: Callable[[int], float]) -> "DrafterCosts":
         """For a model that guesses one token a step, from the seconds of a pass by its rows."""
         row = (costs(8) - costs(1)) / 7
         return cls(max(costs(1) - row, 0), row, read=(costs(256) - costs(8)) / 248)
@@ -130,4 +130,4 @@ class Drafts:
     stamp: Stamp
     answers: Stamp  # The newest `Sync` that the drafter had.
     drafts: Mapping[int, Draft]
-    pace: Pace
+    pace: DrafterCosts

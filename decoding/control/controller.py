@@ -5,11 +5,11 @@ from itertools import accumulate
 from statistics import fmean
 
 from foredraft.decoding.control.costs import CostTable
-from foredraft.decoding.evidence import Average
-from foredraft.decoding.protocol import Guess, Order, Pace
+from foredraft.decoding.decay import DecayingMean
+from foredraft.decoding.protocol import DrafterCosts, DraftParams, Guess
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Mode
 from foredraft.decoding.target.sequence import Sequence
-from foredraft.decoding.target.window import Window
+from foredraft.decoding.window import Window
 
 DEFAULT_WINDOW = 4  # For a request that names its mode but not its window.
 ROUND_TRIP = 0.001  # Seconds to the drafter and back. An error here is made up for by the measured exposure.
@@ -26,13 +26,13 @@ START_GAIN, STOP_GAIN = 1.1, 1.03  # Apart, because each start makes the drafter
 class Controller:
     def __init__(self, costs: CostTable, shares_device: bool) -> None:
         self.costs = costs
-        self.pace = Pace()
+        self.pace = DrafterCosts()
         self.drafting = False  # For the requests that leave it to us.
         self.staggers = False  # Whether half of the requests are verified while the other half is drafted for.
         self._shares_device = shares_device  # Then every draft step is time taken from the target.
         self.passes = 0
-        self._acceptance = Average()
-        self._exposure = Average()  # The time that the target waits, as a share of the time that drafting takes.
+        self._acceptance = DecayingMean()
+        self._exposure = DecayingMean()  # The time that the target waits, as a share of the time that drafting takes.
         self._rate = 1 / costs(1)  # Tokens per second, all requests together.
         self._overhead = 0.0  # Seconds of waiting for each pass.
         self._prefill_slowdown = 1.0
@@ -61,26 +61,26 @@ class Controller:
         self.staggers = bool(self.pace.block) and (asked or self._staggering_pays(best_window, len(drafted)))
         self.staggers &= any(sequence.mode in (Mode.AUTO, Mode.PIPELINED) for sequence in sequences)
 
-    def order(self, sequence: Sequence, room: int) -> Order:
+    def order(self, sequence: Sequence, room: int) -> DraftParams:
         """`room` is how many more proposals can be of use."""
         mode, most = sequence.mode, sequence.request.speculation.max_draft_tokens
         if mode == Mode.OFF:
-            return Order()
+            return DraftParams()
         if mode == Mode.AUTO:
-            floors = self._floors(sequence, min(room, most or MAX_DRAFT_TOKENS)) if self._pays(sequence) else []
-            floors[:1] = [0.0] if sequence.needs_proposals and room else floors[:1]
+            thresholds = self._floors(sequence, min(room, most or MAX_DRAFT_TOKENS)) if self._pays(sequence) else []
+            thresholds[:1] = [0.0] if sequence.needs_proposals and room else thresholds[:1]
         else:
-            floors = [0.0] * min(room, most or min(self.pace.block, MAX_DRAFT_TOKENS) or DEFAULT_WINDOW)
+            thresholds = [0.0] * min(room, most or min(self.pace.block, MAX_DRAFT_TOKENS) or DEFAULT_WINDOW)
         runs_ahead = mode == Mode.PIPELINED or (mode == Mode.AUTO and not self._shares_device)
         if not runs_ahead or self.pace.block:
-            return Order(tuple(floors))
-        return Order(tuple(floors), branches=self._branches(), least_chance=self._least_chance())
+            return DraftParams(tuple(thresholds))
+        return DraftParams(tuple(thresholds), branches=self._branches(), least_chance=self._least_chance())
 
     def take_turns(self, offers: Mapping[Sequence, Window], late: Collection[Sequence]) -> dict[Sequence, Window]:
         """Which requests join this pass. A block drafter cannot run ahead, so it overlaps with other requests."""
         if not self.staggers:
             return dict(offers)
-        drafted = [s for s in offers if s.order and s.order.floors and s.mode != Mode.SERIAL]
+        drafted = [s for s in offers if s.order and s.order.thresholds and s.mode != Mode.SERIAL]
         turn = sorted((s for s in drafted if s not in late), key=lambda s: s.waiting_since)[: -(-len(drafted) // 2)]
         resting = set(drafted) - set(turn)
         return {sequence: offer for sequence, offer in offers.items() if sequence not in resting}
@@ -89,20 +89,20 @@ class Controller:
         """Whether to hold the pass back for the windows of `late`, rather than run what is there now."""
         if self.staggers or self._shares_device:
             return not self.staggers
-        rows = sum(1 + len(offer.line) for offer in offers.values())
+        rows = sum(1 + len(offer.proposals) for offer in offers.values())
         gain, steps = 0.0, 0
         for sequence in late:
             offer, acceptance = offers[sequence], self._acceptance_of(sequence)
-            reach, length = offer.reaches()[-1], len(offer.line)
+            reach, length = offer.reaches()[-1], len(offer.proposals)
             while sequence.order and sequence.order.wants_more(length, reach):
                 reach, length, rows = reach * acceptance, length + 1, rows + 1
                 gain += max(reach - self._rate * (self.costs(rows) - self.costs(rows - 1)), 0)
-            steps = max(steps, length - len(offer.line))
+            steps = max(steps, length - len(offer.proposals))
         return gain > self._rate * self._drafting_seconds(steps, len(late))
 
     def patience(self, sequence: Sequence) -> float:
         """Seconds after which a window that has not come is no longer worth holding a pass for."""
-        window = len(sequence.order.floors) if sequence.order else 0
+        window = len(sequence.order.thresholds) if sequence.order else 0
         return 0.02 + 2 * self._drafting_seconds(window + 1, self._batch)
 
     def trim(self, offers: Mapping[Sequence, Window], other_rows: int) -> dict[Sequence, Window]:
@@ -115,13 +115,15 @@ class Controller:
             lag, reaches = int(sequence.needs_proposals), offer.reaches()
             # A block's proposal that is left out now is replaced by another, so choosing among them would bias it.
             trimmed = sequence.mode == Mode.AUTO and not (lag and self.pace.block)
-            given = min(lag if trimmed else longest, len(offer.line))
-            windows[sequence] = Window(offer.line[:given])
+            given = min(lag if trimmed else longest, len(offer.proposals))
+            windows[sequence] = Window(offer.proposals[:given])
             rows += max(given - lag, 0)
             tokens += sum(reaches[1 : given + 1 - lag])
             if not trimmed:
                 continue
-            extras += [(reaches[i + 1 - lag], sequence, None, offer.line[i]) for i in range(given, len(offer.line))]
+            extras += [
+                (reaches[i + 1 - lag], sequence, None, offer.proposals[i]) for i in range(given, len(offer.proposals))
+            ]
             if not lag:
                 extras += [(reaches[i] * guess.confidence, sequence, i, guess) for i, guess in offer.runners_up]
         extras.sort(key=lambda extra: -extra[0])  # Stable, so nothing comes before the proposals that lead to it.
@@ -131,7 +133,7 @@ class Controller:
         best = max(range(len(totals)), key=lambda count: totals[count] - rate * self.costs(rows + count))
         for _, sequence, beside, guess in extras[:best]:
             if beside is None:
-                windows[sequence].line.append(guess)
+                windows[sequence].proposals.append(guess)
             else:
                 windows[sequence].runners_up.append((beside, guess))
         return windows
@@ -149,7 +151,7 @@ class Controller:
             self.costs.observe(rows, seconds)
 
     def observe_wait(self, seconds: float, offers: Collection[Window]) -> None:
-        expected = self._drafting_seconds(max(len(offer.line) for offer in offers), len(offers))
+        expected = self._drafting_seconds(max(len(offer.proposals) for offer in offers), len(offers))
         self._exposure.observe(min(seconds / expected, 10), self.passes)
 
     def observe_proposal(self, sequence: Sequence, kept: bool) -> None:
@@ -188,13 +190,13 @@ class Controller:
         crowd = max(self._total_acceptance / acceptance, 1)  # The rows that all requests add for each of this one's.
         step = self._exposed(self.pace.step / min(crowd, self._batch) + self.pace.row) / acceptance
         step *= not self.pace.block  # The rest of a block comes with its first token.
-        floors = []
+        thresholds = []
         for length in range(most):
             row = (self.costs(self._batch + crowd * (length + 1)) - self.costs(self._batch + crowd * length)) / crowd
             if (floor := self._rate * (row + step)) > 1:
                 break
-            floors.append(floor)
-        return floors
+            thresholds.append(floor)
+        return thresholds
 
     def _branches(self) -> int:
         """As many rows as make a draft step twice as slow, shared among the requests."""

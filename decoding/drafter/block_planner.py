@@ -12,7 +12,7 @@ from foredraft.decoding.batch import Segment
 from foredraft.decoding.drafter.planner import Expansion, Planner, Step
 from foredraft.decoding.drafter.tree import DraftTree, Path
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import Draft, Features, Guess, Pace, Sync
+from foredraft.decoding.protocol import Draft, DrafterCosts, Features, Guess, Sync
 from foredraft.decoding.request import Request
 
 Block = Callable[[Path], list[Guess]]  # What a finished pass guesses after a path, which is shorter than the block.
@@ -28,7 +28,7 @@ class BlockPlanner(Planner):
     def __init__(
         self,
         pool: PagePool,
-        pace: Pace,
+        pace: DrafterCosts,
         shape: BlockShape,
         context_length: int,
         make_sampler: Callable[[Request], Any],

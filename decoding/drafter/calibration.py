@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from math import frexp
 
+from foredraft.decoding.decay import DecayingMean
 from foredraft.decoding.drafter.tree import DraftTree, Node, Path
-from foredraft.decoding.evidence import Average
 from foredraft.decoding.protocol import Guess
 
 
 class Calibration:
     def __init__(self) -> None:
-        self._records: defaultdict[Hashable, Average] = defaultdict(Average)
+        self._records: defaultdict[Hashable, DecayingMean] = defaultdict(DecayingMean)
 
     def learn(self, tree: DraftTree, token: int) -> None:
         """`token` is about to be committed."""
@@ -39,7 +39,7 @@ class Calibration:
         for node in nodes:
             node.confidence /= total
         if needs_proposals and nodes:  # The proposal must stay the token that was drawn.
-            nodes[0].odds = guesses[0].odds
+            nodes[0].distribution = guesses[0].distribution
             return nodes
         return sorted(nodes, key=lambda node: -node.confidence)
 

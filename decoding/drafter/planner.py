@@ -11,7 +11,7 @@ from foredraft.decoding.batch import Segment
 from foredraft.decoding.drafter.calibration import Calibration
 from foredraft.decoding.drafter.tree import DraftTree, Path
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import NEVER, Draft, Drafts, Order, Pace, Stamp, Sync
+from foredraft.decoding.protocol import NEVER, Draft, DrafterCosts, DraftParams, Drafts, Stamp, Sync
 from foredraft.decoding.request import Request
 
 SURE_HINT = 0.93  # A hint this good is not worth a step of the model.
@@ -44,7 +44,7 @@ class Planner:
     def __init__(
         self,
         pool: PagePool,
-        pace: Pace | None,
+        pace: DrafterCosts | None,
         context_length: int,
         make_sampler: Callable[[Request], Any],
         incarnation: int = 0,
@@ -79,7 +79,7 @@ class Planner:
             if (tree := self.trees.get(key)) is None:
                 continue
             if update.start > len(tree.tokens):  # It builds on what an earlier life of this request acknowledged.
-                tree.order = Order()
+                tree.order = DraftParams()
                 continue
             if fresh := update.tokens[len(tree.tokens) - update.start :]:
                 for token in fresh:
@@ -131,7 +131,7 @@ class Planner:
         self._news, self._unanswered = False, 0
         self._sent = self._sent._replace(number=self._sent.number + 1)
         drafts = {key: self._draft(tree) for key, tree in self.trees.items()}
-        return Drafts(self._sent, self._heard, drafts, self._pace or Pace())
+        return Drafts(self._sent, self._heard, drafts, self._pace or DrafterCosts())
 
     def _conclude(self, step: Step, starved: set[DraftTree]) -> Step | None:
         self._news |= starved != self._starved

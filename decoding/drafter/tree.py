@@ -15,10 +15,10 @@ from operator import itemgetter
 from typing import Any
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment
+from foredraft.decoding.decay import DecayingMean
 from foredraft.decoding.drafter.lookup import sources_for
-from foredraft.decoding.evidence import Average
 from foredraft.decoding.pages import PagePool, PageTable
-from foredraft.decoding.protocol import Odds, Order, Packed, Verifying
+from foredraft.decoding.protocol import Distribution, DraftParams, Packed, Verifying
 from foredraft.decoding.request import Request
 
 UNLIKELY = 0.05
@@ -29,7 +29,7 @@ class Node:
     token: int
     confidence: float = 1.0
     kind: Hashable = None  # Guesses of one kind share a track record.
-    odds: Odds | None = None
+    distribution: Distribution | None = None
     hinted: bool = False  # No model had a say in it.
     children: list["Node"] | None = None  # None until it is expanded. The first is the proposal.
     page: int | None = None  # A reference that it holds, if the model expanded it. The root's has gone to the text.
@@ -42,7 +42,7 @@ class Node:
         """The children, without the runners-up that are neither likely nor have anything below them."""
         if self.packed is None:
             self.packed = tuple(
-                (child.token, child.confidence, child.pack() if child.children else (), child.odds)
+                (child.token, child.confidence, child.pack() if child.children else (), child.distribution)
                 for rank, child in enumerate(self.children or ())
                 if not rank or child.children or child.confidence > UNLIKELY
             )
@@ -60,8 +60,10 @@ class DraftTree:
         self.table = PageTable(pool, self.tokens, request.cache_salt)
         self.root = Node(self.tokens[-1])  # The last committed token.
         self.sources = sources_for(request)
-        self.records: defaultdict[Hashable, Average] = defaultdict(Average)  # How its guesses have fared, by kind.
-        self.order = Order()
+        self.records: defaultdict[Hashable, DecayingMean] = defaultdict(
+            DecayingMean
+        )  # How its guesses have fared, by kind.
+        self.order = DraftParams()
         self._pool = pool
 
     def commit(self, token: int) -> None:

@@ -6,7 +6,7 @@ from foredraft.decoding.batch import PAGE_SIZE, Segment
 from foredraft.decoding.output import Token
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.target.sequence import Sequence
-from foredraft.decoding.target.window import Window
+from foredraft.decoding.window import Window
 
 MAX_AUDITED_ROWS = 64  # For one audit in one pass. Each has the logits of the whole vocabulary.
 
@@ -54,7 +54,7 @@ def prefill_job(sequence: Sequence, budget: int) -> Job:
 
 def verify_job(sequence: Sequence, wanted: Window, pool: PagePool) -> Job:
     """As much of the window as there are pages for: it is not worth a preemption."""
-    length, table, line = len(sequence.tokens), sequence.table, wanted.line.copy()
+    length, table, line = len(sequence.tokens), sequence.table, wanted.proposals.copy()
     while not table.reserve(length + len(line)) and len(line) > sequence.needs_proposals:
         line.pop()
     fed = [guess.token for guess in line]

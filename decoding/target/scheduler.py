@@ -1,6 +1,6 @@
 """The target's decisions: what goes into the next pass, and what its verdicts mean.
 
-A step is `plan`, `sync`, run the model, `record`. Modes differ only in the `Order` that the controller writes.
+A step is `plan`, `sync`, run the model, `record`. Modes differ only in the `DraftParams` that the controller writes.
 """
 
 from collections.abc import Iterable
@@ -12,13 +12,13 @@ from typing import Any
 from foredraft.decoding.control.controller import Controller
 from foredraft.decoding.output import Delta, Token
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import Drafts, Order, Sync
+from foredraft.decoding.protocol import DraftParams, Drafts, Sync
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Mode, Request
 from foredraft.decoding.target.admission import Admission
+from foredraft.decoding.target.channel import DrafterChannel, ReadFeatures
 from foredraft.decoding.target.job import Job, Verdict, prefill_job, verify_job
-from foredraft.decoding.target.liaison import Liaison, ReadFeatures
 from foredraft.decoding.target.sequence import Sequence
-from foredraft.decoding.target.window import Window
+from foredraft.decoding.window import Window
 
 # How long a request that asked for drafts waits for them before the target goes on alone.
 DEADLINE_SECONDS = 1.0
@@ -37,7 +37,7 @@ class Scheduler:
         self.pool = pool
         self.controller = controller
         self.admission = Admission(pool, max_running)
-        self.liaison = Liaison(incarnation, read_features)
+        self.channel = DrafterChannel(incarnation, read_features)
         self.judged, self.kept = [0] * MAX_DRAFT_TOKENS, [0] * MAX_DRAFT_TOKENS  # Proposals, by place in the window.
         self._keys = count()
         self._retry_at = inf
@@ -47,7 +47,7 @@ class Scheduler:
     @property
     def wake_at(self) -> float:
         """After `plan` found nothing to run: when to ask again, if no message comes first."""
-        return min(self._retry_at, self.liaison.resend_at)
+        return min(self._retry_at, self.channel.resend_at)
 
     def submit(self, request: Request, output: Iterable[int], sampler: Any) -> None:
         """`output` is what the request already has, if it is being resumed."""
@@ -58,7 +58,7 @@ class Scheduler:
         self.admission.remove(request_id)
 
     def receive(self, message: Drafts, now: float) -> None:
-        if self.liaison.receive(message, self.admission.running.values(), now):
+        if self.channel.receive(message, self.admission.running.values(), now):
             self.controller.pace = message.pace
 
     def plan(self, now: float) -> list[Job]:
@@ -78,14 +78,14 @@ class Scheduler:
         windows = {j.sequence: j.window.as_tree(j.segment.outputs - 1) for j in jobs if not j.prefill}
         orders = {}
         for sequence in self.admission.running.values():
-            if not (order := sequence.order) or not order.floors:
+            if not (order := sequence.order) or not order.thresholds:
                 continue
             if sequence.prefilling and not sequence.needs_proposals:  # Its next token will be the target's alone.
                 order = replace(order, verifying={})
             elif order.branches and sequence in windows:
                 order = replace(order, verifying=windows[sequence])
             orders[sequence] = order
-        return self.liaison.sync(orders, now)
+        return self.channel.sync(orders, now)
 
     def record(self, jobs: list[Job], verdicts: list[Verdict], seconds: float) -> list[Delta]:
         prefill = any(job.prefill for job in jobs)
@@ -110,11 +110,11 @@ class Scheduler:
     def _commit(self, job: Job, tokens: list[Token]) -> Delta:
         sequence, stats = job.sequence, job.sequence.stats
         # All that was offered counts as evidence, not only what was verified, or trimming would flatter the drafter.
-        for guess, token in zip(sequence.offer(len(tokens)).line, tokens, strict=False):
+        for guess, token in zip(sequence.offer(len(tokens)).proposals, tokens, strict=False):
             self.controller.observe_proposal(sequence, guess.token == token.id)
             if guess.token != token.id:
                 break
-        for place, (guess, token) in enumerate(zip(job.window.line, tokens, strict=False)):
+        for place, (guess, token) in enumerate(zip(job.window.proposals, tokens, strict=False)):
             self.judged[place] += 1
             if guess.token != token.id:
                 break
@@ -124,8 +124,8 @@ class Scheduler:
         sequence.table.shrink(len(sequence.tokens))
         sequence.order = None
         stats.target_passes += 1
-        stats.drafted_tokens += len(job.window.line) + len(job.forks)
-        stats.ready_windows += bool(job.window.line) and sequence.found_ready
+        stats.drafted_tokens += len(job.window.proposals) + len(job.forks)
+        stats.ready_windows += bool(job.window.proposals) and sequence.found_ready
         return Delta(sequence.request.id, tuple(tokens), replace(stats), sequence.finish)
 
     def _write_orders(self, now: float) -> None:
@@ -135,15 +135,17 @@ class Scheduler:
         for sequence in fresh:
             room = min(
                 sequence.remaining - (not sequence.needs_proposals),  # The last token needs no draft.
-                self.liaison.context_length + 1 - len(sequence.tokens),
+                self.channel.context_length + 1 - len(sequence.tokens),
             )
             sequence.order = self.controller.order(sequence, max(room, 0))
             sequence.waiting_since = now
-            sequence.found_ready = bool(sequence.order.branches and sequence.offer(1).line)
+            sequence.found_ready = bool(sequence.order.branches and sequence.offer(1).proposals)
 
     def _windows(self, sequences: list[Sequence], prefill_rows: int, now: float) -> dict[Sequence, Window]:
         """What each request puts into this pass. Nothing at all, if the pass is better held back for drafts."""
-        at_hand = {sequence: sequence.offer(len((sequence.order or Order()).floors)) for sequence in sequences}
+        at_hand = {
+            sequence: sequence.offer(len((sequence.order or DraftParams()).thresholds)) for sequence in sequences
+        }
         # The rest of an earlier block is better than nothing, but no reason not to wait for the next.
         offers = {sequence: Window() if sequence.awaits_block else offer for sequence, offer in at_hand.items()}
         deadlines = {sequence: self._deadline(sequence, offer) for sequence, offer in offers.items()}
@@ -156,7 +158,7 @@ class Scheduler:
             self._awaited = set(late)
             return {}
 
-        drafted = [offer for sequence, offer in ready.items() if offer.line or sequence in self._awaited]
+        drafted = [offer for sequence, offer in ready.items() if offer.proposals or sequence in self._awaited]
         if drafted and not prefill_rows:
             self.controller.observe_wait(now - self._idle_since if self._awaited else 0, drafted)
         self._awaited = set()
@@ -164,14 +166,14 @@ class Scheduler:
 
     def _deadline(self, sequence: Sequence, offer: Window) -> float:
         """Until when the rest of this request's window is expected; in the past if no more is to come."""
-        order, draft = sequence.order or Order(), sequence.draft
-        if not self.liaison.context_length or not order.wants_more(len(offer.line), offer.reaches()[-1]):
+        order, draft = sequence.order or DraftParams(), sequence.draft
+        if not self.channel.context_length or not order.wants_more(len(offer.proposals), offer.reaches()[-1]):
             return -inf
-        if offer.line and offer.line[-1].token in sequence.request.end_tokens:
+        if offer.proposals and offer.proposals[-1].token in sequence.request.end_tokens:
             return -inf
         if draft and draft.stuck and draft.anchor == len(sequence.tokens):
             return -inf
-        since = min(sequence.waiting_since, self.liaison.unanswered_since)
+        since = min(sequence.waiting_since, self.channel.unanswered_since)
         if sequence.needs_proposals:
             return since + PROPOSAL_DEADLINE_SECONDS
         if sequence.mode != Mode.AUTO:
@@ -186,7 +188,9 @@ class Scheduler:
         now: float,
     ) -> float:
         """Until when to run nothing at all."""
-        if all(sequence in late and sequence.mode != Mode.AUTO and not offer.line for sequence, offer in ready.items()):
+        if all(
+            sequence in late and sequence.mode != Mode.AUTO and not offer.proposals for sequence, offer in ready.items()
+        ):
             return min(late.values(), default=inf)  # There is only work that was asked to be done with drafts.
         # Everybody pays for this wait, so it is short whatever a request's own deadline.
         ends = {s: min(deadline, s.waiting_since + self.controller.patience(s)) for s, deadline in late.items()}
@@ -209,4 +213,4 @@ class Scheduler:
 
 def _sits_out(sequence: Sequence, offer: Window) -> bool:
     """Whether a request whose window is still being drafted skips a pass, rather than joining it with what it has."""
-    return sequence.mode == Mode.SERIAL or (sequence.needs_proposals and not offer.line)
+    return sequence.mode == Mode.SERIAL or (sequence.needs_proposals and not offer.proposals)

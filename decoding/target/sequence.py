@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from foredraft.decoding.evidence import Average
+from foredraft.decoding.decay import DecayingMean
 from foredraft.decoding.output import Finish, Stats
 from foredraft.decoding.pages import PagePool, PageTable
-from foredraft.decoding.protocol import Draft, Guess, Order
+from foredraft.decoding.protocol import Draft, DraftParams, Guess
 from foredraft.decoding.request import Mode, Request
-from foredraft.decoding.target.window import Window
+from foredraft.decoding.window import Window
 
 
 class Sequence:
@@ -20,11 +20,11 @@ class Sequence:
         self.table = PageTable(pool, self.tokens, request.cache_salt)
         self.stats = Stats()
         self.needs_proposals = request.speculation.needs_proposals
-        self.acceptance = Average()
+        self.acceptance = DecayingMean()
 
         self.draft: Draft | None = None  # The newest; None while the drafter does not know this request.
         # These three describe the coming pass, and start afresh after each one.
-        self.order: Order | None = None
+        self.order: DraftParams | None = None
         self.waiting_since = 0.0
         self.found_ready = False
 
@@ -76,9 +76,9 @@ class Sequence:
         if self.needs_proposals and self.awaits_block:
             return window  # That block will propose otherwise, and choosing between the two would bias the text.
         guesses = self.draft.after(self.tokens) if self.draft else ()
-        while guesses and len(window.line) < min(most, self.remaining):
+        while guesses and len(window.proposals) < min(most, self.remaining):
             proposal, *others = map(Guess._make, guesses)
-            window.runners_up += [(len(window.line), guess) for guess in others if guess.token not in ends]
-            window.line.append(proposal)
+            window.runners_up += [(len(window.proposals), guess) for guess in others if guess.token not in ends]
+            window.proposals.append(proposal)
             guesses = () if proposal.token in ends else proposal.children
         return window

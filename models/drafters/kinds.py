@@ -8,7 +8,7 @@ from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.drafter.block_planner import BlockPlanner
 from foredraft.decoding.drafter.planner import Planner, Step
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import Pace
+from foredraft.decoding.protocol import DrafterCosts
 from foredraft.decoding.request import Request
 from foredraft.models.drafters.block.loading import load_block_model, time_blocks
 from foredraft.models.drafters.block.model import BlockModel
@@ -43,7 +43,7 @@ class SmallModel:
 
     def start(self, setting: Setting) -> Planner:
         runner, self._vocab_size = self._runner, setting.vocab_size
-        pace = Pace.of(CostTable(time_passes(runner)))
+        pace = DrafterCosts.of(CostTable(time_passes(runner)))
         pool = _reserve(runner, self._device, setting)
         return Planner(pool, pace, runner.shape.context_length, setting.make_sampler, setting.incarnation)
 

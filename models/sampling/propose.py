@@ -6,7 +6,7 @@ from math import exp, inf
 import numpy as np
 
 from foredraft.decoding.drafter.planner import Expansion, Step
-from foredraft.decoding.protocol import Guess, Odds
+from foredraft.decoding.protocol import Distribution, Guess
 from foredraft.decoding.request import Rejection
 from foredraft.models.runner import MAX_LEADERS, Draw, Leaders, Output, Runner, run_pass
 from foredraft.models.sampling.sampler import DeadEndError, keep_highest
@@ -36,9 +36,9 @@ def draw_for(expansion: Expansion) -> Draw | None:
 
 
 def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
-    tree, odds = expansion.tree, None
+    tree, distribution = expansion.tree, None
     if isinstance(row, Leaders):
-        return _believe(row, tree.request.sampling.temperature, odds)
+        return _believe(row, tree.request.sampling.temperature, distribution)
     raw = row[:vocab_size] if len(row) >= vocab_size else np.pad(row, (0, vocab_size - len(row)), constant_values=-inf)
     try:
         field = tree.sampler.field(raw, tree.tokens, [node.token for node in expansion.path])
@@ -49,11 +49,11 @@ def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
         keep_highest(field.logits, min(ODDS_TOKENS, len(raw)))
         support = np.flatnonzero(field.logits > -inf)
         weights = np.exp(field.logits[support])
-        odds = Odds(tuple(support.tolist()), tuple((weights / weights.sum()).tolist()))
-    return _believe(Leaders(*field.leaders(CHILDREN)), tree.request.sampling.temperature, odds)
+        distribution = Distribution(tuple(support.tolist()), tuple((weights / weights.sum()).tolist()))
+    return _believe(Leaders(*field.leaders(CHILDREN)), tree.request.sampling.temperature, distribution)
 
 
-def _believe(leaders: Leaders, temperature: float, odds: Odds | None) -> list[Guess]:
+def _believe(leaders: Leaders, temperature: float, distribution: Distribution | None) -> list[Guess]:
     tokens, scores = leaders
     # The target's scores are taken to differ from these by about one more Gumbel variable each. A temperature below
     # one magnifies that difference along with the logits.
@@ -62,4 +62,4 @@ def _believe(leaders: Leaders, temperature: float, odds: Odds | None) -> list[Gu
     total = sum(beliefs)
     others = zip(tokens[1:], beliefs[1:], strict=True)
     runners_up = [Guess(token, belief / total) for token, belief in others if belief > LEAST_BELIEF * total]
-    return [Guess(tokens[0], 1 / total, odds=odds), *runners_up]
+    return [Guess(tokens[0], 1 / total, distribution=distribution), *runners_up]

@@ -28,10 +28,10 @@ def decide(rule: Rule, field: Field, proposal: Guess, pick: int) -> int:
 
 
 def _rejection(field: Field, proposal: Guess) -> int:
-    assert proposal.odds is not None
+    assert proposal.distribution is not None
     p = field.probabilities()
     q = np.zeros_like(p)
-    q[list(proposal.odds.tokens)] = proposal.odds.probabilities
+    q[list(proposal.distribution.tokens)] = proposal.distribution.probabilities
     if noise.uniform(field.key(Stream.COIN), 0) * q[proposal.token] < p[proposal.token]:
         return proposal.token
     residual = np.maximum(p - q, 0)

@@ -22,7 +22,7 @@ def _draws(job: Job) -> Iterator[Draw | None]:
     sequence, request = job.sequence, job.sequence.request
     if request.logprobs is not None or request.speculation.needs_proposals or request.claim:  # More than a row's pick.
         return repeat(None, job.segment.outputs + len(job.forks))
-    line = [guess.token for guess in job.window.line]
+    line = [guess.token for guess in job.window.proposals]
     paths = [line[:index] for index in range(job.segment.outputs)] + [[*line[:i], token] for i, token in job.forks]
     return (sequence.sampler.draw(sequence.tokens, path) for path in paths)
 
@@ -32,7 +32,7 @@ def _judge(job: Job, rows: Sequence[Output], forks: dict[tuple[int, int], Sequen
     if request.claim:
         return replay(job, rows)
     tokens: list[Token] = []
-    remaining, proposals = list(rows), job.window.line.copy()
+    remaining, proposals = list(rows), job.window.proposals.copy()
     while remaining:
         row, proposal = remaining.pop(0), proposals.pop(0) if proposals else None
         if isinstance(row, Leaders):

@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 
 from foredraft.decoding.output import Origin
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Request, Sampling, Speculation, TopK
-from foredraft.decoding.target.liaison import BACKLOG_ROWS, MAX_UNANSWERED
+from foredraft.decoding.target.channel import BACKLOG_ROWS, MAX_UNANSWERED
 from foredraft.models.sampling.sampler import Sampler, rank_candidates
 from support import toy
 from support.simulator import CPU, Cost, Simulation, World
@@ -109,7 +109,7 @@ def test_a_block_is_cut_to_the_length_that_pays():
     for name, world in {"free rows": World(), "dear rows": CPU}.items():
         simulation = simulate(toy.right_with_chance(MODEL, 0.8), world, size=16)
         speed(simulation, [request(0, 300)])
-        lengths[name] = np.mean([len(job.window.line) for _, jobs in simulation.passes[20:] for job in jobs])
+        lengths[name] = np.mean([len(job.window.proposals) for _, jobs in simulation.passes[20:] for job in jobs])
     assert 2 < lengths["dear rows"] < 5 < 8 < lengths["free rows"]
 
 
@@ -158,7 +158,7 @@ def test_under_rejection_every_drawn_proposal_is_verified():
 
     simulation.drafter.planner.record = watch
     simulation.run([request(0, 200, sampling=Sampling(1, 0.5), speculation=Speculation(rule=Rejection()))])
-    verified = [len(job.window.line) for _, jobs in simulation.passes for job in jobs if job.window.line]
+    verified = [len(job.window.proposals) for _, jobs in simulation.passes for job in jobs if job.window.proposals]
     assert verified == drawn and any(a != b for a, b in pairwise(drawn))
 
 

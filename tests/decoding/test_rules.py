@@ -52,8 +52,8 @@ def test_joint_outcomes_follow_the_target(rule, truncating):
 
 def test_odds_taken_before_truncation_fail_that_test(truncating, monkeypatch):
     def shrunk(field, proposal, rejection=rules._rejection):
-        odds = proposal.odds._replace(probabilities=[0.7 * p for p in proposal.odds.probabilities])
-        return rejection(field, proposal._replace(odds=odds))
+        odds = proposal.distribution._replace(probabilities=[0.7 * p for p in proposal.distribution.probabilities])
+        return rejection(field, proposal._replace(distribution=odds))
 
     monkeypatch.setattr(rules, "_rejection", shrunk)
     assert joint_p_value(Rejection()) < 1e-6

@@ -5,7 +5,7 @@ import pytest
 from foredraft.decoding.drafter.planner import Planner
 from foredraft.decoding.drafter.tree import DraftTree
 from foredraft.decoding.protocol import Sync
-from foredraft.decoding.target.liaison import Liaison
+from foredraft.decoding.target.channel import DrafterChannel
 from foredraft.decoding.target.scheduler import Scheduler
 from support.schedules import run_schedule, run_schedules
 
@@ -29,14 +29,14 @@ def test_a_seed_replays_exactly():
 
 
 def never_repeat_the_last_sync(monkeypatch):
-    sync = Liaison.sync
+    sync = DrafterChannel.sync
 
     def once(self, orders, now):
         if not orders:
             self.resend_at = float("inf")
         return sync(self, orders, now)
 
-    monkeypatch.setattr(Liaison, "sync", once)
+    monkeypatch.setattr(DrafterChannel, "sync", once)
 
 
 def trust_late_syncs(monkeypatch):

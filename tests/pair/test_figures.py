@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from foredraft.decoding.control.controller import ROUND_TRIP
-from foredraft.decoding.protocol import Odds
+from foredraft.decoding.protocol import Distribution
 from foredraft.decoding.request import Exact, Margin, Rejection, Request, TopK
 from foredraft.tools.pair import speed, theory
 from foredraft.tools.pair.code import is_python
@@ -42,7 +42,7 @@ def test_the_theory_is_the_frequency_in_a_simulation(rule):
             kept = (scores > own[:, None]).sum(1) < k
         case _:
             kept = scores.max(1) - own <= getattr(rule, "delta", 0)
-    odds = Odds(tuple(range(len(Q))), tuple(Q))
+    odds = Distribution(tuple(range(len(Q))), tuple(Q))
     chances = [theory.chance_kept(rule, P, Q, odds, random) for _ in range(2000 if rule == TopK(2) else 1)]
     assert np.mean(chances) == pytest.approx(kept.mean(), abs=0.012)
 

@@ -17,7 +17,7 @@ from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.drafter.block_planner import BlockPlanner
 from foredraft.decoding.drafter.planner import Planner
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import Pace
+from foredraft.decoding.protocol import DrafterCosts
 from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.drafters.block.propose import propose_blocks
 from foredraft.models.sampling.propose import propose
@@ -151,7 +151,7 @@ class DrafterHost(_Host):
     def make_planner(self, pool, *rest):
         if self.runner == HINTS_ONLY:
             return Planner(pool, None, 1 << 30, *rest)
-        return Planner(pool, Pace.of(self.world.drafter_cost), self.runner.shape.context_length, *rest)
+        return Planner(pool, DrafterCosts.of(self.world.drafter_cost), self.runner.shape.context_length, *rest)
 
     def step(self):
         simulation, target = self.simulation, self.simulation.target
@@ -180,7 +180,7 @@ class BlockDrafterHost(DrafterHost):
     def make_planner(self, pool, *rest):
         config, cost = self.runner.config, self.world.drafter_cost
         row = (cost(4 * config.block.rows) - cost(config.block.rows)) / 3
-        pace = Pace(max(cost(config.block.rows) - row, 0), row, cost.row, config.block.slots)
+        pace = DrafterCosts(max(cost(config.block.rows) - row, 0), row, cost.row, config.block.slots)
         return BlockPlanner(pool, pace, config.block, config.shape.context_length, *rest)
 
     def propose(self, step):
@@ -303,7 +303,7 @@ class Simulation:
         if drafter := self.drafter:
             context = drafter.context_length if drafter.alive else 0
             incarnation = drafter.incarnation + (not drafter.alive)
-            self.target.post(lambda target=self.target: target.scheduler.liaison.expect(incarnation, context))
+            self.target.post(lambda target=self.target: target.scheduler.channel.reconnect(incarnation, context))
 
     def _submit(self):
         if self.target.alive and (batch := self.ledger.submissions()):

@@ -4,7 +4,7 @@ from math import exp
 
 import numpy as np
 
-from foredraft.decoding.protocol import Odds
+from foredraft.decoding.protocol import Distribution
 from foredraft.decoding.request import Exact, Margin, Rejection, Rule, TopK
 from foredraft.models.sampling import noise
 
@@ -16,7 +16,9 @@ def overlap(p: np.ndarray, q: np.ndarray) -> float:
     return float(np.minimum(p, q).sum())
 
 
-def chance_kept(rule: Rule, p: np.ndarray, q: np.ndarray, odds: Odds | None, random: np.random.Generator) -> float:
+def chance_kept(
+    rule: Rule, p: np.ndarray, q: np.ndarray, odds: Distribution | None, random: np.random.Generator
+) -> float:
     match rule:
         case Exact() | TopK(1):
             return _same_winner(p, q, 0)

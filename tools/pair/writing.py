@@ -54,7 +54,7 @@ class Writer:
             if not field.greedy:
                 p, q = field.probabilities(), self._drafter_odds(drafter_row, proposal, len(target_row))
                 reply.overlap += theory.overlap(p, q)
-                reply.theory += theory.chance_kept(rule, p, q, proposal.odds, self._random)
+                reply.theory += theory.chance_kept(rule, p, q, proposal.distribution, self._random)
         reply.logprob += logprobs(target_row, token, 0).chosen
         reply.origins += mark
         self._append(token)

@@ -8,7 +8,7 @@ import torch
 
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.errors import StartupError
-from foredraft.decoding.protocol import Pace
+from foredraft.decoding.protocol import DrafterCosts
 from foredraft.models.backends.cpu.machine import INSTRUCTION_SET
 from foredraft.models.drafters.block.checkpoint import BlockCheckpoint
 from foredraft.models.drafters.block.cpu import CpuKernels
@@ -32,7 +32,7 @@ def load_block_model(name: str, target: str, device: str, threads: int = 1, quan
         return BlockModel(checkpoint, CpuKernels(checkpoint, threads, quantize))
 
 
-def time_blocks(model: BlockModel) -> Pace:
+def time_blocks(model: BlockModel) -> DrafterCosts:
     """Empties the KV cache."""
     shape, width = model.config.block, model.config.layer.hidden_size
     pages = range(pages_for(max(shape.rows, _TIMED_FEATURES)))
@@ -46,7 +46,7 @@ def time_blocks(model: BlockModel) -> Pace:
     one, many = _fastest(lambda: work(1, 1)), _fastest(lambda: work(1, _TIMED_BLOCKS))
     row = max(many - one, 0) / (_TIMED_BLOCKS - 1)
     read = max(_fastest(lambda: work(_TIMED_FEATURES, 1)) - one, 0) / _TIMED_FEATURES
-    return Pace(max(one - row, 0), row, read, shape.slots)
+    return DrafterCosts(max(one - row, 0), row, read, shape.slots)
 
 
 def _fastest(work: Callable[[], None]) -> float:

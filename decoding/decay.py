@@ -7,7 +7,7 @@ FADE = 0.995  # And after each pass, whether anything was observed or not.
 
 
 @dataclass
-class Average:
+class DecayingMean:
     """A mean of recent observations. Without fresh ones it drifts back to its prior.
 
     With a hopeful prior that drift is what brings drafting back: bad news fades until drafting looks worth a try, and

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from math import inf
 from typing import Any
 
-from foredraft.decoding.protocol import NEVER, Drafts, Features, Order, Stamp, Sync, Update
+from foredraft.decoding.protocol import NEVER, DraftParams, Drafts, Features, Stamp, Sync, Update
 from foredraft.decoding.target.sequence import Sequence
 
 RESEND_SECONDS = 0.1
@@ -15,7 +15,7 @@ MAX_UNANSWERED = 4  # Syncs. Later ones carry no features.
 ReadFeatures = Callable[[list[int], range], Any]  # From a text's pages and some of its positions.
 
 
-class Liaison:
+class DrafterChannel:
     def __init__(self, incarnation: int, read_features: ReadFeatures | None = None) -> None:
         self.context_length = 0  # The drafter's, which may be the shorter one; 0 while there is no drafter.
         self.unanswered_since = inf
@@ -25,7 +25,7 @@ class Liaison:
         self._answered = 0  # The number of the newest `Sync` that the drafter is known to have.
         self._read_features = read_features
         # Of the last `Sync`: where each text and its features ended, and its order.
-        self._told: dict[int, tuple[int, int, Order]] | None = None
+        self._told: dict[int, tuple[int, int, DraftParams]] | None = None
 
     def receive(self, message: Drafts, sequences: Iterable[Sequence], now: float) -> bool:
         """Hand each sequence its draft, unless the message is outdated."""
@@ -46,7 +46,7 @@ class Liaison:
             self.resend_at = inf  # The drafter is known to be empty, and nothing is awaited from it.
         return True
 
-    def expect(self, incarnation: int, context_length: int) -> bool:
+    def reconnect(self, incarnation: int, context_length: int) -> bool:
         """The drafter has died, or its successor is up. Returns whether that is news, as calls come in any order."""
         if (incarnation, context_length) <= (self._heard.incarnation, self.context_length):
             return False
@@ -54,7 +54,7 @@ class Liaison:
         self._told, self.resend_at, self.unanswered_since = None, inf, inf
         return True
 
-    def sync(self, orders: Mapping[Sequence, Order], now: float) -> Sync | None:
+    def sync(self, orders: Mapping[Sequence, DraftParams], now: float) -> Sync | None:
         """The message to send now, if there is news or the last one may have been lost."""
         due = self._features_due(orders)
         state = {s.key: (len(s.tokens), due.get(s, range(0)).stop, order) for s, order in orders.items()}
@@ -80,7 +80,7 @@ class Liaison:
             budget -= len(lacking[sequence])
         return lacking
 
-    def _update(self, sequence: Sequence, order: Order, due: range | None) -> Update:
+    def _update(self, sequence: Sequence, order: DraftParams, due: range | None) -> Update:
         draft, features = sequence.draft, None
         if due and self._read_features:
             features = Features(due.start, self._read_features(sequence.table.pages, due))
