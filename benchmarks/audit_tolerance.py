@@ -55,8 +55,8 @@ def doubts(sampling: Sampling, seeds: int, ours: np.ndarray, theirs: np.ndarray)
         for row, (our, their) in enumerate(zip(ours, theirs, strict=True)):
             request = Request("", (row,), 1, replace(sampling, seed=seed))
             whole = replace(request, sampling=Sampling(seed, sampling.temperature))
-            token = Sampler(request).field(their, request.prompt, ()).pick()
-            yield examine(Sampler(whole).field(our, request.prompt, ()), request.sampling, Exact(), token)
+            token = Sampler(request).process(their, request.prompt, ()).pick()
+            yield examine(Sampler(whole).process(our, request.prompt, ()), request.sampling, Exact(), token)
 
 
 def summary(found: list[Doubt | None]) -> str:

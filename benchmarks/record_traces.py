@@ -27,7 +27,7 @@ def generate(target: Runner, requests: list[Request]) -> list[list[int]]:
         segments = [Segment(texts[i][start:], start, range(i * span, (i + 1) * span), 1) for i, start in starts.items()]
         for i, raw in zip(list(starts), target.forward(segments), strict=True):
             starts[i] = len(texts[i])
-            texts[i].append(samplers[i].field(raw, texts[i], ()).pick())
+            texts[i].append(samplers[i].process(raw, texts[i], ()).pick())
             if texts[i][-1] in requests[i].end_tokens or len(texts[i]) == requests[i].max_length:
                 del starts[i]
     return texts
@@ -39,7 +39,7 @@ def rank(drafter: Runner, request: Request, text: list[int]) -> list[tuple[int, 
     rows = drafter.forward([Segment(text[:-1], 0, range(pages_for(len(text))), len(text) - len(request.prompt))])
     sampler, trace = Sampler(request), []
     for position, raw in enumerate(rows, len(request.prompt)):
-        tokens, scores = sampler.field(raw, text[:position], ()).leaders(CHILDREN)
+        tokens, scores = sampler.process(raw, text[:position], ()).top_tokens(CHILDREN)
         trace.append((tokens.index(text[position]) if text[position] in tokens else -1, scores))
     return trace
 

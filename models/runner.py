@@ -41,7 +41,7 @@ class Draw(NamedTuple):
 
 
 class Leaders(NamedTuple):
-    """The first of a field's leaders, best first: at least one, and at most MAX_LEADERS."""
+    """A position's top tokens, best first: at least one, and at most MAX_LEADERS."""
 
     tokens: list[int]
     scores: list[float]

@@ -97,7 +97,8 @@ def ranks_as_the_host_does(runner: Runner) -> bool:
     draws = [sampler.draw(text, ()) for sampler, text in zip(samplers, texts, strict=True)]
     rows = zip(samplers, texts, runner.forward(segments), rank(runner, segments, draws), strict=True)
     return all(
-        not isinstance(ranked, Leaders) or ranked.tokens == sampler.field(raw, text, ()).leaders(len(ranked.tokens))[0]
+        not isinstance(ranked, Leaders)
+        or ranked.tokens == sampler.process(raw, text, ()).top_tokens(len(ranked.tokens))[0]
         for sampler, text, raw, ranked in rows
     )
 

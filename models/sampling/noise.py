@@ -1,4 +1,8 @@
-"""The keyed Gumbel noise. It is part of a stored format: docs/sampler.md defines it, and golden vectors pin it."""
+"""The keyed Gumbel noise. It is part of a stored format: docs/sampler.md defines it, and golden vectors pin it.
+
+A token's *score* is its logit plus its noise. Taking the highest score samples from the softmax of the logits (the
+Gumbel-max trick), and two models that share the noise tend to take the same token.
+"""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -13,8 +17,13 @@ from foredraft.models.jit import kernel
 SAMPLER_VERSION = 1
 u64 = np.uint64
 
+_NOISE_BOUND = 37  # The largest uniform is 1 - 2**-53, whose noise is 36.7.
+_ABOVE_LN_2 = 0.7
+
 
 class Stream(IntEnum):
+    """Each use of randomness at a position has a stream of its own, so that the uses are independent."""
+
     PICK = 0  # The target's own pick, and the drafter's proposal.
     COIN = 1  # Whether the rejection rule keeps a proposal.
     RESIDUAL = 2  # Its replacement, if not.
@@ -42,56 +51,63 @@ def _uniform(bits: Any) -> float:
 
 
 @kernel
-def _race(logits: np.ndarray, noisy: bool, key: Any, tokens: np.ndarray, scores: np.ndarray) -> int:
-    """Fill `tokens` and `scores` with the leaders, best first; returns how many there are."""
-    count, bar = 0, -inf
+def _select_top(logits: np.ndarray, noisy: bool, key: Any, tokens: np.ndarray, scores: np.ndarray) -> int:
+    """Fill `tokens` and `scores` with the highest scores, best first, and return how many were found.
+
+    Logarithms are most of the cost, so a token gets its noise only if two cheap bounds leave it a chance.
+    """
+    count = 0
+    threshold = -inf  # The score to beat: the last on the list, once that is full.
     for token in range(logits.size):
         score = logits[token]
-        if noisy and score + 37 > bar:  # The noise never reaches 37.
+        if noisy and score + _NOISE_BOUND > threshold:
             bits = _child(key, u64(token))
-            # It is also below -log(1 - u), which the leading ones of u bound. Few tokens get as far as a logarithm.
-            if score + 0.7 * (leading_zeros(~bits) + u64(1)) <= bar:
+            # The noise is below -ln(1 - u), and if u starts with n one bits, that is at most (n + 1) ln 2.
+            leading_ones = leading_zeros(~bits)
+            if score + _ABOVE_LN_2 * (leading_ones + u64(1)) <= threshold:
                 continue
             score -= log(-log(_uniform(bits)))
-        if score > bar:
+        if score > threshold:
             place = min(count, tokens.size - 1)
-            while place and scores[place - 1] < score:
+            while place and scores[place - 1] < score:  # Strictly, so that among equals the lower id stays ahead.
                 tokens[place], scores[place] = tokens[place - 1], scores[place - 1]
                 place -= 1
             tokens[place], scores[place] = token, score
             count = min(count + 1, tokens.size)
-            bar = scores[-1] if count == tokens.size else -inf
+            threshold = scores[-1] if count == tokens.size else -inf
     return count
 
 
 def fold(state: int, values: Iterable[int]) -> int:
-    """The rolling hash of a text is `fold(0, tokens)`."""
+    """Hash `values` into `state`, one at a time. The hash of a text is `fold(0, tokens)`."""
     return int(_fold(u64(state), np.fromiter(values, u64)))
 
 
 def make_key(seed: int, choice: int, stream: Stream, history: int) -> int:
+    """The key of the noise at one position. `history` is the hash of the text before it."""
     return fold(0, (seed, choice, stream, history))
 
 
 def uniform(key: int, token: int) -> float:
-    """Strictly between 0 and 1."""
+    """The token's uniform number under `key`, strictly between 0 and 1."""
     return float(_uniform(u64(fold(key, (token,)))))
 
 
 def gumbel(key: int, token: int) -> float:
+    """The token's noise under `key`."""
     return -log(-log(uniform(key, token)))
 
 
 def gumbels(key: int, tokens: np.ndarray) -> np.ndarray:
-    """For a few tokens at once, with NumPy running the kernels' own source."""
+    """The noise of a few tokens at once. NumPy runs the kernels' own source."""
     return -np.log(-np.log(_uniform.py_func(_child.py_func(u64(key), tokens.astype(u64)))))
 
 
-def leaders(logits: np.ndarray, key: int | None, count: int) -> tuple[list[int], list[float]]:
-    """The `count` tokens with the highest scores, and those scores. Ties go to the lowest id; -inf never leads.
+def top_tokens(logits: np.ndarray, key: int | None, count: int) -> tuple[list[int], list[float]]:
+    """The `count` tokens with the highest scores, best first, and those scores.
 
-    `logits` is float64. Without a key there is no noise.
+    `logits` is float64. Without a key there is no noise. Ties go to the lowest id, and a token at -inf is left out.
     """
     tokens, scores = np.empty(count, np.int64), np.empty(count, np.float64)
-    found = _race(logits, key is not None, u64(key or 0), tokens, scores)
+    found = _select_top(logits, key is not None, u64(key or 0), tokens, scores)
     return tokens[:found].tolist(), scores[:found].tolist()

@@ -5,61 +5,95 @@ from math import exp, inf
 
 import numpy as np
 
+from foredraft.decoding.batch import Segment
 from foredraft.decoding.drafter.planner import Expansion, Step
 from foredraft.decoding.protocol import Distribution, Guess
-from foredraft.decoding.request import Rejection
+from foredraft.decoding.request import Rejection, Request
 from foredraft.models.runner import MAX_LEADERS, Draw, Leaders, Output, Runner, run_pass
-from foredraft.models.sampling.sampler import DeadEndError, keep_highest
+from foredraft.models.sampling.sampler import DeadEndError
+from foredraft.models.sampling.truncation import keep_highest
 
 CHILDREN = MAX_LEADERS  # The target's token is among the drafter's first eight about 19 times in 20.
-LEAST_BELIEF = 0.002
-ODDS_TOKENS = 64
+MIN_CONFIDENCE = 0.002  # A runner-up that is less likely is dropped.
+DISTRIBUTION_TOKENS = 64  # Under the rejection rule, a proposal is drawn from only this many tokens.
 
 
 def propose(runner: Runner, step: Step, vocab_size: int, background: bool = False) -> list[list[Guess]]:
-    """`vocab_size` is the target's. The two may pad one tokenizer to different widths."""
-    known = runner.shape.vocab_size
+    """Run one pass over the step's expansions, and return the guesses of each. One that only reads has none.
+
+    `vocab_size` is the target's. The two models may pad one tokenizer to different widths.
+    """
+    own_vocab_size = runner.shape.vocab_size
     segments = [expansion.segment for expansion in step.expansions]
-    if known < vocab_size:
-        segments = [replace(s, tokens=[token if token < known else 0 for token in s.tokens]) for s in segments]
-    # A device would rank tokens that the target lacks.
-    draws = (draw_for(e) if known <= vocab_size else None for e in step.expansions if e.segment.outputs)
+    if own_vocab_size < vocab_size:
+        segments = [_without_unknown_tokens(segment, own_vocab_size) for segment in segments]
+    device_may_rank = own_vocab_size <= vocab_size  # Else it would rank tokens that the target lacks.
+    draws = (draw_for(each) if device_may_rank else None for each in step.expansions if each.segment.outputs)
     outputs = zip(step.expansions, run_pass(runner, segments, draws, background), strict=True)
     return [guess(expansion, rows[0], vocab_size) if len(rows) else [] for expansion, rows in outputs]
 
 
 def draw_for(expansion: Expansion) -> Draw | None:
+    """How a device is to sample the expansion's output, or None if the host needs the logits."""
     tree = expansion.tree
-    if tree.request.speculation.rule == Rejection() and tree.request.sampling.temperature:
+    if _needs_distribution(tree.request):
         return None
     return tree.sampler.draw(tree.tokens, [node.token for node in expansion.path])
 
 
 def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
-    tree, distribution = expansion.tree, None
+    """The guesses at the token after the expansion's path: the proposal, then its runners-up. A dead end has none."""
+    tree = expansion.tree
+    temperature = tree.request.sampling.temperature
     if isinstance(row, Leaders):
-        return _believe(row, tree.request.sampling.temperature, distribution)
-    raw = row[:vocab_size] if len(row) >= vocab_size else np.pad(row, (0, vocab_size - len(row)), constant_values=-inf)
+        return _with_confidences(row, temperature, distribution=None)
+
+    path = [node.token for node in expansion.path]
     try:
-        field = tree.sampler.field(raw, tree.tokens, [node.token for node in expansion.path])
+        processed = tree.sampler.process(_resized(row, vocab_size), tree.tokens, path)
     except DeadEndError:
         return []
-    if tree.request.speculation.rule == Rejection() and not field.greedy:
+    distribution = None
+    if _needs_distribution(tree.request):
         # Cut before the draw, so that what is sent is the very distribution that was drawn from.
-        keep_highest(field.logits, min(ODDS_TOKENS, len(raw)))
-        support = np.flatnonzero(field.logits > -inf)
-        weights = np.exp(field.logits[support])
-        distribution = Distribution(tuple(support.tolist()), tuple((weights / weights.sum()).tolist()))
-    return _believe(Leaders(*field.leaders(CHILDREN)), tree.request.sampling.temperature, distribution)
+        keep_highest(processed.logits, min(DISTRIBUTION_TOKENS, vocab_size))
+        distribution = _distribution(processed.logits)
+    return _with_confidences(Leaders(*processed.top_tokens(CHILDREN)), temperature, distribution)
 
 
-def _believe(leaders: Leaders, temperature: float, distribution: Distribution | None) -> list[Guess]:
-    tokens, scores = leaders
-    # The target's scores are taken to differ from these by about one more Gumbel variable each. A temperature below
-    # one magnifies that difference along with the logits.
-    sharpness = min(temperature or 1, 1)
-    beliefs = [exp((score - scores[0]) * sharpness) for score in scores]
-    total = sum(beliefs)
-    others = zip(tokens[1:], beliefs[1:], strict=True)
-    runners_up = [Guess(token, belief / total) for token, belief in others if belief > LEAST_BELIEF * total]
+def _needs_distribution(request: Request) -> bool:
+    """Whether the target will weigh a proposal by the drafter's probabilities."""
+    return request.speculation.rule == Rejection() and request.sampling.temperature != 0
+
+
+def _without_unknown_tokens(segment: Segment, vocab_size: int) -> Segment:
+    """Token 0 stands in for those that the drafter has no embedding for, which can only make its guesses worse."""
+    return replace(segment, tokens=[token if token < vocab_size else 0 for token in segment.tokens])
+
+
+def _resized(logits: np.ndarray, vocab_size: int) -> np.ndarray:
+    """Cut the drafter's logits to the target's vocabulary, or pad them with forbidden tokens."""
+    if len(logits) >= vocab_size:
+        return logits[:vocab_size]
+    return np.pad(logits, (0, vocab_size - len(logits)), constant_values=-inf)
+
+
+def _distribution(logits: np.ndarray) -> Distribution:
+    allowed = np.flatnonzero(logits > -inf)
+    weights = np.exp(logits[allowed])
+    return Distribution(tuple(allowed.tolist()), tuple((weights / weights.sum()).tolist()))
+
+
+def _with_confidences(top: Leaders, temperature: float, distribution: Distribution | None) -> list[Guess]:
+    """Give each of the drafter's top tokens the chance that it is the target's pick: a softmax of their scores.
+
+    That is exact if the target's scores differ from these by one more Gumbel variable each. A temperature below 1
+    magnifies the models' difference along with the logits, so the scores are then scaled back.
+    """
+    tokens, scores = top
+    scale = temperature if 0 < temperature < 1 else 1
+    weights = [exp((score - scores[0]) * scale) for score in scores]
+    total = sum(weights)
+    others = zip(tokens[1:], weights[1:], strict=True)
+    runners_up = [Guess(token, weight / total) for token, weight in others if weight > MIN_CONFIDENCE * total]
     return [Guess(tokens[0], 1 / total, distribution=distribution), *runners_up]

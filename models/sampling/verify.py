@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
 
 from foredraft.decoding.output import Origin, Token
+from foredraft.decoding.protocol import Guess
 from foredraft.decoding.target.job import Job, Verdict
 from foredraft.models.runner import Draw, Leaders, Output, Runner, run_pass
 from foredraft.models.sampling.replay import replay
@@ -12,45 +13,73 @@ from foredraft.models.sampling.sampler import DeadEndError, logprobs
 
 
 def verify(runner: Runner, jobs: list[Job]) -> list[Verdict]:
+    """Run one pass over all the jobs, and return each one's new tokens, or why its request failed."""
     segments = [segment for job in jobs for segment in job.segments]
     outputs = iter(run_pass(runner, segments, chain.from_iterable(map(_draws, jobs))))
-    return [_judge(job, next(outputs), {key: next(outputs) for key in job.forks}) for job in jobs]
+    verdicts = []
+    for job in jobs:  # Its outputs come in the order of `job.segments`: the proposals', then each runner-up's.
+        rows = next(outputs)
+        fork_rows = {fork: next(outputs)[0] for fork in job.forks}
+        verdicts.append(replay(job, rows) if job.sequence.request.claim else _judge(job, rows, fork_rows))
+    return verdicts
 
 
 def _draws(job: Job) -> Iterator[Draw | None]:
-    """One for each output. A row is judged only if the proposals before it were kept, so its text is known now."""
+    """How a device is to sample each of the job's outputs, or None where the host needs the logits.
+
+    A row is judged only if the proposals before it were kept, so its text, and with that its noise, is known now.
+    """
     sequence, request = job.sequence, job.sequence.request
-    if request.logprobs is not None or request.speculation.needs_proposals or request.claim:  # More than a row's pick.
+    needs_logits = request.logprobs is not None or request.speculation.needs_proposals or request.claim
+    if needs_logits:
         return repeat(None, job.segment.outputs + len(job.forks))
-    line = [guess.token for guess in job.window.proposals]
-    paths = [line[:index] for index in range(job.segment.outputs)] + [[*line[:i], token] for i, token in job.forks]
+    proposed = [guess.token for guess in job.window.proposals]
+    paths = [proposed[:index] for index in range(job.segment.outputs)]
+    paths += [[*proposed[:index], runner_up] for index, runner_up in job.forks]
     return (sequence.sampler.draw(sequence.tokens, path) for path in paths)
 
 
-def _judge(job: Job, rows: Sequence[Output], forks: dict[tuple[int, int], Sequence[Output]]) -> Verdict:
-    sequence, request = job.sequence, job.sequence.request
-    if request.claim:
-        return replay(job, rows)
+def _judge(job: Job, rows: Sequence[Output], fork_rows: dict[tuple[int, int], Output]) -> Verdict:
+    """Take a token from each row, up to the first proposal that is not kept.
+
+    If what replaces that proposal is one of its runners-up, the runner-up's own row gives one token more.
+    """
+    proposals = job.window.proposals
     tokens: list[Token] = []
-    remaining, proposals = list(rows), job.window.proposals.copy()
-    while remaining:
-        row, proposal = remaining.pop(0), proposals.pop(0) if proposals else None
-        if isinstance(row, Leaders):
-            token = pick = row.tokens[0]
-            likelihoods = None
-        else:
-            try:
-                field = sequence.sampler.field(row, sequence.tokens, [token.id for token in tokens])
-            except DeadEndError as error:
-                return tokens or str(error)  # What came before is delivered first; the next pass fails at once.
-            pick = field.pick()
-            token = decide(request.speculation.rule, field, proposal, pick) if proposal else pick
-            likelihoods = None if request.logprobs is None else logprobs(row, token, request.logprobs)
-        origin = Origin.ALONE
-        if proposal:
-            origin = Origin.ACCEPTED if token == pick else Origin.RELAXED
-            if token != proposal.token:  # The line ends here, but a runner-up's row may give one more token.
-                remaining, proposals = list(forks.get((len(tokens), token), ())), []
-                origin = Origin.ACCEPTED if remaining else Origin.CORRECTED
-        tokens.append(Token(token, origin, likelihoods))
+    try:
+        for index, row in enumerate(rows):
+            token = _next_token(job, row, tokens, proposals[index] if index < len(proposals) else None)
+            if token.origin is not Origin.CORRECTED:
+                tokens.append(token)
+                continue
+            fork_row = fork_rows.get((index, token.id))
+            if fork_row is None:
+                tokens.append(token)
+            else:
+                tokens.append(Token(token.id, Origin.ACCEPTED, token.logprobs))
+                tokens.append(_next_token(job, fork_row, tokens, proposal=None))
+            break
+    except DeadEndError as error:
+        return tokens or str(error)  # What came before is delivered first; the next pass fails at once.
     return tokens
+
+
+def _next_token(job: Job, row: Output, earlier: list[Token], proposal: Guess | None) -> Token:
+    """The token that `row` gives, after the `earlier` tokens of this pass."""
+    sequence, request = job.sequence, job.sequence.request
+    if isinstance(row, Leaders):  # The device has sampled it, which it does only where the pick decides.
+        token = pick = row.tokens[0]
+        token_logprobs = None
+    else:
+        processed = sequence.sampler.process(row, sequence.tokens, [each.id for each in earlier])
+        pick = processed.pick()
+        token = decide(request.speculation.rule, processed, proposal, pick) if proposal else pick
+        token_logprobs = None if request.logprobs is None else logprobs(row, token, request.logprobs)
+
+    if proposal is None:
+        origin = Origin.ALONE
+    elif token != proposal.token:
+        origin = Origin.CORRECTED
+    else:
+        origin = Origin.ACCEPTED if token == pick else Origin.RELAXED
+    return Token(token, origin, token_logprobs)

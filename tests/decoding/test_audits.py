@@ -67,13 +67,13 @@ def doubt_of(token, probabilities, rule=Exact(), **settings):  # noqa: B008
     """Under the first seed whose noise puts token 2 ahead of all, were nothing cut."""
     raw = np.log(np.array(probabilities, np.float32))
     for seed in range(1000):
-        whole = Sampler(Request("", (0,), 1, Sampling(seed))).field(raw, (0,), ())
-        if whole.leaders(2)[0] == [2, 0] and whole.score(2) - whole.score(0) > 1:
+        whole = Sampler(Request("", (0,), 1, Sampling(seed))).process(raw, (0,), ())
+        if whole.top_tokens(2)[0] == [2, 0] and whole.score(2) - whole.score(0) > 1:
             return examine(whole, Sampling(seed, **settings), rule, token)
     raise AssertionError("no such seed")
 
 
-def test_on_the_edge_of_a_field_a_huge_margin_takes_only_a_small_error():
+def test_at_the_cutoff_a_huge_margin_takes_only_a_small_error():
     shares = [0.6, 0.301, 0.06, 0.039]
     just_out = doubt_of(2, shares, top_p=0.9)
     assert just_out.margin == inf and just_out.error == pytest.approx(log(0.901 / 0.099 / 9), abs=1e-4)

@@ -13,7 +13,7 @@ from foredraft.decoding.output import Origin
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Request, Sampling, Speculation, TopK
 from foredraft.models.sampling import propose, rules
 from foredraft.models.sampling.noise import Stream
-from foredraft.models.sampling.sampler import Field, Sampler
+from foredraft.models.sampling.sampler import ProcessedLogits, Sampler
 from support import toy
 from support.simulator import CPU, Simulation, World
 
@@ -42,7 +42,7 @@ def joint_p_value(rule, count=1200):
 
 @pytest.fixture
 def truncating(monkeypatch):
-    monkeypatch.setattr(propose, "ODDS_TOKENS", 2)
+    monkeypatch.setattr(propose, "DISTRIBUTION_TOKENS", 2)
 
 
 @pytest.mark.parametrize("rule", [Exact(), Rejection()], ids=str)
@@ -51,17 +51,17 @@ def test_joint_outcomes_follow_the_target(rule, truncating):
 
 
 def test_odds_taken_before_truncation_fail_that_test(truncating, monkeypatch):
-    def shrunk(field, proposal, rejection=rules._rejection):
+    def shrunk(processed, proposal, rejection=rules._rejection):
         odds = proposal.distribution._replace(probabilities=[0.7 * p for p in proposal.distribution.probabilities])
-        return rejection(field, proposal._replace(distribution=odds))
+        return rejection(processed, proposal._replace(distribution=odds))
 
     monkeypatch.setattr(rules, "_rejection", shrunk)
     assert joint_p_value(Rejection()) < 1e-6
 
 
 def test_noise_shared_with_the_residual_fails_that_test(monkeypatch):
-    key = Field.key
-    monkeypatch.setattr(Field, "key", lambda self, stream: key(self, Stream.PICK))
+    key = ProcessedLogits.key
+    monkeypatch.setattr(ProcessedLogits, "key", lambda self, stream: key(self, Stream.PICK))
     assert joint_p_value(Rejection()) < 1e-6
 
 
@@ -116,14 +116,14 @@ def test_relaxed_tokens_are_counted_and_stay_within_the_rule_and_the_filters(rul
     (stream,) = run(MODEL, toy.blurred(MODEL, 2), [request])
     sampler, text = Sampler(request), [1]
     for token in stream.tokens:
-        field = sampler.field(MODEL(text), text, ())
-        assert field.logits[token.id] > -np.inf
+        processed = sampler.process(MODEL(text), text, ())
+        assert processed.logits[token.id] > -np.inf
         if token.origin in KEPT:
-            assert (token.origin == Origin.RELAXED) == (token.id != field.pick())
+            assert (token.origin == Origin.RELAXED) == (token.id != processed.pick())
         if isinstance(rule, TopK):
-            assert sum(field.score(other) > field.score(token.id) for other in range(50)) < rule.k
+            assert sum(processed.score(other) > processed.score(token.id) for other in range(50)) < rule.k
         if isinstance(rule, Margin):
-            assert field.score(field.pick()) - field.score(token.id) <= rule.delta
+            assert processed.score(processed.pick()) - processed.score(token.id) <= rule.delta
         text.append(token.id)
     origins = Counter(token.origin for token in stream.tokens)
     assert origins[Origin.RELAXED] > 0 == origins[Origin.ALONE]

@@ -58,7 +58,7 @@ def test_the_leaders_are_the_hosts(size):
     assert all(found[: count // 2]) and found.count(None) <= count // 8
     for leaders, sampler, row in zip(found, samplers, rows, strict=True):
         if leaders:
-            tokens, scores = sampler.field(row, (1, 2, 3), ()).leaders(len(leaders.tokens))
+            tokens, scores = sampler.process(row, (1, 2, 3), ()).top_tokens(len(leaders.tokens))
             assert (leaders.tokens, leaders.scores) == (tokens, pytest.approx(scores, abs=1e-12))
     assert [len(leaders.tokens) for leaders in found[:3]] == [8, 8, 8]
 
@@ -67,6 +67,6 @@ def test_a_row_in_doubt_is_left_to_the_host():
     rows = np.full((5, 200), -np.inf, np.float32)
     rows[0, :2], rows[1], rows[2, :2], rows[3, :2] = (1, np.nan), 0, (1, np.inf), 0
     # Token 1 has the better noise, and exactly top_p's mass above it.
-    seed = next(s for s in range(99) if Sampler(Request("", (1, 2, 3), 1, Sampling(s))).field(rows[3], (), ()).pick())
+    seed = next(s for s in range(99) if Sampler(Request("", (1, 2, 3), 1, Sampling(s))).process(rows[3], (), ()).pick())
     found, _ = both(rows, [Sampling(), Sampling(top_k=3), Sampling(), Sampling(seed, top_p=0.5), Sampling()])
     assert found == [None] * 5

@@ -47,8 +47,8 @@ class RankingRunner(toy.ToyRunner):
         self.seen["device" if draw else "host"] += 1
         if not draw:
             return row
-        field = Sampler(Request("", (0,), 1, Sampling(0, *draw[1:]))).field(row, (0,), ())
-        return Leaders(*noise.leaders(field.logits, draw.key if draw.temperature else None, 8))
+        processed = Sampler(Request("", (0,), 1, Sampling(0, *draw[1:]))).process(row, (0,), ())
+        return Leaders(*noise.top_tokens(processed.logits, draw.key if draw.temperature else None, 8))
 
 
 @pytest.mark.parametrize("spare", [0, 3], ids=["one vocabulary", "a wider drafter"])

@@ -13,9 +13,9 @@ from foredraft.models.sampling import noise
 from foredraft.models.sampling.sampler import DeadEndError, Sampler, logprobs
 
 
-def field(raw, sampling, prompt=(1, 2, 3), output=(), path=(), **request):
+def process(raw, sampling, prompt=(1, 2, 3), output=(), path=(), **request):
     sampler = Sampler(Request("r", prompt, 99, sampling, **request))
-    return sampler.field(np.asarray(raw, np.float32), [*prompt, *output], path)
+    return sampler.process(np.asarray(raw, np.float32), [*prompt, *output], path)
 
 
 def child(state, index):
@@ -76,7 +76,7 @@ TEXTS = st.lists(st.integers(0, 39), min_size=1, max_size=20)
 @given(st.integers(0, 999), st.booleans(), SAMPLINGS, TEXTS, TEXTS, st.integers(0, 20), st.integers(0, 3))
 def test_it_is_the_documented_sampler(seed, tied, sampling, prompt, output, committed, choice):
     raw = np.random.default_rng(seed).normal(0, 2, 40).round(0 if tied else 6)
-    picked = field(raw, sampling, tuple(prompt), output[:committed], output[committed:], choice=choice).pick()
+    picked = process(raw, sampling, tuple(prompt), output[:committed], output[committed:], choice=choice).pick()
     assert picked == as_documented(raw, sampling, prompt, output, choice)
 
 
@@ -92,7 +92,7 @@ def test_golden_vectors_of_version_1():
         0.7153783198679432,
     ]
     raw = [(7 * token % 11) / 4 for token in range(32)]
-    assert [field(raw, Sampling(seed, 0.8, top_p=0.9)).pick() for seed in range(10)] == [
+    assert [process(raw, Sampling(seed, 0.8, top_p=0.9)).pick() for seed in range(10)] == [
         10,
         18,
         3,
@@ -111,12 +111,12 @@ def test_the_extreme_bits_give_finite_noise():
     assert -math.log(-math.log(noise._uniform(np.uint64(2**64 - 1)))) < 37
 
 
-def test_skipping_hopeless_tokens_changes_no_leader():
+def test_skipping_hopeless_tokens_changes_no_top_token():
     for seed in range(5):
-        found = field(np.random.default_rng(seed).normal(0, 1 + 3 * seed, 3000), Sampling(seed))
+        found = process(np.random.default_rng(seed).normal(0, 1 + 3 * seed, 3000), Sampling(seed))
         scores = [found.score(token) for token in range(3000)]
         expected = sorted(range(3000), key=lambda token: -scores[token])[:8]
-        assert found.leaders(8) == (expected, [scores[token] for token in expected])
+        assert found.top_tokens(8) == (expected, [scores[token] for token in expected])
 
 
 RAW = np.random.default_rng(0).normal(0, 1, 20)
@@ -124,8 +124,8 @@ RAW = np.random.default_rng(0).normal(0, 1, 20)
 
 def p_value(sampling, chances, raw=RAW, draws=6000):
     """Half of the draws differ by their seed, and half by their text."""
-    seen = Counter(field(raw, Sampling(seed=n, **sampling)).pick() for n in range(draws // 2))
-    seen.update(field(raw, Sampling(**sampling), (n, 5)).pick() for n in range(draws // 2))
+    seen = Counter(process(raw, Sampling(seed=n, **sampling)).pick() for n in range(draws // 2))
+    seen.update(process(raw, Sampling(**sampling), (n, 5)).pick() for n in range(draws // 2))
     assert all(chances[token] > 0 for token in seen)
     support = np.flatnonzero(chances)
     return chisquare([seen[token] for token in support], chances[support] / chances.sum() * draws).pvalue
@@ -156,7 +156,7 @@ def test_a_planted_bias_fails_that_test():
 
 def test_settings_that_forbid_everything_are_a_dead_end():
     with pytest.raises(DeadEndError, match="allow no token"):
-        field([1, 2], Sampling(), (0,), end_tokens=frozenset([0, 1]), min_tokens=1)
+        process([1, 2], Sampling(), (0,), end_tokens=frozenset([0, 1]), min_tokens=1)
 
 
 def test_logprobs_come_from_the_raw_logits():

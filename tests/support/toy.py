@@ -121,7 +121,7 @@ def alone(model, request, matcher=None):
     """The reference: what the model writes by itself, with no scheduler, pages or drafts."""
     sampler, text = Sampler(request, matcher), list(request.prompt)
     while len(text) < request.max_length:
-        text.append(sampler.field(model(text), text, ()).pick())
+        text.append(sampler.process(model(text), text, ()).pick())
         if text[-1] in request.end_tokens:
             break
     return text[len(request.prompt) :]

@@ -57,4 +57,5 @@ def _among_leaders(p: np.ndarray, q: np.ndarray, k: int, random: np.random.Gener
     with np.errstate(divide="ignore"):
         target, drafter = np.log(p), np.log(q)
     keys = random.integers(2**63, size=TOP_K_DRAWS).tolist()
-    return sum(noise.leaders(drafter, key, 1)[0][0] in noise.leaders(target, key, k)[0] for key in keys) / len(keys)
+    kept = sum(noise.top_tokens(drafter, key, 1)[0][0] in noise.top_tokens(target, key, k)[0] for key in keys)
+    return kept / len(keys)

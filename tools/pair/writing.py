@@ -45,14 +45,14 @@ class Writer:
 
     def step(self, target_row: np.ndarray, drafter_row: np.ndarray | None) -> None:
         reply, rule = self.reply, self.request.speculation.rule
-        field = self._sampler.field(target_row, self.text, ())
-        token = pick = field.pick()
+        processed = self._sampler.process(target_row, self.text, ())
+        token = pick = processed.pick()
         mark = Mark.ALONE
         if proposal := self._propose(drafter_row, len(target_row)):
-            token = decide(rule, field, proposal, pick)
+            token = decide(rule, processed, proposal, pick)
             mark = Mark.CORRECTED if token != proposal.token else Mark.ACCEPTED if token == pick else Mark.RELAXED
-            if not field.greedy:
-                p, q = field.probabilities(), self._drafter_odds(drafter_row, proposal, len(target_row))
+            if not processed.greedy:
+                p, q = processed.probabilities(), self._drafter_odds(drafter_row, proposal, len(target_row))
                 reply.overlap += theory.overlap(p, q)
                 reply.theory += theory.chance_kept(rule, p, q, proposal.distribution, self._random)
         reply.logprob += logprobs(target_row, token, 0).chosen
@@ -73,7 +73,7 @@ class Writer:
             logits[proposal.token] = 0
         else:
             logits[: len(row)] = row[:vocab_size]
-        return self._sampler.field(logits, self.text, ()).probabilities()
+        return self._sampler.process(logits, self.text, ()).probabilities()
 
     def _append(self, token: int) -> None:
         reply, ended = self.reply, token in self.request.end_tokens
