@@ -1,27 +1,34 @@
-"""Estimates that follow a changing world."""
+"""A mean that forgets, for quantities that change while the server runs."""
 
 from dataclasses import dataclass
 
-MEMORY = 0.98  # What is left of the evidence after each new observation.
-FADE = 0.995  # And after each pass, whether anything was observed or not.
+# What is left of an observation's weight after each newer one, and after each pass of the target. They halve it
+# after 34 observations and after 138 passes.
+DECAY_PER_OBSERVATION = 0.98
+DECAY_PER_PASS = 0.995
 
 
 @dataclass
 class DecayingMean:
-    """A mean of recent observations. Without fresh ones it drifts back to its prior.
+    """A weighted mean of recent observations and a prior. Without new observations it drifts back to the prior.
 
-    With a hopeful prior that drift is what brings drafting back: bad news fades until drafting looks worth a try, and
-    the try brings fresh news.
+    That drift is what restarts drafting. A drafter that was dropped is no longer observed, so its estimated
+    acceptance rises towards an optimistic prior, until it is tried, and so measured, again.
+
+    `now` counts passes. A caller that leaves it out gets no drift.
     """
 
     total: float = 0.0
     weight: float = 0.0
-    seen_at: int = 0  # In passes.
+    observed_at: int = 0
 
     def observe(self, value: float, now: int = 0) -> None:
-        kept = MEMORY * FADE ** (now - self.seen_at)
-        self.total, self.weight, self.seen_at = self.total * kept + value, self.weight * kept + 1, now
+        decay = DECAY_PER_OBSERVATION * DECAY_PER_PASS ** (now - self.observed_at)
+        self.total = self.total * decay + value
+        self.weight = self.weight * decay + 1
+        self.observed_at = now
 
     def estimate(self, prior: float, prior_weight: float, now: int = 0) -> float:
-        kept = FADE ** (now - self.seen_at)
-        return (self.total * kept + prior * prior_weight) / (self.weight * kept + prior_weight)
+        """The mean, in which `prior` counts as much as `prior_weight` new observations."""
+        decay = DECAY_PER_PASS ** (now - self.observed_at)
+        return (self.total * decay + prior * prior_weight) / (self.weight * decay + prior_weight)

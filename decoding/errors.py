@@ -26,5 +26,5 @@ class GenerationError(ForedraftError):
 
 
 def first_line(error: BaseException) -> str:
-    """What another library's exception has to say, for one of the messages above."""
+    """The first line of another library's exception, for use in one of the messages above."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

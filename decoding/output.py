@@ -6,6 +6,8 @@ from enum import Enum
 
 
 class Origin(Enum):
+    """How a token came to be in the text."""
+
     ALONE = "alone"  # The target picked it with no proposal to judge.
     ACCEPTED = "accepted"  # A proposal that is the target's own pick.
     CORRECTED = "corrected"  # The target's replacement for a proposal.
@@ -13,13 +15,15 @@ class Origin(Enum):
 
 
 class Finish(Enum):
-    STOP = "stop"
-    LENGTH = "length"
+    """Why a request ended."""
+
+    STOP = "stop"  # At an end token.
+    LENGTH = "length"  # At `max_tokens`.
 
 
 @dataclass(frozen=True)
 class Logprobs:
-    """From the target's raw logits."""
+    """The log-probabilities at one position, from the target's raw logits."""
 
     chosen: float
     top: tuple[tuple[int, float], ...]  # (token id, logprob), likeliest first.
@@ -27,16 +31,18 @@ class Logprobs:
 
 @dataclass(frozen=True)
 class Doubt:
-    """Of a claimed token that the target would not have picked."""
+    """What an audit reports of a claimed token that the target would not have picked."""
 
     pick: int | None  # None where the grammar allows nothing.
     margin: float  # The pick's score less the token's; infinite if the settings forbid the token.
     error: float  # How far the logits would have to be off for it to be allowed.
-    allowed: bool  # By the rule that it answers to.
+    allowed: bool  # Whether the acceptance rule of its position could have kept it.
 
 
 @dataclass(frozen=True)
 class Token:
+    """A committed token."""
+
     id: int
     origin: Origin = Origin.ALONE
     logprobs: Logprobs | None = None
@@ -68,6 +74,7 @@ class Delta:
 
     @property
     def last(self) -> bool:
+        """Whether it ends its request."""
         return self.finish is not None or self.error is not None
 
 
@@ -85,5 +92,6 @@ class Outbox:
             self._deltas.setdefault(delta.request_id, []).append(delta)
 
     def take(self) -> tuple[Delta, ...]:
+        """Empty the outbox. Returns one delta for each request, with all of its tokens and its newest stats."""
         groups, self._deltas = self._deltas.values(), {}
         return tuple(replace(group[-1], tokens=tuple(t for delta in group for t in delta.tokens)) for group in groups)

@@ -1,4 +1,4 @@
-"""KV pages: who holds which, and which can be found again by their text."""
+"""The pages of the KV cache: who holds which, and the prefix cache, which finds full ones again by their text."""
 
 import hashlib
 from array import array
@@ -9,7 +9,10 @@ from foredraft.decoding.batch import PAGE_SIZE, pages_for
 
 
 class PagePool:
-    """Every page is held (it has references), idle (unheld, but findable until it is needed) or free."""
+    """Counts references to the pages of one model. The keys and values themselves are the runner's.
+
+    Every page is *held* (it has references), *idle* (it has none, but is in the prefix cache) or *free*.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -21,13 +24,16 @@ class PagePool:
 
     @property
     def used(self) -> int:
+        """How many pages are held."""
         return len(self._references)
 
     @property
     def available(self) -> int:
+        """How many pages `take` can give."""
         return len(self._free) + len(self._idle)
 
     def take(self) -> int:
+        """A page to write to, with one reference. If none is free, the one that has been idle longest is evicted."""
         if self._free:
             page = self._free.pop()
         else:
@@ -37,12 +43,14 @@ class PagePool:
         return page
 
     def hold(self, page: int) -> int:
+        """Add a reference to a page that is held or idle, and return the page."""
         if page not in self._references:
             del self._idle[page]
         self._references[page] = self._references.get(page, 0) + 1
         return page
 
     def release(self, page: int) -> None:
+        """Drop a reference."""
         self._references[page] -= 1
         if not self._references[page]:
             del self._references[page]
@@ -52,27 +60,29 @@ class PagePool:
                 self._free.append(page)
 
     def publish(self, page: int, digest: bytes) -> None:
-        """The page is full of committed text, and will not be written again."""
+        """Enter a page into the prefix cache. It must be full of committed text, and never be written again."""
         if digest not in self._page_by_digest:
             self._page_by_digest[digest] = page
             self._digest_by_page[page] = digest
 
     def find(self, digest: bytes) -> int | None:
+        """The page that was published under this digest, if it has not been evicted."""
         return self._page_by_digest.get(digest)
 
 
 class PageTable:
-    """The pages of one growing text. `computed` of its tokens have their keys and values in them."""
+    """The pages of one growing text: its block table."""
 
     def __init__(self, pool: PagePool, tokens: Sequence[int], salt: str) -> None:
-        self.pages: list[int] = []
-        self.computed = 0
+        self.pages: list[int] = []  # It holds a reference to each.
+        self.computed = 0  # How many tokens, from the first on, have their keys and values in the pages.
         self._pool = pool
         self._tokens = tokens  # The owner's list, which only grows.
         self._digests = [hashlib.blake2b(salt.encode(), person=b"salt").digest()]  # Of the first 0, 1, ... pages.
 
     @property
     def pending(self) -> int:
+        """How many tokens of the text are not computed yet."""
         return len(self._tokens) - self.computed
 
     def missing(self, length: int) -> int:
@@ -80,7 +90,7 @@ class PageTable:
         return pages_for(length) - len(self.pages)
 
     def reserve(self, length: int) -> bool:
-        """Make room for `length` tokens, or change nothing if the pool cannot."""
+        """Take the pages that `length` tokens need. Returns False, having taken none, if the pool has too few."""
         missing = self.missing(length)
         if missing > self._pool.available:
             return False
@@ -88,7 +98,7 @@ class PageTable:
         return True
 
     def reuse(self) -> int:
-        """Skip the pages that have been computed before; returns how many tokens that saves.
+        """Take the next pages of the text from the prefix cache. Returns how many tokens need no computing now.
 
         The last token is never skipped, because its logits are needed.
         """
@@ -96,29 +106,31 @@ class PageTable:
         for index in range(self.computed // PAGE_SIZE, (len(self._tokens) - 1) // PAGE_SIZE):
             if (page := self._pool.find(self._digest(index))) is None:
                 break
-            self.place(index, self._pool.hold(page))
+            self.adopt(index, self._pool.hold(page))
             self.computed = (index + 1) * PAGE_SIZE
         return self.computed - before
 
-    def place(self, index: int, page: int) -> None:
+    def adopt(self, index: int, page: int) -> None:
         """Take over a reference to `page`, as the page at `index` or as the next one."""
         if index < len(self.pages):
             self._pool.release(self.pages[index])
         self.pages[index : index + 1] = [page]
 
     def advance(self, computed: int) -> None:
+        """Note that the first `computed` tokens are computed, and publish the pages that this fills."""
         for index in range(self.computed // PAGE_SIZE, computed // PAGE_SIZE):
             self._pool.publish(self.pages[index], self._digest(index))
         self.computed = computed
 
     def shrink(self, length: int) -> None:
+        """Release the pages that `length` tokens do not need."""
         # From the end, so that the pool forgets the end of a text before its beginning.
         while len(self.pages) > pages_for(length):
             self._pool.release(self.pages.pop())
         self.computed = min(self.computed, length)
 
     def _digest(self, index: int) -> bytes:
-        """Stands for the salt and all the text up to the end of page `index`."""
+        """A hash of the salt and all the text up to the end of page `index`."""
         while len(self._digests) <= index + 1:
             start = (len(self._digests) - 1) * PAGE_SIZE
             text = array("q", self._tokens[start : start + PAGE_SIZE]).tobytes()

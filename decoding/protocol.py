@@ -1,83 +1,105 @@
 """What the target and the drafter say to each other.
 
-Neither ever waits for a reply, and any message may be late, lost or repeated. Three things make that harmless.
+The target sends a `Sync`: the requests, their new tokens, and how to draft for each. The drafter sends `Drafts`: a
+tree of guesses for each request. Neither ever waits for a reply, and any message may be late, lost or repeated. Three
+things make that harmless.
 
-The target is the only writer of a text, and the text only grows. So a `Draft`, a tree of tokens hanging from a
-length of that text, validates itself: walk the tokens committed since then down the tree, and whatever is left
-below them is still a guess at what comes next.
+1. The target is the only writer of a text, and the text only grows. So a `Draft`, a tree of tokens hanging from a
+   length of that text, validates itself: walk the tokens committed since then down the tree, and whatever is left
+   below them is still a guess at what comes next.
 
-Each message is a whole state, not an event. A `Sync` names every request to be drafted for and carries all that the
-drafter has not acknowledged; a request that it omits is over. `Drafts` holds the tree of every request that the
-drafter knows, and the trees' anchors are the acknowledgement; a request that it omits must be sent again. Loss,
-cancellation, preemption and a restarted drafter are all the same case.
+2. Each message is a whole state, not an event. A `Sync` names every request to be drafted for and carries all that
+   the drafter has not acknowledged; a request that it omits is over. `Drafts` holds the tree of every request that
+   the drafter knows, and the trees' anchors are the acknowledgement; a request that it omits must be sent again.
+   Loss, cancellation, preemption and a restarted drafter are all the same case.
 
-A block drafter reads the target's hidden states in place of the text. These `Features` are acknowledged and sent
-again in the same way, a bounded stretch at a time.
+3. Each message has a `Stamp`, and the highest wins. A mailbox never needs to hold more than one.
 
-Each message has a `Stamp`, and the highest wins. A mailbox never needs to hold more than one.
+A drafter may read the target's hidden states in place of the text. These `Features` are acknowledged and sent again
+in the same way as tokens, a bounded stretch at a time.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import ceil
 from typing import Any, NamedTuple
 
 from foredraft.decoding.request import Request
 
 
 class Stamp(NamedTuple):
+    """Orders the messages of one sender, across its restarts."""
+
     incarnation: int  # Goes up when the sender is restarted.
     number: int
 
+    def next(self) -> "Stamp":
+        return Stamp(self.incarnation, self.number + 1)
 
-NEVER = Stamp(-1, 0)
-Verifying = dict[int, "Verifying"]  # A tree of tokens.
+
+NEVER = Stamp(-1, 0)  # Below the stamp of every message.
+TokenTree = dict[int, "TokenTree"]  # From each token to those that follow it.
+
+
+# From the target to the drafter.
 
 
 @dataclass(frozen=True)
 class DraftParams:
-    """How to draft for one request."""
+    """How to draft for one request. The default asks for nothing."""
 
-    # A window of k tokens is extended while the chance that all k are accepted is at least thresholds[k].
+    # A window of k proposals gets one more if its survival, the chance that all k are accepted, is at least
+    # thresholds[k]. So no window is longer than this tuple, and zeros ask for a window of fixed length.
     thresholds: tuple[float, ...] = ()
-    # None: the target wants a window now. Otherwise it is busy with a pass over these drafts, and the drafter
-    # prepares a window for each likely verdict.
-    verifying: Verifying | None = None
-    branches: int = 0  # How many of those windows may grow in one step; 0 forbids running ahead.
-    least_chance: float = 1.0  # No branch less likely than this is grown, which also bounds the tree.
+    # None: the target wants a window now. Otherwise it is busy with a pass over these drafts, and the drafter runs
+    # ahead: it prepares a window for each likely verdict, each on a branch of its tree.
+    verifying: TokenTree | None = None
+    max_branches: int = 0  # How many of those windows may grow in one step; 0 forbids running ahead.
+    min_branch_chance: float = 1.0  # No branch less likely than this is grown, which also bounds the tree.
 
-    def wants_more(self, length: int, reach: float) -> bool:
-        return length < len(self.thresholds) and reach >= self.thresholds[length]
+    def wants_more(self, length: int, survival: float) -> bool:
+        """Whether a window of `length` proposals, all accepted with the chance `survival`, should get another."""
+        return length < len(self.thresholds) and survival >= self.thresholds[length]
 
 
 class Features(NamedTuple):
-    start: int
-    rows: Any  # An array with a row for each position from `start` on. All of them are committed.
+    """The target's hidden states for a stretch of committed text."""
+
+    start: int  # The position of the first row.
+    rows: Any  # An array [positions, width].
 
 
 @dataclass(frozen=True)
 class Update:
-    request: Request | None  # Until it has been acknowledged.
+    """One request's part of a `Sync`."""
+
+    request: Request | None  # None once the drafter has acknowledged it.
     start: int  # Where in the text, prompt included, `tokens` begin.
     tokens: tuple[int, ...]
-    order: DraftParams
+    params: DraftParams
     features: Features | None = None
 
 
 @dataclass(frozen=True)
 class Sync:
+    """The target's message: every request that is to be drafted for."""
+
     stamp: Stamp
     updates: Mapping[int, Update]  # By a key that the target never uses twice.
 
 
+# From the drafter to the target.
+
+
 class Distribution(NamedTuple):
-    """The very distribution that a proposal was drawn from."""
+    """The very distribution that a proposal was drawn from: the q of rejection sampling."""
 
     tokens: tuple[int, ...]
     probabilities: tuple[float, ...]
 
 
 # The fields of a `Guess`. A tree has hundreds and is sent at every step, and plain tuples pickle ten times faster.
-Packed = tuple[int, float, tuple["Packed", ...], Distribution | None]
+PackedGuess = tuple[int, float, tuple["PackedGuess", ...], Distribution | None]
 
 
 class Guess(NamedTuple):
@@ -85,20 +107,22 @@ class Guess(NamedTuple):
 
     token: int
     confidence: float  # The chance that it comes next, given that its parent did.
-    children: tuple[Packed, ...] = ()
-    distribution: Distribution | None = None  # On a proposal under the rejection rule.
+    children: tuple[PackedGuess, ...] = ()
+    distribution: Distribution | None = None  # Only on a proposal under the rejection rule.
 
 
 @dataclass(frozen=True)
 class Draft:
-    anchor: int  # How much of the text the drafter has.
-    guesses: tuple[Packed, ...] = ()
-    backlog: int = 0  # How much of that it has yet to read.
-    stuck: bool = False  # The main line cannot grow.
-    features: int | None = None  # From a block drafter: for how many positions it has them.
+    """One request's part of `Drafts`."""
 
-    def after(self, text: Sequence[int]) -> tuple[Packed, ...]:
-        """What is left of the tree below `text`."""
+    anchor: int  # How many tokens of the text the drafter has received. The guesses follow the last of them.
+    guesses: tuple[PackedGuess, ...] = ()
+    backlog: int = 0  # How many of those tokens its model has yet to read, while it works through a prompt.
+    stuck: bool = False  # The line of proposals cannot grow: there is no guess, no page or no context left.
+    features_read: int | None = None  # For how many positions it has read features; None if it reads none.
+
+    def after(self, text: Sequence[int]) -> tuple[PackedGuess, ...]:
+        """The guesses at what follows `text`, which may have grown since the anchor. Empty if it left the tree."""
         guesses = self.guesses
         for position in range(self.anchor, len(text)):
             if not guesses:
@@ -107,27 +131,51 @@ class Draft:
         return guesses
 
 
-class DrafterCosts(NamedTuple):
-    """The drafter's costs in seconds, as timed at load. The target measures what it really waits."""
+class Traits(NamedTuple):
+    """What a drafter declares about itself. The defaults describe a small language model, and lookup alone."""
 
-    step: float = 0.0
-    row: float = 0.0  # What each window adds to a step.
-    read: float = 0.0  # For each token of a text that is new to the drafter.
-    block: int = 0  # How many tokens a block drafter gives in its one step. 0: a step gives one.
+    tokens_per_step: int = 1
+    max_window: int | None = None  # The most that its model can draft from one verdict; None if it can always go on.
+    can_run_ahead: bool = True  # It can draft beyond proposals that the target has not judged yet.
+    reads_features: bool = False  # It needs the target's hidden states, and so drafts afresh after every verdict.
 
     @classmethod
-    def of(cls, costs: Callable[[int], float]) -> "DrafterCosts":
-        """For a model that guesses one token a step, from the seconds of a pass by its rows."""
-        row = (costs(8) - costs(1)) / 7
-        return cls(max(costs(1) - row, 0), row, read=(costs(256) - costs(8)) / 248)
+    def of_block(cls, size: int) -> "Traits":
+        """The traits of a drafter that fills a block of `size` tokens in one step, from the target's features."""
+        return cls(tokens_per_step=size, max_window=size, can_run_ahead=False, reads_features=True)
 
-    def seconds(self, length: int, windows: int) -> float:
-        return (min(length, 1) if self.block else length) * (self.step + self.row * windows)
+    def steps_for(self, length: int) -> int:
+        """How many draft steps a window of `length` proposals takes."""
+        return ceil(min(length, self.max_window or length) / self.tokens_per_step)
+
+    @property
+    def steps_per_extra_token(self) -> float:
+        """How many more steps a window takes for each token that it grows by, on average."""
+        first_step_gives_all = self.max_window == self.tokens_per_step
+        return 0.0 if first_step_gives_all else 1 / self.tokens_per_step
+
+
+class DrafterCosts(NamedTuple):
+    """The drafter's costs in seconds, as timed at load. The target also measures what it really waits."""
+
+    per_step: float = 0.0  # Of a step, however little is in it.
+    per_window: float = 0.0  # What each window that grows in a step adds to it.
+    per_prompt_token: float = 0.0  # For reading a text that is new to the drafter.
+
+    @classmethod
+    def of(cls, pass_seconds: Callable[[int], float]) -> "DrafterCosts":
+        """The costs of a model that spends one row on each window, from the seconds of its pass by rows."""
+        per_window = (pass_seconds(8) - pass_seconds(1)) / (8 - 1)
+        per_prompt_token = (pass_seconds(256) - pass_seconds(8)) / (256 - 8)
+        return cls(max(pass_seconds(1) - per_window, 0), per_window, per_prompt_token)
 
 
 @dataclass(frozen=True)
 class Drafts:
+    """The drafter's message: its tree for every request that it knows."""
+
     stamp: Stamp
     answers: Stamp  # The newest `Sync` that the drafter had.
-    drafts: Mapping[int, Draft]
-    pace: DrafterCosts
+    drafts: Mapping[int, Draft]  # By the keys of that `Sync`.
+    traits: Traits
+    costs: DrafterCosts

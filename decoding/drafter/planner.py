@@ -1,6 +1,11 @@
 """The drafter's decisions: which nodes of which trees to expand next, and when to tell the target.
 
-A step is `plan`, run the model, `record`, `report`.
+One step of the drafter's loop is
+
+    step = planner.plan()                       # None: sleep until a `Sync` comes.
+    drafts = planner.report(step, last_step)    # Sent before the step, so that the target need not wait for it.
+    results = propose(runner, step, ...)        # The model runs.
+    planner.record(step, results)
 """
 
 from collections.abc import Callable
@@ -9,170 +14,202 @@ from typing import Any
 
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.drafter.calibration import Calibration
-from foredraft.decoding.drafter.tree import DraftTree, Path
+from foredraft.decoding.drafter.tree import DraftTree, Path, Tip
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import NEVER, Draft, DrafterCosts, DraftParams, Drafts, Stamp, Sync
+from foredraft.decoding.protocol import NEVER, Draft, DrafterCosts, DraftParams, Drafts, Stamp, Sync, Traits, Update
 from foredraft.decoding.request import Request
 
-SURE_HINT = 0.93  # A hint this good is not worth a step of the model.
-CHUNK_SECONDS = 0.05  # How long a step may spend reading prompts.
-CHUNK_ROWS = (32, 512)
+SURE_HINT = 0.93  # A hint with this confidence is taken without a step of the model.
+PREFILL_SECONDS = 0.05  # How long a step may spend reading prompts,
+MIN_PREFILL_ROWS, MAX_PREFILL_ROWS = 32, 512  # within these bounds.
 CATCH_UP_ROWS = 20  # A verdict's worth of unread text is not a prompt, and never queues behind one.
 
 
 @dataclass(frozen=True)
 class Expansion:
-    """Guess what follows the tree's text and `path`, if the segment has an output."""
+    """One segment of a draft step. If it has an output, that guesses what follows the tree's text and `path`."""
 
     tree: DraftTree
     path: Path
     segment: Segment
-    features: Any = None  # For a block drafter: the rows to read in place of the segment's tokens.
+    features: Any = None  # [the segment's tokens, width], for a drafter that reads them in place of the tokens.
 
 
 @dataclass
 class Step:
+    """One pass of the draft model."""
+
     expansions: list[Expansion] = field(default_factory=list)
 
     @property
     def awaited(self) -> bool:
         """Whether the target is waiting for any of it, rather than running a pass of its own."""
-        return any(expansion.tree.order.verifying is None for expansion in self.expansions)
+        return any(expansion.tree.params.verifying is None for expansion in self.expansions)
 
 
 class Planner:
+    """Plans for a model that guesses one token a step, or for hints alone."""
+
+    traits = Traits()
+
     def __init__(
         self,
         pool: PagePool,
-        pace: DrafterCosts | None,
+        costs: DrafterCosts | None,
         context_length: int,
         make_sampler: Callable[[Request], Any],
         incarnation: int = 0,
     ) -> None:
-        """`pace` is None if there is no draft model, but only hints.
-
-        `make_sampler` may return None for not yet; the request then goes unacknowledged, and is sent again.
-        """
         self.pool = pool
-        self.trees: dict[int, DraftTree] = {}
-        self._pace = pace
         self.context_length = context_length
+        self.trees: dict[int, DraftTree] = {}  # By the target's keys.
+        self._costs = costs  # None if there is no draft model, but only hints.
+        # It may return None for "not yet". The request then goes unacknowledged, and is sent again.
         self._make_sampler = make_sampler
-        self._sent = Stamp(incarnation, 0)
-        self._heard = NEVER
-        self._news = False
-        self._unanswered = 0  # Syncs since the last report.
-        self._starved: set[DraftTree] = set()  # Their main line found no room in the last step.
+        self._last_sent = Stamp(incarnation, 0)
+        self._last_received = NEVER
+        self._has_news = False  # Since the last report.
+        self._unanswered_syncs = 0
+        self._starved: set[DraftTree] = set()  # Their main line found no page or no context in the last step.
         self._calibration = Calibration()
 
     def receive(self, sync: Sync) -> None:
-        if sync.stamp <= self._heard:
+        """Bring the trees into line with the target's message, unless it is outdated."""
+        if sync.stamp <= self._last_received:
             return
-        same_target = sync.stamp.incarnation == self._heard.incarnation
-        self._heard, self._news = sync.stamp, True
-        self._unanswered += 1
-        for key in [key for key in self.trees if not same_target or key not in sync.updates]:
+        target_restarted = sync.stamp.incarnation != self._last_received.incarnation
+        self._last_received = sync.stamp
+        self._has_news = True
+        self._unanswered_syncs += 1
+        for key in [key for key in self.trees if target_restarted or key not in sync.updates]:
             self.trees.pop(key).release()
         for key, update in sync.updates.items():
             if key not in self.trees and update.request and (sampler := self._make_sampler(update.request)):
                 self.trees[key] = DraftTree(update.request, sampler, self.pool)
-            if (tree := self.trees.get(key)) is None:
-                continue
-            if update.start > len(tree.tokens):  # It builds on what an earlier life of this request acknowledged.
-                tree.order = DraftParams()
-                continue
-            if fresh := update.tokens[len(tree.tokens) - update.start :]:
-                for token in fresh:
-                    self._calibration.learn(tree, token)
-                    tree.commit(token)
-                tree.reopen()
-            tree.order = update.order
+            if key in self.trees:
+                self._apply(update, self.trees[key])
 
     def plan(self) -> Step | None:
+        """The model's next step, with its pages reserved. None if it has nothing to do."""
         frontiers = {tree: self._follow_hints(tree) for tree in self.trees.values()}
-        if self._pace is None:
+        if self._costs is None:
             return None
         step, starved = Step(), set()
-        least, most = CHUNK_ROWS
-        budget = min(max(int((CHUNK_SECONDS - self._pace.step) / max(self._pace.read, 1e-9)), least), most)
+        prefill_budget = _prefill_budget(self._costs)
         for tree in sorted(self.trees.values(), key=lambda tree: tree.table.pending):
             if tree.root.children is not None:
-                fits = self._grow(tree, frontiers[tree], step)
+                had_room = self._plan_growth(tree, frontiers[tree], step)
             else:
                 tree.table.reuse()
-                pending = tree.table.pending
-                rows = pending if pending <= CATCH_UP_ROWS else min(pending, budget)
-                budget -= rows if pending > CATCH_UP_ROWS else 0
-                fits = self._read(tree, rows, step)
-            if not fits:
+                rows = tree.table.pending
+                if rows > CATCH_UP_ROWS:
+                    rows = min(rows, prefill_budget)
+                    prefill_budget -= rows
+                had_room = self._plan_reading(tree, rows, step)
+            if not had_room:
                 starved.add(tree)
-        return self._conclude(step, starved)
+        self._note_starved(starved)
+        return step if step.expansions else None
+
+    def report(self, next_step: Step | None, last_step: Step | None) -> Drafts | None:
+        """The message to send between these two steps. None if there is no news, or the target could not use it."""
+        if not self._has_news:
+            return None
+        # A second `Sync` shows that the target is not waiting after all.
+        if _windows_are_unfinished(next_step, last_step) and self._unanswered_syncs < 2:
+            return None
+        self._has_news = False
+        self._unanswered_syncs = 0
+        self._last_sent = self._last_sent.next()
+        drafts = {key: self._draft(tree) for key, tree in self.trees.items()}
+        return Drafts(self._last_sent, self._last_received, drafts, self.traits, self._costs or DrafterCosts())
 
     def record(self, step: Step, results: list[Any]) -> None:
-        """A result is the proposal and its runners-up, each with the model's own belief as its confidence."""
+        """Add a step's guesses to the trees.
+
+        Each expansion's result is a list of `Guess`, best first, whose confidences are not calibrated yet.
+        """
         for expansion, guesses in zip(step.expansions, results, strict=True):
             tree, path, segment = expansion.tree, expansion.path, expansion.segment
-            if not path:
+            if not path:  # It read committed text.
                 tree.table.advance(segment.end)
             if segment.outputs:
                 tree.expand(path, self._calibration.merge(tree, path, guesses))
-        self._news = True
+        self._has_news = True
 
-    def report(self, coming: Step | None, last: Step | None) -> Drafts | None:
-        """The message to send between the `last` step and the `coming` one.
+    def _apply(self, update: Update, tree: DraftTree) -> None:
+        """Commit the tokens that are new to the tree, and take the target's new parameters."""
+        if update.start > len(tree.tokens):
+            # The target counts on tokens that only an earlier tree of this request had. The next report corrects it.
+            tree.params = DraftParams()
+            return
+        if new_tokens := update.tokens[len(tree.tokens) - update.start :]:
+            for token in new_tokens:
+                self._calibration.learn(tree, token)
+                tree.commit(token)
+            tree.drop_guesses_if_behind()
+        tree.params = update.params
 
-        While every window is still growing and the target waits for all of them, a message would only cost time.
-        A second `Sync` shows that it is not waiting after all.
-        """
-        growing = {e.tree for e in coming.expansions if e.tree.order.verifying is None} if coming else set()
-        quiet = growing and all(e.tree in growing and e.segment.outputs for e in (last.expansions if last else ()))
-        if (quiet and self._unanswered < 2) or not self._news:
-            return None
-        self._news, self._unanswered = False, 0
-        self._sent = self._sent._replace(number=self._sent.number + 1)
-        drafts = {key: self._draft(tree) for key, tree in self.trees.items()}
-        return Drafts(self._sent, self._heard, drafts, self._pace or DrafterCosts())
-
-    def _conclude(self, step: Step, starved: set[DraftTree]) -> Step | None:
-        self._news |= starved != self._starved
-        self._starved = starved
-        return step if step.expansions else None
-
-    def _follow_hints(self, tree: DraftTree) -> list[tuple[float, Path]]:
-        """Grow the tree wherever that takes no model. Returns what is left of its frontier."""
-        grown = True
-        while grown:
-            grown, frontier = False, tree.frontier()
+    def _follow_hints(self, tree: DraftTree) -> list[Tip]:
+        """Grow the tree wherever that takes no model. Returns the frontier that is left for the model."""
+        while True:
+            frontier, grown = tree.frontier(), False
             for _, path in frontier:
                 hint = self._calibration.best_hint(tree, path)
-                if self._pace is None or not tree.reachable(path) or (hint and hint.confidence >= SURE_HINT):
+                model_could = self._costs is not None and tree.model_can_expand(path)
+                if not model_could or (hint and hint.confidence >= SURE_HINT):
                     tree.expand(path, [hint] if hint else [])
-                    grown = self._news = True
-        return frontier
+                    grown = True
+            if not grown:
+                return frontier
+            self._has_news = True
 
-    def _draft(self, tree: DraftTree) -> Draft:
-        backlog = tree.table.pending if tree.table.pending > CATCH_UP_ROWS and tree.root.children is None else 0
-        stuck = tree in self._starved or tree.main_tip().children == []
-        return Draft(len(tree.tokens), tree.root.pack(), backlog, stuck)
-
-    def _read(self, tree: DraftTree, rows: int, step: Step) -> bool:
-        table, end = tree.table, tree.table.computed + rows
+    def _plan_reading(self, tree: DraftTree, rows: int, step: Step) -> bool:
+        """Add the next `rows` unread tokens of the text to the step. Returns whether there was room."""
+        table = tree.table
+        start, end = table.computed, table.computed + rows
         if len(tree.tokens) > self.context_length or not table.reserve(end):
             return False
         if rows:
-            segment = Segment(
-                tree.tokens[table.computed : end], table.computed, table.pages, int(rows == table.pending)
-            )
-            step.expansions.append(Expansion(tree, (), segment))
+            outputs = 1 if end == len(tree.tokens) else 0
+            step.expansions.append(Expansion(tree, (), Segment(tree.tokens[start:end], start, table.pages, outputs)))
         return True
 
-    def _grow(self, tree: DraftTree, frontier: list[tuple[float, Path]], step: Step) -> bool:
-        """Returns whether the main line had room."""
+    def _plan_growth(self, tree: DraftTree, frontier: list[Tip], step: Step) -> bool:
+        """Add as much of the frontier to the step as fits. Returns False if a node that is surely needed did not."""
         for chance, path in frontier:
-            # Branches leave a page for each request's main line.
-            if chance < 1 and self.pool.available <= len(self.trees):
-                break
-            if len(tree.tokens) + len(path) > self.context_length or not (segment := tree.place(path)):
-                return chance < 1
+            is_branch = chance < 1
+            if is_branch and self.pool.available <= len(self.trees):
+                break  # Branches leave a page for each request's main line.
+            fits_context = len(tree.tokens) + len(path) <= self.context_length
+            segment = tree.allocate(path) if fits_context else None
+            if segment is None:
+                return is_branch
             step.expansions.append(Expansion(tree, path, segment))
         return True
+
+    def _note_starved(self, starved: set[DraftTree]) -> None:
+        if starved != self._starved:
+            self._has_news = True  # The target must learn whom not to wait for.
+        self._starved = starved
+
+    def _draft(self, tree: DraftTree) -> Draft:
+        reading_a_prompt = tree.root.children is None and tree.table.pending > CATCH_UP_ROWS
+        backlog = tree.table.pending if reading_a_prompt else 0
+        stuck = tree in self._starved or tree.last_proposal().children == []
+        return Draft(len(tree.tokens), tree.root.pack(), backlog, stuck)
+
+
+def _prefill_budget(costs: DrafterCosts) -> int:
+    """How many rows of prompts one step may have."""
+    rows = int((PREFILL_SECONDS - costs.per_step) / max(costs.per_prompt_token, 1e-9))
+    return min(max(rows, MIN_PREFILL_ROWS), MAX_PREFILL_ROWS)
+
+
+def _windows_are_unfinished(next_step: Step | None, last_step: Step | None) -> bool:
+    """Whether the target is waiting, and the last step only added to windows that the next one grows further."""
+    if next_step is None:
+        return False
+    growing = {e.tree for e in next_step.expansions if e.tree.params.verifying is None}
+    last_expansions = last_step.expansions if last_step else []
+    return bool(growing) and all(e.tree in growing and e.segment.outputs for e in last_expansions)

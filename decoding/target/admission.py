@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from itertools import islice
+from typing import NamedTuple
 
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.target.sequence import Sequence
@@ -11,50 +12,78 @@ LOOKAHEAD = 4
 MAX_OVERTAKES = 32
 
 
+class _Load(NamedTuple):
+    """What decides whether a waiting request fits."""
+
+    running: int
+    candidates: int
+    available_pages: int
+
+    def is_no_better_than(self, earlier: "_Load") -> bool:
+        """Whether the same requests compete, for at most one more page. That is too little to try again for."""
+        same_requests = self.running == earlier.running and self.candidates == earlier.candidates
+        return same_requests and self.available_pages <= earlier.available_pages + 1
+
+
 class Admission:
+    """The queue and the running batch. First come, first served, with preemption by recomputing."""
+
     def __init__(self, pool: PagePool, max_running: int) -> None:
         self.running: dict[str, Sequence] = {}  # Oldest first. Each has pages for all of its tokens but the last.
         self.waiting: OrderedDict[str, Sequence] = OrderedDict()  # These have no pages.
         self._pool = pool
         self._max_running = max_running
-        self._overtakes = 0
-        self._refused_at: tuple[int, int, int] | None = None
+        self._overtakes = 0  # Of the request at the head of the queue.
+        self._refused_at: _Load | None = None
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
 
     def remove(self, request_id: str) -> None:
+        """Forget a request, if it is here, and release its pages."""
         if sequence := self.running.pop(request_id, None) or self.waiting.pop(request_id, None):
             sequence.table.shrink(0)
             self.reconsider()
 
     def reconsider(self) -> None:
+        """Have the next `admit` try the requests that it has refused."""
         self._refused_at = None
 
     def admit(self) -> None:
+        """Start waiting requests, for as long as they fit."""
         while self.waiting and len(self.running) < self._max_running:
             # Trying costs a walk over the prompts, so a refusal stands until something has changed in their favour.
-            state = (len(self.running), min(len(self.waiting), LOOKAHEAD), self._pool.available)
-            if self._refused_at and state[:2] == self._refused_at[:2] and state[2] <= self._refused_at[2] + 1:
+            load = _Load(len(self.running), min(len(self.waiting), LOOKAHEAD), self._pool.available)
+            if self._refused_at and load.is_no_better_than(self._refused_at):
                 return
-            candidates = list(islice(self.waiting.values(), LOOKAHEAD if self._overtakes < MAX_OVERTAKES else 1))
-            if (sequence := next(filter(self._seat, candidates), None)) is None:
-                self._refused_at = state
+            may_overtake = self._overtakes < MAX_OVERTAKES
+            candidates = list(islice(self.waiting.values(), LOOKAHEAD if may_overtake else 1))
+            for sequence in candidates:
+                if self._try_allocate(sequence):
+                    self._overtakes = 0 if sequence is candidates[0] else self._overtakes + 1
+                    self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+                    break
+            else:
+                self._refused_at = load
                 return
-            self._overtakes = 0 if sequence is candidates[0] else self._overtakes + 1
-            self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
 
     def make_room(self) -> None:
-        """Give each running request a slot for its last token. The youngest are preempted, to be recomputed later."""
+        """Give each running request a slot for its last token. The youngest are preempted if the pages run out."""
         for sequence in list(self.running.values()):
             while sequence.request.id in self.running and not sequence.table.reserve(len(sequence.tokens)):
-                request_id, youngest = self.running.popitem()
-                youngest.table.shrink(0)
-                youngest.order = youngest.draft = None
-                self.waiting[request_id] = youngest
-                self.waiting.move_to_end(request_id, last=False)
+                self._preempt_youngest()
 
-    def _seat(self, sequence: Sequence) -> bool:
+    def _preempt_youngest(self) -> None:
+        """Take its pages and put it at the head of the queue. It keeps its text, which is recomputed later."""
+        request_id, sequence = self.running.popitem()
+        sequence.table.shrink(0)
+        sequence.draft = None
+        sequence.needs_draft_params = True
+        self.waiting[request_id] = sequence
+        self.waiting.move_to_end(request_id, last=False)
+
+    def _try_allocate(self, sequence: Sequence) -> bool:
+        """Give the request pages for all of its text, or none. Returns whether it got them."""
         reused = sequence.table.reuse()
         # A spare page for everyone else keeps the newcomer from being preempted at once.
         needed = sequence.table.missing(len(sequence.tokens)) + len(self.running)

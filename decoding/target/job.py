@@ -1,4 +1,10 @@
-"""One request's part of a pass of the target."""
+"""One request's part of a pass of the target.
+
+For a text that ends in t, a window of the proposals a, b and a runner-up x beside b makes four rows:
+
+    segment   t a b     the logits after t judge a, those after a judge b, and those after b give one more token
+    fork          x     in a page of its own; if the target picks x in place of b, these logits give one more token
+"""
 
 from dataclasses import dataclass, field
 
@@ -10,12 +16,12 @@ from foredraft.decoding.window import Window
 
 MAX_AUDITED_ROWS = 64  # For one audit in one pass. Each has the logits of the whole vocabulary.
 
-Verdict = list[Token] | str  # The new tokens, or why the request failed.
+Verdict = list[Token] | str  # The new tokens, or why the request failed. A chunk in mid-prompt gives no tokens.
 
 
 @dataclass(frozen=True)
 class Job:
-    """Output i of `segment` is judged against proposal i, if there is one. Each runner-up has a row and a page."""
+    """The segments to run for one request. Output i of `segment` is judged against proposal i, if there is one."""
 
     sequence: Sequence
     segment: Segment
@@ -31,43 +37,48 @@ class Job:
     def rows(self) -> int:
         return len(self.segment.tokens) + len(self.forks)
 
-    def settle(self, tokens: list[Token], pool: PagePool) -> None:
-        """If the verdict went through a runner-up, its page becomes the text's. The others are given back."""
+    def release_forks(self, tokens: list[Token], pool: PagePool) -> None:
+        """Give the runners-up's pages back. If the new `tokens` went through one, the text takes over its page."""
         for (index, token), segment in self.forks.items():
-            if index == len(tokens) - 2 and tokens[index].id == token:
-                self.sequence.table.place(len(segment.pages) - 1, segment.pages[-1])
+            # A runner-up that was picked is followed by exactly one token, from its own row.
+            was_picked = index == len(tokens) - 2 and tokens[index].id == token
+            if was_picked:
+                self.sequence.table.adopt(len(segment.pages) - 1, segment.pages[-1])
             else:
                 pool.release(segment.pages[-1])
 
 
 def prefill_job(sequence: Sequence, budget: int) -> Job:
+    """A job that reads the next chunk of the request's known text, in at most `budget` rows."""
     table = sequence.table
-    # Under a rule that wants a proposal, the last token waits for one like any other.
-    rows = min(budget, table.pending - sequence.needs_proposals)
+    # Under a rule that needs proposals, the row of the last token waits for one like any other.
+    readable = table.pending - 1 if sequence.needs_proposals else table.pending
+    rows = min(budget, readable)
     chunk = sequence.tokens[table.computed : table.computed + rows]
-    claimed = sequence.claimed(min(budget - rows, MAX_AUDITED_ROWS - 1))
+    claimed = sequence.claimed_tokens(min(budget - rows, MAX_AUDITED_ROWS - 1))
     while claimed and not table.reserve(len(sequence.tokens) + len(claimed)):  # It is not worth a preemption.
         claimed = claimed[:-1]
-    outputs = (rows == table.pending) + len(claimed)
+    reaches_the_end = rows == table.pending
+    outputs = 1 + len(claimed) if reaches_the_end else 0
     return Job(sequence, Segment([*chunk, *claimed], table.computed, table.pages, outputs), prefill=True)
 
 
-def verify_job(sequence: Sequence, wanted: Window, pool: PagePool) -> Job:
-    """As much of the window as there are pages for: it is not worth a preemption."""
-    length, table, line = len(sequence.tokens), sequence.table, wanted.proposals.copy()
-    while not table.reserve(length + len(line)) and len(line) > sequence.needs_proposals:
-        line.pop()
-    fed = [guess.token for guess in line]
+def verify_job(sequence: Sequence, window: Window, pool: PagePool) -> Job:
+    """A job that verifies as much of the window as there are pages for. No draft is worth a preemption."""
+    length, table, proposals = len(sequence.tokens), sequence.table, window.proposals.copy()
+    required = 1 if sequence.needs_proposals else 0
+    while not table.reserve(length + len(proposals)) and len(proposals) > required:
+        proposals.pop()
+    fed = [guess.token for guess in proposals]
     if fed and (sequence.needs_proposals or fed[-1] in sequence.request.end_tokens):
-        fed.pop()  # Nothing would be taken from the row after it.
+        fed.pop()  # No token would be taken from its row.
 
-    runners_up = [(index, guess) for index, guess in wanted.runners_up if index < len(fed)][: pool.available]
+    runners_up = [(index, guess) for index, guess in window.runners_up if index < len(fed)][: pool.available]
     forks = {}
     for index, guess in runners_up:
         page, slot = divmod(length + index, PAGE_SIZE)
         pages = [*table.pages[:page], pool.take()]
-        forks[index, guess.token] = Segment(
-            [guess.token], length + index, pages, 1, table.pages[page] if slot else None
-        )
-    segment = Segment([sequence.tokens[-1], *fed], length - 1, table.pages, len(fed) + 1)
-    return Job(sequence, segment, Window(line, runners_up), forks)
+        copied_page = table.pages[page] if slot else None
+        forks[index, guess.token] = Segment([guess.token], length + index, pages, outputs=1, fork=copied_page)
+    segment = Segment([sequence.tokens[-1], *fed], length - 1, table.pages, outputs=len(fed) + 1)
+    return Job(sequence, segment, Window(proposals, runners_up), forks)

@@ -1,31 +1,34 @@
 """The target's decisions: what goes into the next pass, and what its verdicts mean.
 
-A step is `plan`, `sync`, run the model, `record`. Modes differ only in the `DraftParams` that the controller writes.
+One step of the target's loop is
+
+    jobs = scheduler.plan(now)                            # Empty: sleep until `wake_at`, or until a message comes.
+    sync = scheduler.sync(jobs, now)                      # Sent before the pass, so that the drafter works during it.
+    verdicts = verify(runner, jobs)                       # The model runs.
+    deltas = scheduler.record(jobs, verdicts, seconds)
 """
 
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
-from math import inf
 from typing import Any
 
 from foredraft.decoding.control.controller import Controller
 from foredraft.decoding.output import Delta, Token
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import DraftParams, Drafts, Sync
-from foredraft.decoding.request import MAX_DRAFT_TOKENS, Mode, Request
+from foredraft.decoding.protocol import Drafts, Sync
+from foredraft.decoding.request import MAX_DRAFT_TOKENS, Request
 from foredraft.decoding.target.admission import Admission
 from foredraft.decoding.target.channel import DrafterChannel, ReadFeatures
 from foredraft.decoding.target.job import Job, Verdict, prefill_job, verify_job
 from foredraft.decoding.target.sequence import Sequence
+from foredraft.decoding.target.waiting import DraftWaiter
 from foredraft.decoding.window import Window
-
-# How long a request that asked for drafts waits for them before the target goes on alone.
-DEADLINE_SECONDS = 1.0
-PROPOSAL_DEADLINE_SECONDS = 5.0  # Longer, where going on alone changes the text.
 
 
 class Scheduler:
+    """Continuous batching with chunked prefill, in which a decoding request brings a window of drafts."""
+
     def __init__(
         self,
         pool: PagePool,
@@ -38,19 +41,19 @@ class Scheduler:
         self.controller = controller
         self.admission = Admission(pool, max_running)
         self.channel = DrafterChannel(incarnation, read_features)
-        self.judged, self.kept = [0] * MAX_DRAFT_TOKENS, [0] * MAX_DRAFT_TOKENS  # Proposals, by place in the window.
+        # For the metrics: how many proposals were judged, and how many kept, by their index in the window.
+        self.judged = [0] * MAX_DRAFT_TOKENS
+        self.kept = [0] * MAX_DRAFT_TOKENS
+        self._waiter = DraftWaiter(controller, self.channel)
         self._keys = count()
-        self._retry_at = inf
-        self._awaited: set[Sequence] = set()  # Whose drafts the target is idle for, and since when.
-        self._idle_since = 0.0
 
     @property
     def wake_at(self) -> float:
-        """After `plan` found nothing to run: when to ask again, if no message comes first."""
-        return min(self._retry_at, self.channel.resend_at)
+        """When to call `plan` again after it found nothing to run, if no message comes first."""
+        return min(self._waiter.retry_at, self.channel.resend_at)
 
     def submit(self, request: Request, output: Iterable[int], sampler: Any) -> None:
-        """`output` is what the request already has, if it is being resumed."""
+        """Queue a request, in place of any with its id. `output` is what it already has, if it is being resumed."""
         self.cancel(request.id)
         self.admission.add(Sequence(next(self._keys), request, output, sampler, self.pool))
 
@@ -58,159 +61,131 @@ class Scheduler:
         self.admission.remove(request_id)
 
     def receive(self, message: Drafts, now: float) -> None:
+        """Take in the drafter's message, unless it is outdated."""
         if self.channel.receive(message, self.admission.running.values(), now):
-            self.controller.pace = message.pace
+            self.controller.estimates.traits = message.traits
+            self.controller.estimates.drafter_costs = message.costs
 
     def plan(self, now: float) -> list[Job]:
+        """The jobs of the next pass, with their pages reserved. Empty if there is no work, or it waits for drafts."""
         self.admission.make_room()
         self.admission.admit()
-        self._write_orders(now)
-        running = self.admission.running.values()
-        for sequence in running:
-            sequence.count_cached(sequence.table.reuse())  # A twin may have computed the same text meanwhile.
-        decoding = [sequence for sequence in running if not sequence.prefilling]
-        prefills = self._prefill_jobs([sequence for sequence in running if sequence.prefilling], busy=bool(decoding))
-        windows = self._windows(decoding, sum(job.rows for job in prefills), now)
-        return [*(verify_job(sequence, window, self.pool) for sequence, window in windows.items()), *prefills]
+        self._renew_draft_params(now)
+        prefilling: list[Sequence] = []
+        decoding: list[Sequence] = []
+        for sequence in self.admission.running.values():
+            sequence.count_cached(sequence.table.reuse())  # Another request may have computed the same text meanwhile.
+            (prefilling if sequence.prefilling else decoding).append(sequence)
+        prefills = self._prefill_jobs(prefilling, beside_streams=bool(decoding))
+        return self._verify_jobs(decoding, sum(job.rows for job in prefills), now) + prefills
 
     def sync(self, jobs: list[Job], now: float) -> Sync | None:
-        """What to tell the drafter, given the pass that is about to run."""
-        windows = {j.sequence: j.window.as_tree(j.segment.outputs - 1) for j in jobs if not j.prefill}
-        orders = {}
+        """What to tell the drafter, given the pass that is about to run. None if it knows all of that."""
+        verified = {job.sequence: job for job in jobs if not job.prefill}
+        wanted = {}
         for sequence in self.admission.running.values():
-            if not (order := sequence.order) or not order.thresholds:
+            params = sequence.draft_params
+            if not params.thresholds:
                 continue
             if sequence.prefilling and not sequence.needs_proposals:  # Its next token will be the target's alone.
-                order = replace(order, verifying={})
-            elif order.branches and sequence in windows:
-                order = replace(order, verifying=windows[sequence])
-            orders[sequence] = order
-        return self.channel.sync(orders, now)
+                params = replace(params, verifying={})
+            elif params.max_branches and (job := verified.get(sequence)):
+                params = replace(params, verifying=job.window.as_tree(depth=job.segment.outputs - 1))
+            wanted[sequence] = params
+        return self.channel.sync(wanted, now)
 
     def record(self, jobs: list[Job], verdicts: list[Verdict], seconds: float) -> list[Delta]:
-        prefill = any(job.prefill for job in jobs)
-        self.controller.observe_pass(sum(job.rows for job in jobs), seconds, prefill)
-        if prefill:
+        """Apply the verdicts of a pass that took `seconds`. Returns a delta for each request that grew or failed."""
+        has_prefill = any(job.prefill for job in jobs)
+        self.controller.estimates.observe_pass(sum(job.rows for job in jobs), seconds, has_prefill)
+        if has_prefill:
             self.admission.reconsider()  # What it published may be the prefix of a prompt that did not fit.
         deltas = []
         for job, verdict in zip(jobs, verdicts, strict=True):
             sequence = job.sequence
-            job.settle([] if isinstance(verdict, str) else verdict, self.pool)
+            job.release_forks([] if isinstance(verdict, str) else verdict, self.pool)
             if isinstance(verdict, str):
                 deltas.append(Delta(sequence.request.id, (), sequence.stats, error=verdict))
             elif verdict:
                 deltas.append(self._commit(job, verdict))
-            else:
+            else:  # A chunk in mid-prompt.
                 sequence.table.advance(job.segment.end)
         for delta in deltas:
             if delta.last:
                 self.admission.remove(delta.request_id)
         return deltas
 
+    def _renew_draft_params(self, now: float) -> None:
+        """Decide how to draft the next window of each request that is new or has just had a verdict."""
+        running = self.admission.running.values()
+        due = [sequence for sequence in running if sequence.needs_draft_params]
+        if due:
+            self.controller.review(running)
+        for sequence in due:
+            # The last token can come from the row after a window, unless the rule needs a proposal for it too.
+            useful = sequence.remaining if sequence.needs_proposals else sequence.remaining - 1
+            within_drafters_context = self.channel.context_length + 1 - len(sequence.tokens)
+            params = self.controller.draft_params(sequence, room=max(min(useful, within_drafters_context), 0))
+            sequence.draft_params, sequence.needs_draft_params = params, False
+            sequence.waiting_since = now
+            sequence.window_was_ready = bool(params.max_branches and self._offer(sequence, 1).proposals)
+
+    def _prefill_jobs(self, sequences: list[Sequence], beside_streams: bool) -> list[Job]:
+        """Chunks of prompts, up to the pass's budget of rows.
+
+        The shortest prompts go first. In every other pass the oldest does, so that a huge one gets its turn too.
+        """
+        if not sequences:
+            return []
+        budget = self.controller.prefill_budget(beside_streams)
+        favoured = sequences[0] if self.controller.estimates.passes % 2 else None
+        jobs = []
+        for sequence in sorted(sequences, key=lambda sequence: (sequence is not favoured, sequence.unread)):
+            if not budget:
+                break
+            jobs.append(prefill_job(sequence, budget))
+            budget -= jobs[-1].rows
+        return jobs
+
+    def _verify_jobs(self, sequences: list[Sequence], prefill_rows: int, now: float) -> list[Job]:
+        """A job for each decoding request that joins this pass, with the drafts that are worth their rows."""
+        offers = {sequence: self._offer(sequence, len(sequence.draft_params.thresholds)) for sequence in sequences}
+        joining = self._waiter.select(offers, has_prefill=prefill_rows > 0, now=now)
+        if not joining:
+            return []
+        windows = self.controller.fill_pass({sequence: offers[sequence] for sequence in joining}, prefill_rows)
+        return [verify_job(sequence, window, self.pool) for sequence, window in windows.items()]
+
+    def _offer(self, sequence: Sequence, max_length: int) -> Window:
+        """The drafts that could be verified for the request now."""
+        if sequence.needs_proposals and self.controller.overlap.awaits_redraft(sequence):
+            return Window()  # The next draft will propose otherwise, and choosing between the two would bias the text.
+        return sequence.drafted_window(max_length)
+
     def _commit(self, job: Job, tokens: list[Token]) -> Delta:
+        """Append a verdict's tokens to the text, and roll the cache back to them."""
         sequence, stats = job.sequence, job.sequence.stats
-        # All that was offered counts as evidence, not only what was verified, or trimming would flatter the drafter.
-        for guess, token in zip(sequence.offer(len(tokens)).proposals, tokens, strict=False):
-            self.controller.observe_proposal(sequence, guess.token == token.id)
-            if guess.token != token.id:
-                break
-        for place, (guess, token) in enumerate(zip(job.window.proposals, tokens, strict=False)):
-            self.judged[place] += 1
-            if guess.token != token.id:
-                break
-            self.kept[place] += 1
+        self._count_acceptance(job, tokens)
         sequence.tokens += [token.id for token in tokens]
         sequence.table.advance(len(sequence.tokens) - 1)
         sequence.table.shrink(len(sequence.tokens))
-        sequence.order = None
+        sequence.needs_draft_params = True
         stats.target_passes += 1
         stats.drafted_tokens += len(job.window.proposals) + len(job.forks)
-        stats.ready_windows += bool(job.window.proposals) and sequence.found_ready
+        if job.window.proposals and sequence.window_was_ready:
+            stats.ready_windows += 1
         return Delta(sequence.request.id, tuple(tokens), replace(stats), sequence.finish)
 
-    def _write_orders(self, now: float) -> None:
-        running = self.admission.running.values()
-        if fresh := [sequence for sequence in running if sequence.order is None]:
-            self.controller.review(running)
-        for sequence in fresh:
-            room = min(
-                sequence.remaining - (not sequence.needs_proposals),  # The last token needs no draft.
-                self.channel.context_length + 1 - len(sequence.tokens),
-            )
-            sequence.order = self.controller.order(sequence, max(room, 0))
-            sequence.waiting_since = now
-            sequence.found_ready = bool(sequence.order.branches and sequence.offer(1).proposals)
-
-    def _windows(self, sequences: list[Sequence], prefill_rows: int, now: float) -> dict[Sequence, Window]:
-        """What each request puts into this pass. Nothing at all, if the pass is better held back for drafts."""
-        at_hand = {
-            sequence: sequence.offer(len((sequence.order or DraftParams()).thresholds)) for sequence in sequences
-        }
-        # The rest of an earlier block is better than nothing, but no reason not to wait for the next.
-        offers = {sequence: Window() if sequence.awaits_block else offer for sequence, offer in at_hand.items()}
-        deadlines = {sequence: self._deadline(sequence, offer) for sequence, offer in offers.items()}
-        late = {sequence: deadline for sequence, deadline in deadlines.items() if now < deadline}
-        turn = self.controller.take_turns(offers, late)
-        ready = {s: offer for s, offer in turn.items() if s not in late or not _sits_out(s, offer)}
-        if not prefill_rows and (until := self._hold_until(offers, late, ready, now)) > now:
-            self._retry_at = until
-            self._idle_since = self._idle_since if self._awaited else now
-            self._awaited = set(late)
-            return {}
-
-        drafted = [offer for sequence, offer in ready.items() if offer.proposals or sequence in self._awaited]
-        if drafted and not prefill_rows:
-            self.controller.observe_wait(now - self._idle_since if self._awaited else 0, drafted)
-        self._awaited = set()
-        return self.controller.trim({sequence: at_hand[sequence] for sequence in ready}, prefill_rows)
-
-    def _deadline(self, sequence: Sequence, offer: Window) -> float:
-        """Until when the rest of this request's window is expected; in the past if no more is to come."""
-        order, draft = sequence.order or DraftParams(), sequence.draft
-        if not self.channel.context_length or not order.wants_more(len(offer.proposals), offer.reaches()[-1]):
-            return -inf
-        if offer.proposals and offer.proposals[-1].token in sequence.request.end_tokens:
-            return -inf
-        if draft and draft.stuck and draft.anchor == len(sequence.tokens):
-            return -inf
-        since = min(sequence.waiting_since, self.channel.unanswered_since)
-        if sequence.needs_proposals:
-            return since + PROPOSAL_DEADLINE_SECONDS
-        if sequence.mode != Mode.AUTO:
-            return since + DEADLINE_SECONDS
-        return -inf if draft and draft.backlog else since + self.controller.patience(sequence)
-
-    def _hold_until(
-        self,
-        offers: dict[Sequence, Window],
-        late: dict[Sequence, float],
-        ready: dict[Sequence, Window],
-        now: float,
-    ) -> float:
-        """Until when to run nothing at all."""
-        if all(
-            sequence in late and sequence.mode != Mode.AUTO and not offer.proposals for sequence, offer in ready.items()
-        ):
-            return min(late.values(), default=inf)  # There is only work that was asked to be done with drafts.
-        # Everybody pays for this wait, so it is short whatever a request's own deadline.
-        ends = {s: min(deadline, s.waiting_since + self.controller.patience(s)) for s, deadline in late.items()}
-        soon = {sequence: end for sequence, end in ends.items() if now < end}
-        return min(soon.values()) if soon and self.controller.worth_waiting(offers, soon) else now
-
-    def _prefill_jobs(self, sequences: list[Sequence], busy: bool) -> list[Job]:
-        """The shortest prompts go first. Every other pass the oldest does, so that a huge one gets its turn too."""
-        if not sequences:
-            return []
-        budget = self.controller.prefill_rows(busy)
-        oldest = sequences[0] if self.controller.passes % 2 else None
-        jobs = []
-        for sequence in sorted(sequences, key=lambda sequence: (sequence is not oldest, sequence.unread)):
-            if budget:
-                jobs.append(prefill_job(sequence, budget))
-                budget -= jobs[-1].rows
-        return jobs
-
-
-def _sits_out(sequence: Sequence, offer: Window) -> bool:
-    """Whether a request whose window is still being drafted skips a pass, rather than joining it with what it has."""
-    return sequence.mode == Mode.SERIAL or (sequence.needs_proposals and not offer.proposals)
+    def _count_acceptance(self, job: Job, tokens: list[Token]) -> None:
+        """Compare the proposals with the new tokens, up to the first that differs."""
+        # The controller hears of all that was offered. If it heard only of what it had chosen to verify, which is the
+        # likeliest part, it would overrate the drafter.
+        for guess, token in zip(self._offer(job.sequence, len(tokens)).proposals, tokens, strict=False):
+            self.controller.estimates.observe_proposal(job.sequence, accepted=guess.token == token.id)
+            if guess.token != token.id:
+                break
+        for index, (guess, token) in enumerate(zip(job.window.proposals, tokens, strict=False)):
+            self.judged[index] += 1
+            if guess.token != token.id:
+                break
+            self.kept[index] += 1

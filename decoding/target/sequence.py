@@ -7,78 +7,83 @@ from foredraft.decoding.decay import DecayingMean
 from foredraft.decoding.output import Finish, Stats
 from foredraft.decoding.pages import PagePool, PageTable
 from foredraft.decoding.protocol import Draft, DraftParams, Guess
-from foredraft.decoding.request import Mode, Request
+from foredraft.decoding.request import Request
 from foredraft.decoding.window import Window
 
 
 class Sequence:
+    """One request's text, its pages, and what the drafter has sent for it."""
+
     def __init__(self, key: int, request: Request, output: Iterable[int], sampler: Any, pool: PagePool) -> None:
-        self.key = key
+        self.key = key  # Names it to the drafter.
         self.request = request
+        self.mode = request.speculation.mode
+        self.needs_proposals = request.speculation.needs_proposals  # Its rule cannot pick a token without one.
         self.sampler = sampler  # The model's state for this request. The core only keeps it alive.
-        self.tokens = [*request.prompt, *output]  # Only grows. Its last token is never computed yet.
+        self.tokens = [*request.prompt, *output]  # Only grows. The model has never read the last of them yet.
         self.table = PageTable(pool, self.tokens, request.cache_salt)
         self.stats = Stats()
-        self.needs_proposals = request.speculation.needs_proposals
-        self.acceptance = DecayingMean()
-
+        self.acceptance = DecayingMean()  # Of its own proposals.
         self.draft: Draft | None = None  # The newest; None while the drafter does not know this request.
-        # These three describe the coming pass, and start afresh after each one.
-        self.order: DraftParams | None = None
-        self.waiting_since = 0.0
-        self.found_ready = False
 
-    @property
-    def mode(self) -> Mode:
-        return self.request.speculation.mode
+        # The next window. After each verdict and each preemption the scheduler sets the other three afresh.
+        self.needs_draft_params = True
+        self.draft_params = DraftParams()
+        self.waiting_since = 0.0  # When it was asked for, or when the drafter last got on with the prompt.
+        self.window_was_ready = False  # The drafter had run ahead, and sent its start before it was asked for.
 
     @property
     def prefilling(self) -> bool:
-        """The pass that gives the first token is part of the prefill, and so never waits for drafts, if it can be.
+        """Whether its next pass reads known text, and so has no window.
 
+        That includes the pass that gives the first token, so that it waits for no draft, unless the rule needs one.
         An audit knows all of its text, so it is a prefill to the end.
         """
-        return self.unread > 1 or not (self.stats.target_passes or self.needs_proposals)
+        awaits_first_token = not self.stats.target_passes and not self.needs_proposals
+        return awaits_first_token or self.unread > 1
 
     @property
     def unread(self) -> int:
-        """How much known text the model has yet to see."""
+        """How many known tokens the model has yet to read."""
         return self.table.pending + (self.remaining if self.request.claim else 0)
-
-    def claimed(self, most: int) -> tuple[int, ...]:
-        """What an audit feeds after its text so far. Nothing would be taken from the row of the claim's last token."""
-        claim, start = self.request.claim, len(self.tokens) - len(self.request.prompt)
-        return claim.tokens[start : start + min(most, self.remaining - 1)] if claim else ()
 
     @property
     def remaining(self) -> int:
+        """How many more tokens it may get."""
         return self.request.max_length - len(self.tokens)
 
     @property
     def finish(self) -> Finish | None:
+        """Why it has ended, or None if it has not."""
         if len(self.tokens) > len(self.request.prompt) and self.tokens[-1] in self.request.end_tokens:
             return Finish.STOP
         return None if self.remaining else Finish.LENGTH
 
-    @property
-    def awaits_block(self) -> bool:
-        """Whether all that it has is what is left of an earlier block."""
-        return self.draft is not None and self.draft.features is not None and self.draft.anchor < len(self.tokens)
+    def claimed_tokens(self, limit: int) -> tuple[int, ...]:
+        """The next tokens of an audit's claim, at most `limit`. Never the last one, whose row would judge nothing."""
+        if not self.request.claim:
+            return ()
+        start = len(self.tokens) - len(self.request.prompt)
+        return self.request.claim.tokens[start : start + min(limit, self.remaining - 1)]
 
     def count_cached(self, tokens: int) -> None:
-        """Only the first prefill counts: one after a preemption or a replay finds the request's own pages."""
+        """Add tokens that the prefix cache saved to the stats.
+
+        Only the first prefill counts: one after a preemption or a replay finds the request's own pages.
+        """
         if len(self.tokens) == len(self.request.prompt):
             self.stats.cached_tokens = min(self.stats.cached_tokens + tokens, self.table.computed)
 
-    def offer(self, most: int) -> Window:
-        """What the drafter has for the next `most` positions, as far as the text can go."""
-        window, ends = Window(), self.request.end_tokens
-        if self.needs_proposals and self.awaits_block:
-            return window  # That block will propose otherwise, and choosing between the two would bias the text.
+    def drafted_window(self, max_length: int) -> Window:
+        """What the drafter has sent for the next `max_length` positions, up to an end token or the request's limit."""
+        window, end_tokens = Window(), self.request.end_tokens
         guesses = self.draft.after(self.tokens) if self.draft else ()
-        while guesses and len(window.proposals) < min(most, self.remaining):
+        for index in range(min(max_length, self.remaining)):
+            if not guesses:
+                break
             proposal, *others = map(Guess._make, guesses)
-            window.runners_up += [(len(window.proposals), guess) for guess in others if guess.token not in ends]
             window.proposals.append(proposal)
-            guesses = () if proposal.token in ends else proposal.children
+            # A runner-up's row is there to give the token after it, and nothing comes after an end token.
+            window.runners_up += [(index, guess) for guess in others if guess.token not in end_tokens]
+            guesses = () if proposal.token in end_tokens else proposal.children
         return window

@@ -43,9 +43,9 @@ class SmallModel:
 
     def start(self, setting: Setting) -> Planner:
         runner, self._vocab_size = self._runner, setting.vocab_size
-        pace = DrafterCosts.of(CostTable(time_passes(runner)))
+        costs = DrafterCosts.of(CostTable(time_passes(runner)))
         pool = _reserve(runner, self._device, setting)
-        return Planner(pool, pace, runner.shape.context_length, setting.make_sampler, setting.incarnation)
+        return Planner(pool, costs, runner.shape.context_length, setting.make_sampler, setting.incarnation)
 
     def propose(self, step: Step, background: bool) -> list[Any]:
         return propose(self._runner, step, self._vocab_size, background)
@@ -56,9 +56,9 @@ class Blocks:
         self._model, self._device = model, device
 
     def start(self, setting: Setting) -> Planner:
-        pace, config = time_blocks(self._model), self._model.config
+        costs, config = time_blocks(self._model), self._model.config
         pool, context_length = _reserve(self._model, self._device, setting), config.shape.context_length
-        return BlockPlanner(pool, pace, config.block, context_length, setting.make_sampler, setting.incarnation)
+        return BlockPlanner(pool, costs, config.block, context_length, setting.make_sampler, setting.incarnation)
 
     def propose(self, step: Step, background: bool) -> list[Any]:
         return propose_blocks(self._model, step)

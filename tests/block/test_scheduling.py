@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 
 from foredraft.decoding.output import Origin
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Request, Sampling, Speculation, TopK
-from foredraft.decoding.target.channel import BACKLOG_ROWS, MAX_UNANSWERED
+from foredraft.decoding.target.channel import MAX_FEATURES_PER_REQUEST, MAX_UNANSWERED
 from foredraft.models.sampling.sampler import Sampler, rank_candidates
 from support import toy
 from support.simulator import CPU, Cost, Simulation, World
@@ -56,7 +56,7 @@ def test_features_of_a_long_prompt_come_in_bounded_stretches_also_from_the_prefi
     assert not simulation.features_sent
     (stream,) = simulation.run([request(0, 30, Mode.SERIAL, prompt=1500, id="again")])
     assert stream.last.stats.cached_tokens == 1488 and accepted(stream) >= 20
-    assert max(rows for _, rows in simulation.features_sent) == BACKLOG_ROWS
+    assert max(rows for _, rows in simulation.features_sent) == MAX_FEATURES_PER_REQUEST
 
 
 def test_features_that_the_drafter_has_cached_are_not_sent_again():

@@ -31,10 +31,10 @@ def test_a_seed_replays_exactly():
 def never_repeat_the_last_sync(monkeypatch):
     sync = DrafterChannel.sync
 
-    def once(self, orders, now):
-        if not orders:
+    def once(self, params, now):
+        if not params:
             self.resend_at = float("inf")
-        return sync(self, orders, now)
+        return sync(self, params, now)
 
     monkeypatch.setattr(DrafterChannel, "sync", once)
 
@@ -43,19 +43,19 @@ def trust_late_syncs(monkeypatch):
     receive = Planner.receive
 
     def trusting(self, sync):
-        if sync.stamp < self._heard:  # Applies its tokens, but keeps the newest stamp.
-            newest, self._heard = self._heard, sync.stamp._replace(number=0)
+        if sync.stamp < self._last_received:  # Applies its tokens, but keeps the newest stamp.
+            newest, self._last_received = self._last_received, sync.stamp._replace(number=0)
             receive(self, Sync(sync.stamp, sync.updates))
-            self._heard = newest
+            self._last_received = newest
         receive(self, sync)
 
     monkeypatch.setattr(Planner, "receive", trusting)
 
 
 def fork_without_copying(monkeypatch):
-    place = DraftTree.place
+    allocate = DraftTree.allocate
     monkeypatch.setattr(
-        DraftTree, "place", lambda self, path: (found := place(self, path)) and replace(found, fork=None)
+        DraftTree, "allocate", lambda self, path: (found := allocate(self, path)) and replace(found, fork=None)
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from foredraft.decoding.control.controller import ROUND_TRIP
+from foredraft.decoding.control.estimates import ROUND_TRIP
 from foredraft.decoding.protocol import Distribution
 from foredraft.decoding.request import Exact, Margin, Rejection, Request, TopK
 from foredraft.tools.pair import speed, theory

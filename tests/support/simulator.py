@@ -180,8 +180,8 @@ class BlockDrafterHost(DrafterHost):
     def make_planner(self, pool, *rest):
         config, cost = self.runner.config, self.world.drafter_cost
         row = (cost(4 * config.block.rows) - cost(config.block.rows)) / 3
-        pace = DrafterCosts(max(cost(config.block.rows) - row, 0), row, cost.row, config.block.slots)
-        return BlockPlanner(pool, pace, config.block, config.shape.context_length, *rest)
+        costs = DrafterCosts(max(cost(config.block.rows) - row, 0), row, cost.row)
+        return BlockPlanner(pool, costs, config.block, config.shape.context_length, *rest)
 
     def propose(self, step):
         results = propose_blocks(self.runner, step)

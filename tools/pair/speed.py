@@ -7,8 +7,8 @@ and they are not: easy tokens come in runs.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from foredraft.decoding.control.controller import ROUND_TRIP
 from foredraft.decoding.control.costs import CostTable
+from foredraft.decoding.control.estimates import ROUND_TRIP
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Speculation
 from foredraft.tools.pair.plan import parse_rule
 from foredraft.tools.pair.records import KEPT, Costs, Mark, Reply

@@ -46,7 +46,7 @@ def time_blocks(model: BlockModel) -> DrafterCosts:
     one, many = _fastest(lambda: work(1, 1)), _fastest(lambda: work(1, _TIMED_BLOCKS))
     row = max(many - one, 0) / (_TIMED_BLOCKS - 1)
     read = max(_fastest(lambda: work(_TIMED_FEATURES, 1)) - one, 0) / _TIMED_FEATURES
-    return DrafterCosts(max(one - row, 0), row, read, shape.slots)
+    return DrafterCosts(max(one - row, 0), row, read)
 
 
 def _fastest(work: Callable[[], None]) -> float:

@@ -1,0 +1,70 @@
+"""What the controller has measured: the time of passes and of drafting, and how often proposals are accepted."""
+
+from collections.abc import Collection
+
+from foredraft.decoding.control.costs import CostTable
+from foredraft.decoding.control.view import SequenceView
+from foredraft.decoding.decay import DecayingMean
+from foredraft.decoding.protocol import DrafterCosts, Traits
+from foredraft.decoding.window import Window
+
+ROUND_TRIP = 0.001  # Seconds to the drafter and back. The measured wait ratio makes up for an error here.
+
+# Priors, and how many observations each counts as. Acceptance starts high, so that drafting gets its trial.
+ACCEPTANCE_PRIOR, ACCEPTANCE_PRIOR_WEIGHT = 0.9, 1
+PREDICTION_PRIOR = 0.95  # For a request that says what it expects to write. Others start from the mean of all.
+REQUEST_PRIOR_WEIGHT = 8
+SHARED_DEVICE_WAIT_PRIOR, OWN_DEVICE_WAIT_PRIOR, WAIT_PRIOR_WEIGHT = 1.0, 0.3, 2
+MAX_WAIT_RATIO = 10  # One stall counts as no more than this.
+
+
+class Estimates:
+    """Takes observations in and gives expectations out. It decides nothing."""
+
+    def __init__(self, pass_seconds: CostTable, shares_device: bool) -> None:
+        self.pass_seconds = pass_seconds  # Of the target, by rows.
+        self.shares_device = shares_device  # Then every draft step is time taken from the target.
+        self.traits = Traits()  # These two are from the drafter's newest message.
+        self.drafter_costs = DrafterCosts()
+        self.passes = 0  # The clock by which observations age.
+        self.prefill_slowdown = 1.0  # How many times longer than `pass_seconds` the last pass with a prompt took.
+        self._acceptance = DecayingMean()
+        self._wait_ratio = DecayingMean()
+
+    def acceptance(self, sequence: SequenceView) -> float:
+        """The chance that a proposal for this request is accepted, given that those before it were."""
+        if sequence.request.prediction:
+            prior = PREDICTION_PRIOR
+        else:
+            prior = self._acceptance.estimate(ACCEPTANCE_PRIOR, ACCEPTANCE_PRIOR_WEIGHT, self.passes)
+        return sequence.acceptance.estimate(prior, REQUEST_PRIOR_WEIGHT, self.passes)
+
+    def drafting_seconds(self, length: int, windows: int) -> float:
+        """The time from asking for this many windows of `length` proposals to having them."""
+        costs = self.drafter_costs
+        return ROUND_TRIP + self.traits.steps_for(length) * (costs.per_step + costs.per_window * windows)
+
+    def wait_ratio(self) -> float:
+        """The seconds that the target idles for each second of drafting: 0 if all is hidden, 1 if none is."""
+        prior = SHARED_DEVICE_WAIT_PRIOR if self.shares_device else OWN_DEVICE_WAIT_PRIOR
+        return self._wait_ratio.estimate(prior, WAIT_PRIOR_WEIGHT, self.passes)
+
+    def observe_pass(self, rows: int, seconds: float, prefill: bool) -> None:
+        """Note the time of a pass.
+
+        One with a prompt in it is kept out of the table: its rows need no logits, but cost more the deeper they lie.
+        """
+        self.passes += 1
+        if prefill:
+            self.prefill_slowdown = max(seconds / self.pass_seconds(rows), 1)
+        else:
+            self.pass_seconds.observe(rows, seconds)
+
+    def observe_wait(self, seconds: float, windows: Collection[Window]) -> None:
+        """Note that the target idled this long before it had these windows."""
+        drafting = self.drafting_seconds(max(len(window.proposals) for window in windows), len(windows))
+        self._wait_ratio.observe(min(seconds / drafting, MAX_WAIT_RATIO), self.passes)
+
+    def observe_proposal(self, sequence: SequenceView, accepted: bool) -> None:
+        self._acceptance.observe(accepted, self.passes)
+        sequence.acceptance.observe(accepted, self.passes)

@@ -1,0 +1,49 @@
+"""The overlap policy follows from a drafter's traits, whatever kind of drafter declares them."""
+
+import pytest
+
+from foredraft.decoding.control.controller import Controller
+from foredraft.decoding.control.overlap import RunAhead, Stagger, TakeTurns
+from foredraft.decoding.pages import PagePool
+from foredraft.decoding.protocol import DrafterCosts, Traits
+from foredraft.decoding.request import Mode, Request, Speculation
+from foredraft.decoding.target.sequence import Sequence
+from support.simulator import Cost
+
+SMALL_MODEL, BLOCK = Traits(), Traits.of_block(5)
+HEAD = Traits(can_run_ahead=False, reads_features=True)  # One token a step, from the target's features.
+DEAR_ROWS, FREE_ROWS = Cost(0.01, 0.0005), Cost(0.05, 0.0001)
+
+
+@pytest.mark.parametrize(
+    ("traits", "shares_device", "cost", "modes", "policy", "runs_ahead"),
+    [
+        (SMALL_MODEL, False, DEAR_ROWS, [Mode.AUTO] * 8, RunAhead, True),
+        (SMALL_MODEL, False, DEAR_ROWS, [Mode.SERIAL], RunAhead, False),
+        (SMALL_MODEL, True, DEAR_ROWS, [Mode.AUTO] * 8, TakeTurns, False),
+        (SMALL_MODEL, True, DEAR_ROWS, [Mode.PIPELINED], TakeTurns, True),
+        (BLOCK, False, DEAR_ROWS, [Mode.AUTO] * 8, Stagger, False),
+        (BLOCK, False, DEAR_ROWS, [Mode.SERIAL] * 8, TakeTurns, False),
+        (BLOCK, False, FREE_ROWS, [Mode.AUTO] * 8, TakeTurns, False),
+        (BLOCK, True, DEAR_ROWS, [Mode.AUTO] * 8, TakeTurns, False),
+        (BLOCK, False, FREE_ROWS, [Mode.PIPELINED], TakeTurns, False),
+        (BLOCK, False, FREE_ROWS, [Mode.PIPELINED] * 2, Stagger, False),
+        (HEAD, False, FREE_ROWS, [Mode.PIPELINED] * 2, Stagger, False),
+    ],
+)
+def test_the_policy_follows_from_the_traits(traits, shares_device, cost, modes, policy, runs_ahead):
+    controller = Controller(cost.table(), shares_device)
+    controller.estimates.traits, controller.estimates.drafter_costs = traits, DrafterCosts(0.008, 0.0004)
+    requests = [Request("", (1, 2), 99, speculation=Speculation(mode)) for mode in modes]
+    sequences = [Sequence(key, request, (), None, PagePool(0)) for key, request in enumerate(requests)]
+    controller.review(sequences)
+    assert type(controller.overlap) is policy
+    assert bool(controller.draft_params(sequences[0], room=8).max_branches) == runs_ahead
+
+
+@pytest.mark.parametrize(
+    ("traits", "steps"),
+    [(SMALL_MODEL, [0, 1, 5, 6]), (BLOCK, [0, 1, 1, 1]), (Traits(tokens_per_step=2), [0, 1, 3, 3])],
+)
+def test_the_steps_of_a_window_follow_from_the_traits(traits, steps):
+    assert [traits.steps_for(length) for length in (0, 1, 5, 6)] == steps
