@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -21,8 +22,9 @@ from foredraft.decoding.pages import PagePool
 from foredraft.decoding.request import Submission
 from foredraft.decoding.target.channel import ReadFeatures
 from foredraft.decoding.target.scheduler import Scheduler
-from foredraft.models.drafters.block.features import tap
-from foredraft.models.loading import load_target, time_passes
+from foredraft.models.drafters.block.features import FeatureStore
+from foredraft.models.drafters.kinds import taps_of
+from foredraft.models.loading import load_target
 from foredraft.models.memory import target_pages
 from foredraft.models.ranks.mirror import Leader
 from foredraft.models.ranks.ranks import Ranks
@@ -30,8 +32,8 @@ from foredraft.models.ranks.rendezvous import open_store
 from foredraft.models.sampling.noise import SAMPLER_VERSION
 from foredraft.models.sampling.sampler import Sampler, warm_up
 from foredraft.models.sampling.verify import verify
+from foredraft.models.timing import time_passes
 from foredraft.text.grammar import Grammars
-from foredraft.text.hub import is_block_drafter
 
 
 class Target:
@@ -54,21 +56,24 @@ class Target:
         self._store, venue = open_store(addresses[0], os.environ.get("RAY_TMPDIR"))
         return Meeting(venue, addresses)
 
-    def load(self, choice: ModelChoice, meeting: Meeting | None) -> None:
+    def load(self, choice: ModelChoice, meeting: Meeting | None, drafter: str | None) -> None:
+        """Loads the model, together with its other ranks, so that its passes also give what `drafter` reads."""
         self._device = choice.device
         ranks = Ranks(self._store, 0, meeting.addresses, choice.device) if meeting else None
-        model = load_target(**vars(choice), group=ranks)
-        self._model = replace(model, runner=Leader(model.runner, ranks)) if ranks else model
-        runner = self._model.runner
-        self._count_pages = runner.target_pages if isinstance(runner, Leader) else partial(target_pages, runner)
+        taps = taps_of(drafter, choice.name)
+        model = load_target(**vars(choice), group=ranks, taps=taps)
+
+        runner = model.runner
+        self._count_pages: Callable[[str, int, int | None], int] = partial(target_pages, runner)
+        if ranks:
+            runner = Leader(runner, ranks)
+            self._count_pages = runner.target_pages
+        if taps:
+            runner = FeatureStore(runner, taps.projection.outputs)
+            self._read_features = runner.read
+        self._model = replace(model, runner=runner)
         self._grammars = Grammars(choice.name, runner.shape.vocab_size)
         warm_up()
-
-    def tap(self, drafter: str, target: str) -> None:
-        """If `drafter` is a block drafter, each pass from now on also keeps the features that it reads."""
-        if is_block_drafter(drafter):
-            store = tap(self._model.runner, drafter, target)
-            self._model, self._read_features = replace(self._model, runner=store), store.read
 
     def start(self, max_running: int, kv_cache_tokens: int | None, shares_device: bool) -> TargetInfo:
         """Separate from `load`, so that passes are timed and memory is measured once the drafter has loaded too."""

@@ -19,10 +19,8 @@ from foredraft.cluster.api.verdicts import DEFAULT_TOLERANCE
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.output import Doubt
 from foredraft.decoding.request import Exact, Request, Sampling
-from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.loading import load_drafter, load_target
-from foredraft.models.plain import PlainRunner
-from foredraft.models.runner import Runner
+from foredraft.models.runner import Runner, forward
 from foredraft.models.sampling.replay import examine
 from foredraft.models.sampling.sampler import Sampler
 from foredraft.text.tokenizer import Tokenizer
@@ -40,12 +38,12 @@ SETTINGS = {
 def logits(runner: Runner, requests: list[Request], texts: list[list[int]]) -> list[np.ndarray]:
     runner.reserve(pages := pages_for(max(map(len, texts))))
     outputs = [len(text) - len(request.prompt) for request, text in zip(requests, texts, strict=True)]
-    return [runner.forward([Segment(t[:-1], 0, range(pages), n)]) for t, n in zip(texts, outputs, strict=True)]
+    return [forward(runner, [Segment(t[:-1], 0, range(pages), n)]) for t, n in zip(texts, outputs, strict=True)]
 
 
 def variants(target: str, other: str) -> Iterator[tuple[str, Runner]]:
     for dtype in ("float32", "float16", "bfloat16"):
-        yield f"torch, {dtype}", PlainRunner(Checkpoint(target).read(dtype), "cpu")
+        yield f"torch, {dtype}", load_target(target, dtype=dtype, kernels="vendor").runner
     yield "8-bit weights", load_drafter(target)
     yield other, load_target(other).runner
 

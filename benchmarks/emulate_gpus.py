@@ -14,7 +14,6 @@ import tempfile
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +23,8 @@ from replay import ReplayRunner, Trace
 from foredraft.cluster import loopback
 from foredraft.cluster.config import Config
 from foredraft.cluster.launch import head
-from foredraft.decoding.batch import Segment
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
+from foredraft.models.runner import Batch, Result
 
 PASS_SECONDS, STEP_SECONDS = 0.018, 0.0015
 SIDES = {f"serial, {window}": Speculation(Mode.SERIAL, window) for window in (3, 4, 5, 6)}
@@ -33,11 +32,11 @@ SIDES |= {"off": Speculation(Mode.OFF), "pipelined, 6": Speculation(Mode.PIPELIN
 
 
 class PacedRunner(ReplayRunner):
-    def forward(self, segments: Sequence[Segment], background: bool = False) -> np.ndarray:
+    def run(self, batch: Batch) -> Result:
         end = time.perf_counter() + (STEP_SECONDS if self._drafter else PASS_SECONDS)
-        logits = super().forward(segments)
+        result = super().run(batch)
         time.sleep(max(end - time.perf_counter(), 0))
-        return logits
+        return result
 
 
 def use_replays(traces: list[Trace]) -> None:

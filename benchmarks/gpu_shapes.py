@@ -3,6 +3,9 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from foredraft.models.families.registry import build_program
+from foredraft.models.weights.tensors import Tensors
+
 
 def _shape(family, layers, hidden, units, heads, kv_heads, head_size, vocabulary, **more):
     sizes = {"hidden_size": hidden, "intermediate_size": units, "head_dim": head_size, "vocab_size": vocabulary}
@@ -27,3 +30,7 @@ def random_model(shape, device, dtype=torch.bfloat16, **changes):
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape] | changes), dtype=dtype)
     return model.eval().requires_grad_(False)
+
+
+def program_of(model):
+    return build_program(model.config, Tensors("a random model", model.state_dict(), model.dtype))

@@ -16,10 +16,10 @@ from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET
 from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.models.backends.cpu.packing import allocate
-from foredraft.models.checkpoint import Checkpoint
 from foredraft.models.jit import kernel
 from foredraft.models.loading import load_drafter, load_target
-from foredraft.models.runner import Runner
+from foredraft.models.runner import Runner, forward
+from foredraft.models.weights.checkpoint import Checkpoint
 
 SHORT, LONG = 128, 4096
 
@@ -34,7 +34,7 @@ def read_streams(words: np.ndarray) -> int:
 
 
 def one_pass(runner: Runner, rows: int, context: int) -> Callable[[], object]:
-    return partial(runner.forward, [Segment([7] * rows, context, range(pages_for(context + rows)), min(rows, 16))])
+    return partial(forward, runner, [Segment([7] * rows, context, range(pages_for(context + rows)), min(rows, 16))])
 
 
 def main() -> None:
@@ -52,9 +52,9 @@ def main() -> None:
     weight_bytes = (Checkpoint(DEFAULT_TARGET).folder / "model.safetensors").stat().st_size
     for runner, context in ((target, LONG), (drafter, SHORT)):
         runner.reserve(pages_for(context) + 4)
-        runner.forward([Segment(range(16), 0, [0], 0)])
+        forward(runner, [Segment(range(16), 0, [0], 0)])
         # Untouched memory would all be read from one page of zeros.
-        runner.forward([Segment([7], 15, [page], 0, fork=0) for page in range(1, pages_for(context) + 4)])
+        forward(runner, [Segment([7], 15, [page], 0, fork=0) for page in range(1, pages_for(context) + 4)])
     words = allocate((threads, 4, (2 << 30) // threads // 32 + 520), np.int64)
     words[:] = 1
 

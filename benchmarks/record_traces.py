@@ -12,7 +12,7 @@ from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.request import Request, Sampling
 from foredraft.models.loading import load_drafter, load_target
-from foredraft.models.runner import Runner
+from foredraft.models.runner import Runner, forward
 from foredraft.models.sampling.propose import CHILDREN
 from foredraft.models.sampling.sampler import Sampler
 from foredraft.text.tokenizer import Tokenizer
@@ -25,7 +25,7 @@ def generate(target: Runner, requests: list[Request]) -> list[list[int]]:
     starts = dict.fromkeys(range(len(requests)), 0)
     while starts:
         segments = [Segment(texts[i][start:], start, range(i * span, (i + 1) * span), 1) for i, start in starts.items()]
-        for i, raw in zip(list(starts), target.forward(segments), strict=True):
+        for i, raw in zip(list(starts), forward(target, segments), strict=True):
             starts[i] = len(texts[i])
             texts[i].append(samplers[i].process(raw, texts[i], ()).pick())
             if texts[i][-1] in requests[i].end_tokens or len(texts[i]) == requests[i].max_length:
@@ -36,7 +36,7 @@ def generate(target: Runner, requests: list[Request]) -> list[list[int]]:
 def rank(drafter: Runner, request: Request, text: list[int]) -> list[tuple[int, list[float]]]:
     """For each output token: its rank among the drafter's leaders, or -1, and the leaders' scores."""
     drafter.reserve(pages_for(len(text)))
-    rows = drafter.forward([Segment(text[:-1], 0, range(pages_for(len(text))), len(text) - len(request.prompt))])
+    rows = forward(drafter, [Segment(text[:-1], 0, range(pages_for(len(text))), len(text) - len(request.prompt))])
     sampler, trace = Sampler(request), []
     for position, raw in enumerate(rows, len(request.prompt)):
         tokens, scores = sampler.process(raw, text[:position], ()).top_tokens(CHILDREN)

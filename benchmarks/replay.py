@@ -6,12 +6,11 @@ same position on it. Decode greedily: the scores of a sampled trace already hold
 """
 
 import zlib
-from collections.abc import Sequence
 
 import numpy as np
 
-from foredraft.decoding.batch import PAGE_SIZE, Segment
-from foredraft.models.families import Shape
+from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.models.runner import Batch, Result, Shape
 
 VOCAB_SIZE = 4096
 Trace = list[tuple[int, list[float]]]
@@ -22,13 +21,14 @@ class ReplayRunner:
     page_bytes = 1024
 
     def __init__(self, traces: list[Trace], drafter: bool) -> None:
-        self.shape = Shape(VOCAB_SIZE, 1024, 1, 1, 1)
+        self.shape = Shape(VOCAB_SIZE, 1024)
         self._traces, self._drafter = traces, drafter
 
     def reserve(self, pages: int) -> None:
         self._kv = np.zeros((pages, PAGE_SIZE), np.int64)
 
-    def forward(self, segments: Sequence[Segment], background: bool = False) -> np.ndarray:
+    def run(self, batch: Batch) -> Result:
+        segments = batch.segments
         logits = np.full((sum(segment.outputs for segment in segments), VOCAB_SIZE), -1e4, np.float32)
         rows = iter(logits)
         for segment in segments:
@@ -39,7 +39,7 @@ class ReplayRunner:
             text, end = self._kv[list(segment.pages)].ravel(), segment.start + len(segment.tokens)
             for length in range(end - segment.outputs + 1, end + 1):
                 self._fill(next(rows), text[:length])
-        return logits
+        return Result(logits)
 
     def _fill(self, row: np.ndarray, text: np.ndarray) -> None:
         token = zlib.crc32(text.tobytes()) % VOCAB_SIZE

@@ -20,6 +20,7 @@ from foredraft.cluster.launch.embedded import EmbeddedServer
 from foredraft.cluster.loopback import free_ports
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.models.loading import load_target
+from foredraft.models.runner import forward
 from foredraft.tools.prompts import read_prompts
 
 ALTERNATIVES = 20
@@ -47,7 +48,7 @@ def compare_with_one_rank(target: str, answered: list[tuple[list[int], Reply]]) 
     for prompt, reply in answered:
         tokens = prompt + reply.token_ids[:-1]
         runner.reserve(pages := pages_for(len(tokens)))
-        logits = runner.forward([Segment(tokens, 0, range(pages), len(reply.token_ids))])
+        logits = forward(runner, [Segment(tokens, 0, range(pages), len(reply.token_ids))])
         for row, served in zip(torch.tensor(logits).double().log_softmax(1), reply.logprobs, strict=True):
             gaps += [abs(row[each.token_id].item() - each.logprob) for each in served.top]
     print(f"against one rank: {len(gaps)} logprobs within {max(gaps):.2g}")

@@ -11,9 +11,9 @@ import numba
 
 
 def _source_digest() -> str:
-    here = Path(__file__).parent
-    sources = [path.read_bytes() for path in sorted(here.rglob("*.py"))]
-    kernels = [source for source in sources if b"@kernel" in source or b"llvmlite" in source]
+    """A hash of every file with a kernel, and of the whole CPU back end, whose constants are compiled in too."""
+    sources = {path: path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))}
+    kernels = [source for path, source in sources.items() if b"@kernel" in source or path.parent.name == "cpu"]
     return hashlib.sha256(b"".join([numba.__version__.encode(), *kernels])).hexdigest()[:16]
 
 
@@ -45,3 +45,8 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(function, nogil=True, cache=True, error_model="numpy", _nrt=False)
     finally:
         numba.config.CACHE_DIR = previous
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A part of the kernels that call it. Unlike a kernel, it may return a view of an array."""
+    return numba.njit(function, inline="always", _nrt=False)

@@ -1,16 +1,26 @@
-"""Tuned kernels serve only once they have passed the self-check, and on every rank or none."""
+"""A back end serves only once it has passed the checks at load, and on every rank or none."""
 
-from collections.abc import Callable
-from typing import Any
+import gc
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
-from foredraft.decoding.errors import first_line
+from foredraft.decoding.errors import StartupError, first_line
 from foredraft.models import selfcheck
+from foredraft.models.backends.choice import Backend, UnsupportedError
 from foredraft.models.group import Group
-from foredraft.models.runner import Runner, on_device
+from foredraft.models.program.program import Program
+from foredraft.models.reference import Reference
+from foredraft.models.runner import Runner
 
 _PROBLEM_BYTES = 400
+
+
+class Chosen(NamedTuple):
+    runner: Runner
+    backend: Backend
+    problem: str | None  # What is wrong with the best back end, if this is not it.
 
 
 class _Rehearsal:
@@ -26,42 +36,66 @@ class _Rehearsal:
         return self._group.join(part) if self.live else torch.cat([part] * self.size, -1)
 
 
-def try_kernels(
-    build: Callable[[Any], Runner], reference: selfcheck.Reference, invariant: bool, group: Group | None
-) -> Runner | str:
-    """The runner that `build` makes from a group, or why it cannot be trusted. `invariant` is what it claims to be."""
+def first_that_passes(name: str, backends: Sequence[Backend], attempt: Callable[[Backend], Runner | str]) -> Chosen:
+    """`attempt` returns a back end's runner, or why it cannot be trusted."""
+    problems: list[str] = []
+    for backend in backends:
+        outcome = attempt(backend)
+        if not isinstance(outcome, str):
+            return Chosen(outcome, backend, problems[0] if problems else None)
+        problems.append(f"{backend.title} are off, because {outcome}")
+        gc.collect()  # A GPU has no room for the weights twice.
+    raise StartupError(f"nothing here computes {name} rightly: {'; '.join(problems)}")
 
-    def check(runner: Runner, whole_model: bool) -> str | None:
-        logits = selfcheck.probe_logits(runner, len(reference.logits))
+
+def try_unchecked(backend: Backend, program: Program) -> Runner | str:
+    """For a drafter, whose logits cannot change the text. Its one pass compiles the kernels."""
+    try:
+        runner = backend.build(program, None)
+        selfcheck.probe_logits(runner, length=1)
+    except Exception as error:  # As for the target.
+        return _describe(error)
+    return runner
+
+
+def try_checked(
+    backend: Backend, program: Program, length: int, reference: Reference | None, group: Group | None
+) -> Runner | str:
+    """For a target, with a probe of `length` tokens. All ranks get the same logits, so one needs a `reference`."""
+
+    def check(runner: Runner, expected: Reference | None) -> str | None:
+        logits = selfcheck.probe_logits(runner, length)
         # Every check runs whatever the others found, so that the ranks stay in step.
         faults = {
-            "their logits differ from transformers'": whole_model and not selfcheck.agrees(logits, reference),
-            "their sampler differs from the host's": on_device(runner) and not selfcheck.ranks_as_the_host_does(runner),
-            "their logits depend on the batch": invariant and not selfcheck.is_invariant(runner, logits),
+            "their logits differ from transformers'": expected and not expected.agrees_with(logits),
+            "their sampler differs from the host's": backend.samples_on_device and not selfcheck.samples_alike(runner),
+            "their logits depend on the batch": backend.invariant and not selfcheck.is_invariant(runner, logits),
         }
         return next((fault for fault, found in faults.items() if found), None)
 
     rehearsal = _Rehearsal(group) if group else None
     try:
-        runner = build(rehearsal)
-        problem = check(runner, whole_model=not group)
-    except Exception as error:  # A compiler's, a driver's or a library's: the plain path may well do without it.
-        problem = describe(error)
-    problem = first_problem(problem, group)
+        runner = backend.build(program, rehearsal)
+        problem = check(runner, None if rehearsal else reference)
+    except Exception as error:  # A compiler's, a driver's or a library's: the next back end may well do without it.
+        problem = _describe(error)
+    problem = _first_problem(problem, group)
     if rehearsal and not problem:
         rehearsal.live = True
-        problem = first_problem(check(runner, whole_model=True), group)
+        problem = _first_problem(check(runner, reference), group)
     return problem or runner
 
 
-def describe(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error)
     while error.__cause__:  # Triton's own first line is only a place in the source.
         error = error.__cause__
     return f"they failed with {type(error).__name__} ({first_line(error)})"
 
 
-def first_problem(problem: str | None, group: Group | None) -> str | None:
-    """That of the lowest rank that has one."""
+def _first_problem(problem: str | None, group: Group | None) -> str | None:
+    """The problem of the lowest rank that has one."""
     if not group:
         return problem
     own = (problem or "").encode()[:_PROBLEM_BYTES].ljust(_PROBLEM_BYTES)

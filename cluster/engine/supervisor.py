@@ -95,9 +95,7 @@ class Supervisor:
             addresses = tuple("127.0.0.1" if alone else site.address for site in sites)
             meeting = await target.set_up(target.remote.convene(addresses))
             target.start_followers(choice, meeting)
-        await target.set_up(target.remote.load(choice, meeting))
-        if config.draft_model:
-            await target.set_up(target.remote.tap(config.draft_model, config.target))
+        await target.set_up(target.remote.load(choice, meeting, config.draft_model))
 
     async def _load_drafter(self) -> None:
         config, drafter = self._config, self.drafter

@@ -10,13 +10,17 @@ from foredraft.decoding.drafter.planner import Planner, Step
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import DrafterCosts
 from foredraft.decoding.request import Request
+from foredraft.models.backends.choice import drafter_backends
+from foredraft.models.drafters.block.checkpoint import BlockCheckpoint
 from foredraft.models.drafters.block.loading import load_block_model, time_blocks
 from foredraft.models.drafters.block.model import BlockModel
 from foredraft.models.drafters.block.propose import propose_blocks
-from foredraft.models.loading import load_drafter, time_passes
+from foredraft.models.loading import load_drafter
 from foredraft.models.memory import drafter_pages
+from foredraft.models.program.taps import Taps
 from foredraft.models.runner import Runner
 from foredraft.models.sampling.propose import propose
+from foredraft.models.timing import time_passes
 from foredraft.text.hub import is_block_drafter
 
 
@@ -57,7 +61,7 @@ class Blocks:
 
     def start(self, setting: Setting) -> Planner:
         costs, config = time_blocks(self._model), self._model.config
-        pool, context_length = _reserve(self._model, self._device, setting), config.shape.context_length
+        pool, context_length = _reserve(self._model.runner, self._device, setting), config.shape.context_length
         return BlockPlanner(pool, costs, config.block, context_length, setting.make_sampler, setting.incarnation)
 
     def propose(self, step: Step, background: bool) -> list[Any]:
@@ -68,11 +72,16 @@ def open_drafter(name: str | None, target: str, device: str, threads: int) -> Hi
     if name is None:
         return HintsOnly()
     if is_block_drafter(name):
-        return Blocks(load_block_model(name, target, device, threads), device)
+        return Blocks(load_block_model(name, target, drafter_backends(device, threads)), device)
     return SmallModel(load_drafter(name, device, threads), device)
 
 
-def _reserve(model: Any, device: str, setting: Setting) -> PagePool:
-    pages = drafter_pages(model, device, setting.pages_of_target)
-    model.reserve(pages)
+def taps_of(drafter: str | None, target: str) -> Taps | None:
+    """What the target must compute for this drafter besides its logits, if anything."""
+    return BlockCheckpoint(drafter, target).taps() if drafter and is_block_drafter(drafter) else None
+
+
+def _reserve(runner: Runner, device: str, setting: Setting) -> PagePool:
+    pages = drafter_pages(runner, device, setting.pages_of_target)
+    runner.reserve(pages)
     return PagePool(pages)

@@ -1,15 +1,12 @@
 """Rank 0 leads. It alone has a scheduler and a sampler, and the followers repeat each of its passes."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import NoReturn
 
 import torch
 
-from foredraft.decoding.batch import Segment
 from foredraft.models.memory import target_pages
 from foredraft.models.ranks.ranks import Ranks
-from foredraft.models.runner import Runner, Wrapper, follow
+from foredraft.models.runner import Batch, Result, Runner, Wrapper
 
 
 class Leader(Wrapper):
@@ -19,10 +16,9 @@ class Leader(Wrapper):
         super().__init__(inner)
         self._ranks = ranks
 
-    @contextmanager
-    def around(self, segments: Sequence[Segment]) -> Iterator[None]:
-        self._ranks.send(("pass", segments))
-        yield
+    def run(self, batch: Batch) -> Result:
+        self._ranks.send(("pass", batch.segments))
+        return self.inner.run(batch)
 
     def reserve(self, pages: int) -> None:
         self._ranks.send(("reserve", pages))
@@ -39,7 +35,7 @@ def obey(runner: Runner, ranks: Ranks) -> NoReturn:
     while True:
         match ranks.receive():
             case "pass", segments:
-                follow(runner, segments)
+                runner.run(Batch(segments, discard=True))
             case "reserve", pages:
                 runner.reserve(pages)
             case "budget", device, max_running, tokens:

@@ -9,11 +9,11 @@ from foredraft.decoding.batch import Segment
 from foredraft.decoding.drafter.planner import Expansion, Step
 from foredraft.decoding.protocol import Distribution, Guess
 from foredraft.decoding.request import Rejection, Request
-from foredraft.models.runner import MAX_LEADERS, Draw, Leaders, Output, Runner, run_pass
+from foredraft.models.runner import MAX_TOP_TOKENS, Batch, Output, RowSampling, Runner, TopTokens, run_by_segment
 from foredraft.models.sampling.sampler import DeadEndError
 from foredraft.models.sampling.truncation import keep_highest
 
-CHILDREN = MAX_LEADERS  # The target's token is among the drafter's first eight about 19 times in 20.
+CHILDREN = MAX_TOP_TOKENS  # The target's token is among the drafter's first eight about 19 times in 20.
 MIN_CONFIDENCE = 0.002  # A runner-up that is less likely is dropped.
 DISTRIBUTION_TOKENS = 64  # Under the rejection rule, a proposal is drawn from only this many tokens.
 
@@ -29,11 +29,11 @@ def propose(runner: Runner, step: Step, vocab_size: int, background: bool = Fals
         segments = [_without_unknown_tokens(segment, own_vocab_size) for segment in segments]
     device_may_rank = own_vocab_size <= vocab_size  # Else it would rank tokens that the target lacks.
     draws = (draw_for(each) if device_may_rank else None for each in step.expansions if each.segment.outputs)
-    outputs = zip(step.expansions, run_pass(runner, segments, draws, background), strict=True)
+    outputs = zip(step.expansions, run_by_segment(runner, Batch(segments, draws, background=background)), strict=True)
     return [guess(expansion, rows[0], vocab_size) if len(rows) else [] for expansion, rows in outputs]
 
 
-def draw_for(expansion: Expansion) -> Draw | None:
+def draw_for(expansion: Expansion) -> RowSampling | None:
     """How a device is to sample the expansion's output, or None if the host needs the logits."""
     tree = expansion.tree
     if _needs_distribution(tree.request):
@@ -45,7 +45,7 @@ def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
     """The guesses at the token after the expansion's path: the proposal, then its runners-up. A dead end has none."""
     tree = expansion.tree
     temperature = tree.request.sampling.temperature
-    if isinstance(row, Leaders):
+    if isinstance(row, TopTokens):
         return _with_confidences(row, temperature, distribution=None)
 
     path = [node.token for node in expansion.path]
@@ -58,7 +58,7 @@ def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
         # Cut before the draw, so that what is sent is the very distribution that was drawn from.
         keep_highest(processed.logits, min(DISTRIBUTION_TOKENS, vocab_size))
         distribution = _distribution(processed.logits)
-    return _with_confidences(Leaders(*processed.top_tokens(CHILDREN)), temperature, distribution)
+    return _with_confidences(TopTokens(*processed.top_tokens(CHILDREN)), temperature, distribution)
 
 
 def _needs_distribution(request: Request) -> bool:
@@ -84,7 +84,7 @@ def _distribution(logits: np.ndarray) -> Distribution:
     return Distribution(tuple(allowed.tolist()), tuple((weights / weights.sum()).tolist()))
 
 
-def _with_confidences(top: Leaders, temperature: float, distribution: Distribution | None) -> list[Guess]:
+def _with_confidences(top: TopTokens, temperature: float, distribution: Distribution | None) -> list[Guess]:
     """Give each of the drafter's top tokens the chance that it is the target's pick: a softmax of their scores.
 
     That is exact if the target's scores differ from these by one more Gumbel variable each. A temperature below 1

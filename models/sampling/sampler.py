@@ -14,7 +14,7 @@ import numpy as np
 
 from foredraft.decoding.output import Logprobs
 from foredraft.decoding.request import Request
-from foredraft.models.runner import MAX_DRAW_TOP_K, MAX_LEADERS, Draw, Leaders
+from foredraft.models.runner import MAX_DEVICE_TOP_K, MAX_TOP_TOKENS, RowSampling, TopTokens
 from foredraft.models.sampling import noise
 from foredraft.models.sampling.noise import Stream
 from foredraft.models.sampling.truncation import truncate
@@ -22,7 +22,7 @@ from foredraft.models.sampling.truncation import truncate
 if TYPE_CHECKING:  # `make test-gpu` does without llguidance.
     from foredraft.text.grammar import Matcher
 
-_GREEDY = Draw(key=0, temperature=0, top_k=0, top_p=1, min_p=0)
+_GREEDY = RowSampling(key=0, temperature=0, top_k=0, top_p=1, min_p=0)
 
 
 class DeadEndError(Exception):
@@ -107,7 +107,7 @@ class Sampler:
             truncate(logits, sampling)
         return ProcessedLogits(logits, greedy, sampling.seed, request.choice, self._history_after(path))
 
-    def draw(self, text: Sequence[int], path: Sequence[int]) -> Draw | None:
+    def draw(self, text: Sequence[int], path: Sequence[int]) -> RowSampling | None:
         """What a device needs to find that position's top tokens, or None if only the host can find them."""
         sampling = self._request.sampling
         edits_logits = self._matcher or sampling.logit_bias or self._penalizes or self._below_min_tokens(text, path)
@@ -115,11 +115,11 @@ class Sampler:
             return None
         if sampling.temperature == 0:
             return _GREEDY
-        if sampling.top_k > MAX_DRAW_TOP_K:
+        if sampling.top_k > MAX_DEVICE_TOP_K:
             return None
         self._catch_up(text)
         key = noise.make_key(sampling.seed, self._request.choice, Stream.PICK, self._history_after(path))
-        return Draw(key, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+        return RowSampling(key, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
 
     def _below_min_tokens(self, text: Sequence[int], path: Sequence[int]) -> bool:
         return len(text) + len(path) - len(self._request.prompt) < self._request.min_tokens
@@ -152,7 +152,7 @@ class Sampler:
         logits[output_tokens] -= sampling.presence_penalty + sampling.frequency_penalty * occurrences
 
 
-def rank_candidates(tokens: np.ndarray, raw: np.ndarray, draw: Draw) -> Leaders:
+def rank_candidates(tokens: np.ndarray, raw: np.ndarray, draw: RowSampling) -> TopTokens:
     """The top tokens at a position where only `tokens` are allowed, and their finite logits are `raw`."""
     logits = raw.astype(np.float64) - raw.max()
     if draw.temperature:
@@ -160,8 +160,8 @@ def rank_candidates(tokens: np.ndarray, raw: np.ndarray, draw: Draw) -> Leaders:
             logits /= draw.temperature
         truncate(logits, draw)
         logits += noise.gumbels(draw.key, tokens)  # Noise goes by a token's id, not by its place in `tokens`.
-    places, scores = noise.top_tokens(logits, None, MAX_LEADERS)
-    return Leaders(tokens[places].tolist(), scores)
+    places, scores = noise.top_tokens(logits, None, MAX_TOP_TOKENS)
+    return TopTokens(tokens[places].tolist(), scores)
 
 
 def logprobs(raw: np.ndarray, token: int, alternatives: int) -> Logprobs:

@@ -5,10 +5,10 @@ from math import inf, log
 import numpy as np
 
 from foredraft.decoding.request import Sampling
-from foredraft.models.runner import Draw
+from foredraft.models.runner import RowSampling
 
 
-def truncate(logits: np.ndarray, sampling: Sampling | Draw) -> None:
+def truncate(logits: np.ndarray, sampling: Sampling | RowSampling) -> None:
     """Apply all three, in the order of docs/sampler.md."""
     if 0 < sampling.top_k < len(logits):
         keep_highest(logits, sampling.top_k)

@@ -6,7 +6,7 @@ from itertools import chain, repeat
 from foredraft.decoding.output import Origin, Token
 from foredraft.decoding.protocol import Guess
 from foredraft.decoding.target.job import Job, Verdict
-from foredraft.models.runner import Draw, Leaders, Output, Runner, run_pass
+from foredraft.models.runner import Batch, Output, RowSampling, Runner, TopTokens, run_by_segment
 from foredraft.models.sampling.replay import replay
 from foredraft.models.sampling.rules import decide
 from foredraft.models.sampling.sampler import DeadEndError, logprobs
@@ -15,7 +15,7 @@ from foredraft.models.sampling.sampler import DeadEndError, logprobs
 def verify(runner: Runner, jobs: list[Job]) -> list[Verdict]:
     """Run one pass over all the jobs, and return each one's new tokens, or why its request failed."""
     segments = [segment for job in jobs for segment in job.segments]
-    outputs = iter(run_pass(runner, segments, chain.from_iterable(map(_draws, jobs))))
+    outputs = iter(run_by_segment(runner, Batch(segments, chain.from_iterable(map(_draws, jobs)))))
     verdicts = []
     for job in jobs:  # Its outputs come in the order of `job.segments`: the proposals', then each runner-up's.
         rows = next(outputs)
@@ -24,7 +24,7 @@ def verify(runner: Runner, jobs: list[Job]) -> list[Verdict]:
     return verdicts
 
 
-def _draws(job: Job) -> Iterator[Draw | None]:
+def _draws(job: Job) -> Iterator[RowSampling | None]:
     """How a device is to sample each of the job's outputs, or None where the host needs the logits.
 
     A row is judged only if the proposals before it were kept, so its text, and with that its noise, is known now.
@@ -67,7 +67,7 @@ def _judge(job: Job, rows: Sequence[Output], fork_rows: dict[tuple[int, int], Ou
 def _next_token(job: Job, row: Output, earlier: list[Token], proposal: Guess | None) -> Token:
     """The token that `row` gives, after the `earlier` tokens of this pass."""
     sequence, request = job.sequence, job.sequence.request
-    if isinstance(row, Leaders):  # The device has sampled it, which it does only where the pick decides.
+    if isinstance(row, TopTokens):  # The device has sampled it, which it does only where the pick decides.
         token = pick = row.tokens[0]
         token_logprobs = None
     else:

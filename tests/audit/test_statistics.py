@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from foredraft.models.loading import load_target
+from foredraft.models.runner import Result, forward
 from foredraft.tools.audit import evidence
 from foredraft.tools.audit.cheats import Cheat
 from foredraft.tools.audit.choices import Choices
@@ -119,13 +120,14 @@ class Speller:
     def __init__(self, runner):
         self.shape, self.reserve, self._runner = runner.shape, runner.reserve, runner
 
-    def forward(self, segments):
-        logits = 3 * self._runner.forward(segments)
+    def run(self, batch):
+        segments = batch.segments
+        logits = 3 * forward(self._runner, segments)
         stems, vowels = ([babbler.IDS[piece] for piece in pieces] for pieces in (babbler.STEMS, babbler.VOWELS))
         logits[:, stems] = np.logaddexp.reduce(logits, axis=1, keepdims=True) + np.log(0.05 / len(stems))
         previous = [token for segment in segments for token in segment.tokens[len(segment.tokens) - segment.outputs :]]
         logits[np.ix_(np.isin(previous, stems), vowels)] += 60
-        return logits
+        return Result(logits)
 
 
 def test_text_that_retokenises_differently_is_no_accusation_though_dropping_it_would_be(model):
@@ -147,8 +149,8 @@ def test_trimmed_whitespace_is_put_back(model, honest_samples):
 
 def test_an_end_token_that_never_comes_or_is_not_counted_is_no_accusation(model, honest_samples):
     class Eager(Speller):
-        def forward(self, segments):
-            return self._runner.forward(segments) + 14 * end
+        def run(self, batch):
+            return Result(forward(self._runner, batch.segments) + 14 * end)
 
     end, eager = np.arange(len(babbler.PIECES)) == babbler.IDS["<|end|>"], Eager(model.runner)
     reference = Reference(model.tokenizer, eager)

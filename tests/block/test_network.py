@@ -10,10 +10,10 @@ import torch
 
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.errors import StartupError
+from foredraft.models.backends.cpu.packing import Arithmetic
 from foredraft.models.backends.cpu.runner import CpuRunner
-from foredraft.models.drafters.block.features import tap
-from foredraft.models.drafters.block.loading import load_block_model
-from foredraft.models.plain import PlainRunner
+from foredraft.models.backends.torch.runner import TorchRunner
+from foredraft.models.runner import forward
 from foredraft.text.hub import is_block_drafter
 from support import blocks, tiny
 from support.blocks import BLOCK, MASK
@@ -54,12 +54,12 @@ def expected(drafter, model, length):
     return logits[0].numpy(), path[0].tolist()
 
 
-def draft(name, model, target, lengths, quantize=False):
+def draft(name, model, target, lengths, arithmetic=Arithmetic.FLOAT32):
     """Blocks for several prefixes of TOKENS in one pass: each one's candidates, their logits, and its path."""
-    store = tap(CpuRunner(model, threads=2), name, target)
+    store = blocks.tapped(model, name, target)
     store.reserve(3)
-    store.forward([Segment(TOKENS, 0, [2, 0, 1], 0)])
-    ours = load_block_model(name, target, "cpu", threads=2, quantize=quantize)
+    forward(store, [Segment(TOKENS, 0, [2, 0, 1], 0)])
+    ours = blocks.load(name, target, arithmetic)
     ours.reserve(4 * len(lengths))
     segments = []
     for number, length in enumerate(lengths):
@@ -108,7 +108,7 @@ def test_taps_default_to_the_references(model, target, tmp_path):
 
 def test_eight_bit_weights_stay_close(model, target, tmp_path):
     drafter = blocks.reference(second=True)
-    ((tokens, logits, _),) = draft(blocks.save(drafter, tmp_path), model, target, [45], quantize=True)
+    ((tokens, logits, _),) = draft(blocks.save(drafter, tmp_path), model, target, [45], Arithmetic.INT8)
     all_logits = expected(drafter, model, 45)[0]
     assert 0 < np.abs(logits - np.take_along_axis(all_logits, tokens, 1)).max() < 0.1 * all_logits.std()
 
@@ -123,15 +123,15 @@ def test_a_smaller_vocabulary_is_mapped_to_the_targets(model, target, tmp_path):
     assert path == ids[expected(drafter, model, 45)[0][:, ids].argmax(1)].tolist()
 
 
-@pytest.mark.parametrize("make", [lambda m: CpuRunner(m, 2), lambda m: PlainRunner(m, "cpu")], ids=["kernels", "plain"])
+@pytest.mark.parametrize("make", [lambda program: CpuRunner(program, 2), TorchRunner], ids=["kernels", "torch"])
 def test_features_follow_their_pages_through_chunks_and_forks(make, target, tmp_path):
     model, drafter = tiny.model("qwen3", num_hidden_layers=3), blocks.reference()
     with torch.no_grad():
         features = drafter.fc(blocks.features_of(drafter, model, torch.tensor([TOKENS[:22]])))[0]
-    store = tap(make(model), blocks.save(drafter, tmp_path), target)
+    store = blocks.tapped(model, blocks.save(drafter, tmp_path), target, make)
     store.reserve(4)
-    store.forward([Segment(TOKENS[:19], 0, [3, 1], 0)])
-    store.forward([Segment([*TOKENS[19:21], 5, 6], 19, [3, 1], 1), Segment([TOKENS[21]], 21, [3, 0], 1, fork=1)])
+    forward(store, [Segment(TOKENS[:19], 0, [3, 1], 0)])
+    forward(store, [Segment([*TOKENS[19:21], 5, 6], 19, [3, 1], 1), Segment([TOKENS[21]], 21, [3, 0], 1, fork=1)])
     np.testing.assert_allclose(store.read([3, 0], range(22)), torch.rms_norm(features, [64]), atol=3e-3)
 
 
@@ -150,7 +150,7 @@ def test_features_follow_their_pages_through_chunks_and_forks(make, target, tmp_
         ({"block_size": 1}, "nothing to draft"),
         ({"intermediate_size": 96}, r"gate_proj.weight of .* is \[104, 64\], but its config needs \[96, 64\]"),
         ({"architectures": ["DFlash2DraftModel"]}, "has no conv_kernel_size"),
-        ({"attention_bias": True}, "lacks the weight layers.0.self_attn.k_proj.bias"),
+        ({"attention_bias": True}, "lacks the weight layers.0.self_attn.q_proj.bias"),
         ({"num_hidden_layers": 1, "layer_types": None}, "weights that are not supported, such as layers.1"),
         ({"speculators_model_type": "eagle3"}, "of the type 'eagle3'; supported are dflash and dflash2"),
     ],
@@ -160,4 +160,4 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_the_reason(change, reaso
     path = Path(name, "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(StartupError, match=reason):
-        load_block_model(name, target, "cpu")
+        blocks.load(name, target)

@@ -8,9 +8,7 @@ import torch
 
 from foredraft.decoding.drafter import tree
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
-from foredraft.models.backends.cpu.runner import CpuRunner
-from foredraft.models.drafters.block.features import tap
-from foredraft.models.drafters.block.loading import load_block_model
+from support import blocks
 from support.simulator import Simulation
 
 PROMPTS = [(7, 80, 133, 21), (250, 3, 3, 99, 17, 64), tuple(range(100, 130))]
@@ -26,8 +24,8 @@ def test_accepted_lengths_equal_the_references_round_by_round(
     monkeypatch.setattr("foredraft.decoding.drafter.calibration.Calibration.learn", lambda *_: None)
     drafter, name = trained[second]
     simulation = Simulation(
-        tap(CpuRunner(learnable, threads=1), name, learnable_target),
-        load_block_model(name, learnable_target, "cpu", quantize=False),
+        blocks.tapped(learnable, name, learnable_target),
+        blocks.load(name, learnable_target),
     )
     simulation.run()
     rounds = []

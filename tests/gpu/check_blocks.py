@@ -1,4 +1,4 @@
-"""A block drafter on the Triton kernels, against the same on the CPU's, which tests/block holds to the reference."""
+"""A block drafter on the Triton kernels, against the same program in torch. tests/block holds that to its makers'."""
 
 import json
 
@@ -8,10 +8,8 @@ from rig import DEVICE
 from safetensors.torch import save_file
 
 from foredraft.decoding.batch import Segment
-from foredraft.models.drafters.block.checkpoint import BlockCheckpoint
-from foredraft.models.drafters.block.cpu import CpuKernels
-from foredraft.models.drafters.block.gpu import GpuKernels
-from foredraft.models.drafters.block.model import BlockModel
+from foredraft.models.backends.choice import gpu_backend, torch_backend
+from foredraft.models.drafters.block.loading import load_block_model
 from support import tiny
 
 
@@ -27,13 +25,13 @@ def write_drafter(folder):
     return str(folder)
 
 
-def test_blocks_agree_with_the_cpu_kernels(tmp_path):
+def test_blocks_agree_with_torch(tmp_path):
     tiny.model("qwen3").save_pretrained(tmp_path)
-    checkpoint = BlockCheckpoint(write_drafter(tmp_path / "drafter"), str(tmp_path))
+    drafter = write_drafter(tmp_path / "drafter")
     features = torch.randn(17, 64, generator=torch.Generator().manual_seed(0)).half().numpy()
     found = []
-    for kernels in (GpuKernels(checkpoint, str(DEVICE)), CpuKernels(checkpoint, 1, quantize=False)):
-        model = BlockModel(checkpoint, kernels)
+    for backend in (gpu_backend(str(DEVICE)), torch_backend("cpu")):
+        model = load_block_model(drafter, str(tmp_path), [backend])
         model.reserve(3)
         model.remember([Segment([0] * 14, 0, [2, 0], 0), Segment([0] * 3, 0, [1], 0)], features)
         found.append(model.draft([Segment([4, 9, 9, 9, 9], 14, [2, 0], 4), Segment([7, 9, 9], 3, [1], 2)]))

@@ -11,19 +11,23 @@ from foredraft.decoding.batch import PAGE_SIZE, Segment, pages_for
 from foredraft.models.backends.gpu.attention import attend, rows_per_run
 from foredraft.models.backends.gpu.cache import copy_forks, store
 from foredraft.models.backends.gpu.layout import Layout, bucket
-from foredraft.models.backends.gpu.linear import Linear, count_parts, interleave, linear
-from foredraft.models.backends.gpu.rowwise import Norm, add_norm
-from foredraft.models.parts import ACTIVATIONS
+from foredraft.models.backends.gpu.linear import LinearWeights, count_parts, interleave, linear_parts
+from foredraft.models.backends.gpu.rowwise import NormWeights, UpdateWeights, add_norm, add_up
+from foredraft.models.program.operations import SLOPE_AND_CURVE, Heads
 
 SLICES = [slice(3, 4), slice(0, 5), slice(7, 30), slice(60, 110)]  # With all 130 rows, every height of tile.
 
 
+def linear(x, layer):
+    return add_up(linear_parts(x, layer))
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("outputs", "inputs"), sized([(70, 515)], [(6144, 4096), (4096, 14336), (8192, 28672)]))
+@pytest.mark.parametrize(("outputs", "inputs"), sized([(70, 515)], [(3072, 2048), (4096, 4096), (4096, 14336)]))
 def test_linear(outputs, inputs, dtype):
     assert count_parts(outputs, inputs) > 1
     x, bias = noise(130, inputs, dtype=dtype), noise(outputs, dtype=dtype)
-    layer = Linear(noise(outputs, inputs, dtype=dtype, scale=inputs**-0.5), bias)
+    layer = LinearWeights(noise(outputs, inputs, dtype=dtype, scale=inputs**-0.5), bias)
     whole = linear(x, layer)
     assert_close(whole, F.linear(x.double(), layer.weight.double(), bias.double()))
     assert all(torch.equal(linear(x[rows].clone(), layer), whole[rows]) for rows in SLICES)
@@ -36,7 +40,7 @@ def test_linear(outputs, inputs, dtype):
 def test_gated_activation(units, inputs, name, function):
     x = noise(130, inputs, dtype=NARROW)
     gate, up = noise(2, units, inputs, dtype=NARROW, scale=2 * inputs**-0.5)
-    layer = Linear(interleave(gate, up), None, ACTIVATIONS[name], gated=True)
+    layer = LinearWeights(interleave(gate, up), None, SLOPE_AND_CURVE[name], gated=True)
     whole = linear(x, layer)
     assert_close(whole, function(x.double() @ gate.double().T) * (x.double() @ up.double().T), NARROW)
     assert all(torch.equal(linear(x[rows], layer), whole[rows]) for rows in SLICES)
@@ -47,14 +51,16 @@ def test_norms(width):
     stream, parts, (weight, bias, first) = noise(130, width), noise(3, 130, width), noise(3, width)
     added = stream + F.rms_norm(parts.sum(0), [width], first, 1e-5)
     for norm, expected in [
-        (Norm(weight, 1e-5), F.rms_norm(added, [width], weight, 1e-5)),
-        (Norm(weight, 1e-5, bias), F.layer_norm(added, [width], weight, bias, 1e-5)),
+        (NormWeights(weight, 1e-5), F.rms_norm(added, [width], weight, 1e-5)),
+        (NormWeights(weight, 1e-5, bias), F.layer_norm(added, [width], weight, bias, 1e-5)),
     ]:
-        whole = add_norm(updated := stream.clone(), parts, norm, torch.float32, Norm(first, 1e-5))
+        updated, whole = add_norm(stream, parts, norm, torch.float32, UpdateWeights(first, normed=True))
         assert_close(updated, added)
         assert_close(whole, expected)
         for rows in SLICES[:2]:
-            alone = add_norm(stream[rows].clone(), parts[:, rows].clone(), norm, torch.float32, Norm(first, 1e-5))
+            _, alone = add_norm(
+                stream[rows].clone(), parts[:, rows].clone(), norm, torch.float32, UpdateWeights(first, True)
+            )
             assert torch.equal(alone, whole[rows])
 
 
@@ -68,7 +74,7 @@ class Text:
         *self.pages, self.spare, self.other = random.Random(0).sample(range(first_page, first_page + count), count)
         size = (1, 2, first_page + count, kv_heads, PAGE_SIZE, size)
         self.cache = torch.full(size, torch.nan, dtype=dtype, device=DEVICE)
-        self.layout = Layout(DEVICE, length, rows_per_run(heads, self.cache))
+        self.layout = Layout(DEVICE, length, rows_per_run(Heads(heads, kv_heads, self.qkv.shape[2]), dtype))
 
     def store(self, *segments):
         """A segment's tokens say which rows of `qkv` it feeds."""

@@ -4,16 +4,23 @@ import fake_graphs
 import numpy as np
 import pytest
 import torch
-from gpu_shapes import random_model
+from gpu_shapes import program_of, random_model
 from rig import DEVICE, NARROW, ON_CARD, sized
 
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.models import selfcheck
+from foredraft.models.backends.choice import target_backends
+from foredraft.models.backends.gpu import attention
 from foredraft.models.backends.gpu import runner as runner_module
 from foredraft.models.backends.gpu.layout import BUCKETS, pieces
+from foredraft.models.backends.gpu.linear import linear_parts
 from foredraft.models.backends.gpu.runner import GpuRunner
-from foredraft.models.loading import choose_runner
-from foredraft.models.runner import Draw
+from foredraft.models.backends.gpu.stages import Stages
+from foredraft.models.program.taps import Taps, tap
+from foredraft.models.reference import Reference
+from foredraft.models.runner import Batch, RowSampling, forward
+from foredraft.models.trial import try_checked
+from foredraft.models.weights.matrix import Matrix
 from support import tiny
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -34,51 +41,71 @@ def test_logits_and_features_match_transformers(family, vendor, monkeypatch):
     expected = model(torch.tensor([TOKENS]), output_hidden_states=True)
     layers = range(model.config.num_hidden_layers)[::-1]
     weight = torch.randn(5, 32 * len(layers), generator=torch.Generator().manual_seed(0))
-    runner = GpuRunner(model, str(DEVICE), vendor=vendor)
-    runner.tap(layers, weight)
+    taps = Taps(tuple(layers), Matrix(weight, torch.float32), epsilon=1e-6)
+    runner = GpuRunner(tap(tiny.program(model), taps), str(DEVICE), vendor=vendor)
     runner.reserve(2)
-    np.testing.assert_allclose(runner.forward([Segment(TOKENS, 0, [1, 0], 6)]), expected.logits[0, -6:], atol=5e-4)
+    result = runner.run(Batch([Segment(TOKENS, 0, [1, 0], 6)]))
+    np.testing.assert_allclose(result.outputs, expected.logits[0, -6:], atol=5e-4)
     features = torch.cat([expected.hidden_states[layer + 1][0] for layer in layers], 1) @ weight.T
-    np.testing.assert_allclose(runner.features, features, atol=2e-3)
+    np.testing.assert_allclose(result.features, torch.rms_norm(features, [5], eps=1e-6), atol=5e-4)
 
 
 @pytest.mark.parametrize("kernels", sized(["invariant"], ["vendor"]))
 @pytest.mark.parametrize("shape", sized(["tiny"], ["qwen2-7b", "llama-8b", "gemma3-12b", "qwen3-32b", "llama-70b"]))
 def test_the_checks_at_load_pass(shape, kernels):
     model = random_model(shape, DEVICE, NARROW, num_hidden_layers=2 if ON_CARD else 1).cpu()
-    runner, invariant, problem = choose_runner(model, DEVICE.type, kernels=kernels)
-    assert (type(runner), invariant, problem) == (GpuRunner, kernels == "invariant", None)
+    program, (backend, _) = program_of(model), target_backends(DEVICE.type, kernels, NARROW, threads=1)
+    probe = selfcheck.probe_tokens(program.shape.vocab_size, selfcheck.probe_length(program.shape, DEVICE.type))
+    reference = Reference.of(model, probe, NARROW, DEVICE.type, rounds=True)
+    runner = try_checked(backend, program, len(probe), reference, None)
+    assert isinstance(runner, GpuRunner), runner
+    assert backend.invariant == (kernels == "invariant")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "granite"])
+def test_a_layer_is_nine_launches(family, monkeypatch):
+    launched, kernel = [], type(attention._attend)
+    monkeypatch.setattr(kernel, "run", lambda *_, **__: launched.append(1))
+
+    def count(layers):
+        stages = Stages(tiny.program(tiny.model(family, num_hidden_layers=layers)), DEVICE, linear_parts, None)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            stages.run_layers(4)
+        in_torch = [event for event in profile.events() if event.name in ("aten::add", "aten::mul", "aten::copy_")]
+        return len(in_torch) + sum(launched.pop() for _ in launched.copy())
+
+    assert count(2) - count(1) == 9
 
 
 @pytest.mark.parametrize("shape", sized(["tiny"], ["llama-8b"]))
 def test_a_replay_equals_an_eager_pass_whatever_ran_before_and_wherever_the_cache_is(shape, monkeypatch):
     model = random_model(shape, DEVICE, NARROW, num_hidden_layers=1)
     sizes = [rows - 1 for rows in (BUCKETS if ON_CARD else BUCKETS[:2]) if rows <= model.config.max_position_embeddings]
-    expected = selfcheck.probe_logits(GpuRunner(model, str(DEVICE), use_graphs=False), sizes[-1])
+    expected = selfcheck.probe_logits(GpuRunner(program_of(model), str(DEVICE), use_graphs=False), sizes[-1])
     tokens = selfcheck.probe_tokens(model.config.vocab_size, sizes[-1])
-    runner = GpuRunner(model, str(DEVICE))
+    runner = GpuRunner(program_of(model), str(DEVICE))
     if not ON_CARD:
         fake_graphs.install(runner, monkeypatch, BUCKETS[:2])
     for pages, order in ((40, sizes), (4000, sizes[::-1])):
         runner.reserve(pages)
         for rows in order:
             segment = Segment(tokens[:rows], 0, range(pages - pages_for(rows), pages), rows)
-            np.testing.assert_array_equal(runner.forward([segment]), expected[:rows])
+            np.testing.assert_array_equal(forward(runner, [segment]), expected[:rows])
     # Passes that nobody waits for must not overwrite each other's tables.
     for position in range(2):
-        runner.follow([Segment([tokens[position]], position, [0], 0)])
-    leaders, row = runner.rank([Segment(tokens[2:4], 2, [0], 2)], [Draw(0, 0, 0, 1, 0), None])
-    assert leaders.tokens[0] == expected[2].argmax() and np.array_equal(row, expected[3])
+        runner.run(Batch([Segment([tokens[position]], position, [0], 0)], discard=True))
+    top, row = runner.run(Batch([Segment(tokens[2:4], 2, [0], 2)], [RowSampling(0, 0, 0, 1, 0), None])).outputs
+    assert top.tokens[0] == expected[2].argmax() and np.array_equal(row, expected[3])
     assert ON_CARD or fake_graphs.Graph.replays == 4 * 2 + 2 + 3
 
 
 def test_a_step_waits_once_and_fetches_only_the_rows_without_a_draw(monkeypatch):
-    runner, waits = GpuRunner(random_model("tiny", DEVICE, NARROW), str(DEVICE)), []
+    runner, waits = GpuRunner(program_of(random_model("tiny", DEVICE, NARROW)), str(DEVICE)), []
     logits = selfcheck.probe_logits(runner, 2)
     monkeypatch.setattr(runner, "_wait", lambda wait=runner._wait: waits.append(wait()))
     segment = Segment(selfcheck.probe_tokens(runner.shape.vocab_size, 2), 0, [0], 2)
-    leaders, row = runner.rank([segment], [Draw(0, 0, 0, 1, 0), None])
-    assert (len(waits), leaders.tokens[0]) == (1, logits[0].argmax())
+    top, row = runner.run(Batch([segment], [RowSampling(0, 0, 0, 1, 0), None])).outputs
+    assert (len(waits), top.tokens[0]) == (1, logits[0].argmax())
     np.testing.assert_array_equal(row, logits[1])
 
 
@@ -87,7 +114,7 @@ def test_a_step_waits_once_and_fetches_only_the_rows_without_a_draw(monkeypatch)
     [Segment([1] * 17, 0, [0], 1), Segment([1], 0, [9], 1), Segment([1], 1, [0], 1, 9), Segment([320], 0, [0], 1)],
 )
 def test_a_segment_out_of_bounds_never_reaches_the_kernels(segment):
-    runner = GpuRunner(random_model("tiny", DEVICE, NARROW), str(DEVICE), use_graphs=False)
+    runner = GpuRunner(program_of(random_model("tiny", DEVICE, NARROW)), str(DEVICE), use_graphs=False)
     runner.reserve(1)
     with pytest.raises(ValueError, match="segment"):
-        runner.forward([segment])
+        forward(runner, [segment])

@@ -9,8 +9,8 @@ from rig import DEVICE, ON_CARD, sized
 
 from foredraft.decoding.request import Request, Sampling
 from foredraft.models.backends.gpu.layout import MAX_ROWS, bucket
-from foredraft.models.backends.gpu.race import uniform
 from foredraft.models.backends.gpu.sampler import FusedSampler
+from foredraft.models.backends.gpu.top_tokens import uniform
 from foredraft.models.sampling import noise
 from foredraft.models.sampling.sampler import Sampler
 

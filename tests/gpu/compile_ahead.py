@@ -18,33 +18,28 @@ from unittest.mock import patch
 import torch
 import triton
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, MockTensor, create_function_from_signature
 
-from foredraft.decoding.batch import PAGE_SIZE
-from foredraft.models.backends.gpu.attention import rows_per_run
-from foredraft.models.backends.gpu.decoder import Decoder
-from foredraft.models.backends.gpu.layout import BUCKETS, Layout
+from foredraft.models.backends.gpu.layout import BUCKETS
+from foredraft.models.backends.gpu.linear import linear_parts
 from foredraft.models.backends.gpu.sampler import FusedSampler
-from foredraft.models.backends.gpu.weights import read_weights
-from foredraft.models.families import Shape
+from foredraft.models.backends.gpu.stages import Stages
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-from gpu_shapes import random_model
+from gpu_shapes import program_of, random_model
 
 SHARED_BYTES = 99 * 1024
 CARD = torch.device("cuda", 0)
 
 
-def launches(name, dtype):
+def launches(name, dtype, capability):
     """(kernel, arguments, options) of every launch in every bucket, for a model of one layer."""
-    model = random_model(name, "meta", dtype, num_hidden_layers=1, max_position_embeddings=64)
-    shape, heads, seen = Shape.of(model.config), model.config.num_attention_heads, []
-    rope = torch.zeros(1, 64, 2, 0 if name == "gpt2" else shape.head_size // 2).numpy()
-    with patch("foredraft.models.backends.gpu.weights.rope_tables", return_value=([0], rope)):
-        weights = read_weights(model, torch.device("meta"))
+    model = random_model(
+        name, "meta", dtype, num_hidden_layers=1, max_position_embeddings=64, tie_word_embeddings=False
+    )
+    program, seen = program_of(model), []
 
     def record(kernel, *arguments, grid, warmup, **options):
         for tensor in filter(torch.is_tensor, arguments):
@@ -53,14 +48,17 @@ def launches(name, dtype):
         assert min(grid) > 0 and max(grid[1:], default=0) < 2**16, kernel
         seen.append((kernel, [MockTensor(a.dtype) if torch.is_tensor(a) else a for a in arguments], options))
 
-    with FakeTensorMode(), patch.object(JITFunction, "run", record), without_device_guards():
-        weights = tree_map_only(torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device=CARD), weights)
-        cache = torch.empty((1, 2, 9, shape.kv_heads, PAGE_SIZE, shape.head_size), dtype=dtype, device=CARD)
-        layout = Layout(CARD, shape.context_length, rows_per_run(heads, cache))
-        decoder = Decoder(weights, layout, cache, shape.vocab_size, None, vendor=False)
-        sampler = FusedSampler(decoder.logits)
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        patch.object(JITFunction, "run", record),
+        patch("foredraft.models.backends.gpu.early_launch.can_launch_early", return_value=capability >= 90),
+        without_device_guards(),
+    ):
+        stages = Stages(program, CARD, linear_parts, None)
+        stages.reserve(9)
+        sampler = FusedSampler(stages.output)
         for rows in BUCKETS:
-            for stage in (decoder.run_layers, decoder.run_head, sampler.run):
+            for stage in (stages.run_layers, stages.run_head, sampler.run):
                 stage(rows)
     return seen
 
@@ -78,7 +76,11 @@ def without_device_guards():
                 tensor = aten.unsqueeze(tensor, axis) if item is None else aten.select(tensor, axis, item)
         return tensor
 
-    with patch.multiple(torch.Tensor, __getitem__=index, copy_=lambda *pair: aten.copy_(*pair)):
+    def to(tensor, *where, **_):
+        dtype = next((item for item in where if isinstance(item, torch.dtype)), tensor.dtype)
+        return torch.empty(tensor.shape, dtype=dtype, device=CARD if CARD in where else tensor.device)
+
+    with patch.multiple(torch.Tensor, __getitem__=index, to=to, copy_=lambda *pair: aten.copy_(*pair)):
         yield
 
 
@@ -109,8 +111,8 @@ if __name__ == "__main__":
     compiled, unfit = set(), 0
     for argument in sys.argv[1:]:
         name, _, dtype = argument.partition(":")
-        step = launches(name, getattr(torch, dtype or "bfloat16"))
         for capability in (90, 80):
+            step = launches(name, getattr(torch, dtype or "bfloat16"), capability)
             for line, fit in compile_launches(step, capability, compiled):
                 print(argument, line, "" if fit else "UNFIT")
                 unfit += not fit

@@ -13,7 +13,10 @@ def _dot(_builder, a, b, total, *_):
     def widen(x):
         return ((x.data.astype(np.uint32) << 16).view(np.float32) if x.dtype == tl.bfloat16 else x.data).astype(float)
 
-    return interpreter.TensorHandle((widen(a) @ widen(b) + total.data).astype(np.float32), total.dtype.scalar)
+    left, right, sums = widen(a), widen(b), total.data
+    for first in range(0, len(right), 16):  # A tensor core rounds after every 16 inputs, however deep the tile.
+        sums = (left[:, first : first + 16] @ right[first : first + 16] + sums).astype(np.float32)
+    return interpreter.TensorHandle(sums, total.dtype.scalar)
 
 
 def adjust():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from foredraft.decoding.request import Margin, Mode, Rejection, Request, Sampling, Speculation, TopK
-from foredraft.models.runner import Leaders
+from foredraft.models.runner import Result, TopTokens
 from foredraft.models.sampling import noise
 from foredraft.models.sampling.sampler import Sampler
 from support import toy
@@ -34,21 +34,20 @@ WORLD = World(Cost(0.018, 0.00005), Cost(0.003, 0.0001), shares_device=True)  # 
 
 
 class RankingRunner(toy.ToyRunner):
-    on_device = True
-
     def __init__(self, model):
         super().__init__(model)
         self.seen = Counter()
 
-    def rank(self, segments, draws):
-        return [self._lead(row, draw) for row, draw in zip(self.forward(segments), draws, strict=True)]
+    def run(self, batch):
+        rows = zip(self.forward(batch.segments), batch.sampling, strict=True)
+        return Result([self._lead(row, draw) for row, draw in rows])
 
     def _lead(self, row, draw):
         self.seen["device" if draw else "host"] += 1
         if not draw:
             return row
         processed = Sampler(Request("", (0,), 1, Sampling(0, *draw[1:]))).process(row, (0,), ())
-        return Leaders(*noise.top_tokens(processed.logits, draw.key if draw.temperature else None, 8))
+        return TopTokens(*noise.top_tokens(processed.logits, draw.key if draw.temperature else None, 8))
 
 
 @pytest.mark.parametrize("spare", [0, 3], ids=["one vocabulary", "a wider drafter"])

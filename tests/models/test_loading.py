@@ -12,7 +12,9 @@ from foredraft.decoding.errors import StartupError
 from foredraft.models import memory, selfcheck
 from foredraft.models.backends.cpu import machine
 from foredraft.models.backends.cpu.runner import CpuRunner
-from foredraft.models.loading import load_drafter, load_target, time_passes
+from foredraft.models.loading import load_drafter, load_target
+from foredraft.models.runner import Result
+from foredraft.models.timing import time_passes
 from support import tiny
 
 
@@ -25,12 +27,6 @@ def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     return str(folder)
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma3_text", "gpt2"])
-def test_each_family_passes_the_checks_at_load(family, tmp_path):
-    target = load_target(tiny.save(tiny.model(family).bfloat16(), tmp_path), threads=2)
-    assert (target.invariant, target.dtype, target.warning) == (True, "bfloat16", None)
 
 
 def test_a_float32_checkpoint_is_rounded_only_on_request_whatever_its_config_says(folder, tiny_target):
@@ -56,18 +52,15 @@ def test_a_sharded_checkpoint_loads(tmp_path):
     assert load_target(str(tmp_path)).invariant
 
 
-LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
-
-
 @pytest.mark.parametrize("load", [load_target, load_drafter])
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
         ({"model_type": "mamba"}, "'mamba'"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention", "full_attention"]}, "'linear_attention'"),
-        ({"rope_parameters": LONG_ROPE | {"original_max_position_embeddings": 64}}, "'longrope'"),
+        ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "'proportional'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"num_hidden_layers": 3}, "model.layers.2"),
+        ({"num_hidden_layers": 3}, "layers.2"),
         ({"intermediate_size": 128}, "mlp"),
     ],
 )
@@ -83,23 +76,23 @@ def test_a_damaged_weights_file_is_one_line(folder):
         load_target(str(folder))
 
 
-def wrong(self, segments, forward=CpuRunner.forward):
-    return forward(self, segments) * np.float32(1.1)
+def wrong(self, batch, run=CpuRunner.run):
+    return Result(run(self, batch).outputs * np.float32(1.1))
 
 
-def batch_dependent(self, segments, forward=CpuRunner.forward):
-    return forward(self, segments) * np.float32(1 + 1e-6 * len(segments))
+def batch_dependent(self, batch, run=CpuRunner.run):
+    return Result(run(self, batch).outputs * np.float32(1 + 1e-6 * len(batch.segments)))
 
 
 @pytest.mark.parametrize(
     ("where", "fault", "reason"),
     [
         ("machine.INSTRUCTION_SET", None, "they need AVX2"),
-        ("runner.CpuRunner.forward", wrong, "differ from transformers"),
-        ("runner.CpuRunner.forward", batch_dependent, "depend on the batch"),
+        ("runner.CpuRunner.run", wrong, "differ from transformers"),
+        ("runner.CpuRunner.run", batch_dependent, "depend on the batch"),
     ],
 )
-def test_kernels_that_cannot_be_trusted_give_way_to_the_plain_path(tiny_target, monkeypatch, where, fault, reason):
+def test_kernels_that_cannot_be_trusted_give_way_to_torch(tiny_target, monkeypatch, where, fault, reason):
     expected = selfcheck.probe_logits(load_target(tiny_target).runner)
     monkeypatch.setattr(f"foredraft.models.backends.cpu.{where}", fault)
     target = load_target(tiny_target)
@@ -108,7 +101,7 @@ def test_kernels_that_cannot_be_trusted_give_way_to_the_plain_path(tiny_target, 
     np.testing.assert_allclose(selfcheck.probe_logits(target.runner), expected, atol=1e-4)
 
 
-def test_an_activation_that_the_kernels_lack_takes_the_plain_path(folder):
+def test_an_activation_that_the_kernels_lack_takes_torch(folder):
     assert "'relu'" in load_target(edit_config(folder, hidden_act="relu")).warning
     assert load_drafter(str(folder)).kernels == "torch"
 
@@ -148,3 +141,17 @@ def test_the_bfloat16_kernels_are_refused_where_they_cannot_run(tiny_target, mon
     monkeypatch.setattr(machine, "HAS_BFLOAT16_DOTS", False)
     with pytest.raises(StartupError, match=cause):
         load_target(tiny_target, dtype=dtype, kernels="bfloat16")
+
+
+def test_a_shorter_context_keeps_the_bits_and_a_longer_one_is_refused(tiny_target):
+    whole, cut = load_target(tiny_target), load_target(tiny_target, context_length=40)
+    assert (cut.runner.shape.context_length, cut.fingerprint) == (40, whole.fingerprint)
+    np.testing.assert_array_equal(selfcheck.probe_logits(cut.runner), selfcheck.probe_logits(whole.runner))
+    with pytest.raises(StartupError, match=r"context_length is 513, but .* has only 512 positions"):
+        load_target(tiny_target, context_length=513)
+
+
+@pytest.mark.parametrize("load", [load_target, load_drafter])
+def test_the_files_are_not_mapped_once_a_model_is_loaded(folder, load):
+    loaded = load(str(folder))
+    assert loaded and str(folder) not in Path("/proc/self/maps").read_text()

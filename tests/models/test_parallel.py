@@ -11,18 +11,21 @@ import torch
 
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.errors import StartupError
-from foredraft.models import checkpoint, memory, selfcheck
+from foredraft.models import memory, selfcheck
 from foredraft.models.backends.cpu.runner import CpuRunner
-from foredraft.models.checkpoint import Checkpoint
+from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.loading import load_target
-from foredraft.models.plain import PlainRunner
+from foredraft.models.program.sharding import shard
 from foredraft.models.ranks.mirror import Leader, obey
 from foredraft.models.ranks.ranks import Ranks
 from foredraft.models.ranks.rendezvous import find_store, open_store
+from foredraft.models.reference import Reference
+from foredraft.models.runner import forward
+from foredraft.models.weights import checkpoint
+from foredraft.models.weights.checkpoint import Checkpoint
 from support import tiny
 
 TOKENS = list(range(5, 26))
-_READING = threading.Lock()  # transformers patches torch for as long as it loads.
 
 
 @pytest.fixture
@@ -47,9 +50,8 @@ def on_ranks(tmp_path):
     return run
 
 
-def read(folder, ranks):
-    with _READING:
-        return Checkpoint(str(folder)).read("float32", ranks)
+def share_of(model, ranks):
+    return shard("a tiny model", tiny.program(model), ranks.rank, ranks.size)
 
 
 def save(model, folder, **options):
@@ -69,26 +71,25 @@ UNEVEN = {"hidden_size": 54, "num_attention_heads": 9, "num_key_value_heads": 3,
         ("qwen3", {"head_dim": 32}, [(2, 1), (2, 1)]),
         ("mistral", {"sliding_window": 7}, [(2, 1), (2, 1)]),
         ("gemma3_text", {"final_logit_softcapping": 5.0, "tie_word_embeddings": True}, [(2, 1), (2, 1)]),
+        ("phi3", {}, [(2, 1), (1, 1), (1, 1)]),  # These two have their projections fused in the file.
+        ("gpt2", {}, [(1, 1), (1, 1), (2, 2)]),
     ],
 )
-def test_the_shards_give_the_logits_of_the_whole(on_ranks, tmp_path, family, overrides, heads):
+def test_the_shards_give_the_logits_of_the_whole(on_ranks, family, overrides, heads):
     whole = tiny.model(family, **overrides)
-    folder = save(whole, tmp_path, max_shard_size="100KB")
-    with torch.no_grad():
-        expected = whole(torch.tensor([TOKENS])).logits[0].numpy()
+    expected = tiny.logits(whole, TOKENS)
 
     def compute(ranks):
-        shard = read(folder, ranks)
-        assert (shard.config.num_attention_heads, shard.config.num_key_value_heads) == heads[ranks.rank]
-        logits = [shard(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()]
-        for runner in (CpuRunner(shard, 1, group=ranks), PlainRunner(shard, "cpu")):
+        program, logits = share_of(whole, ranks), []
+        assert {attention.heads[:2] for attention in program.attentions} == {heads[ranks.rank]}
+        for runner in (CpuRunner(program, 1, group=ranks), TorchRunner(program, group=ranks)):
             runner.reserve(2)
-            runner.forward([Segment(TOKENS[:3], 0, [0], 0)])  # A pass with no outputs.
-            logits.append(runner.forward([Segment(TOKENS, 0, [0, 1], len(TOKENS))]))
+            forward(runner, [Segment(TOKENS[:3], 0, [0], 0)])  # A pass with no outputs.
+            logits.append(forward(runner, [Segment(TOKENS, 0, [0, 1], len(TOKENS))]))
         return np.stack(logits)
 
     first, *others = on_ranks(len(heads), compute)
-    np.testing.assert_allclose(first, np.stack([expected] * 3), atol=2e-4)
+    np.testing.assert_allclose(first, np.stack([expected] * 2), atol=2e-4)
     np.testing.assert_array_equal(others, [first] * len(others))
 
 
@@ -100,18 +101,18 @@ def test_a_sum_is_taken_in_the_order_of_the_ranks_and_rounded_once(on_ranks):
             assert torch.equal(total, expected)
 
 
-def test_followers_repeat_the_leaders_passes_and_the_tightest_sizes_the_cache(on_ranks, tiny_target, monkeypatch):
-    free = threading.local()
+def test_followers_repeat_the_leaders_passes_and_the_tightest_sizes_the_cache(on_ranks, monkeypatch):
+    model, free = tiny.model(), threading.local()
     monkeypatch.setattr(memory, "free_bytes", lambda device: free.bytes)
     crowd = [Segment([token] * 16, 0, [2] * 300, 1) for token in TOKENS]  # Too long for one frame.
 
     def passes(runner):
         runner.reserve(3)
-        runner.forward([Segment(TOKENS, 0, [0, 1], 0)])
-        return runner.forward([*crowd, Segment([7, 8], 18, [0, 1], 2)])
+        forward(runner, [Segment(TOKENS, 0, [0, 1], 0)])
+        return forward(runner, [*crowd, Segment([7, 8], 18, [0, 1], 2)])
 
     def serve(ranks):
-        runner = CpuRunner(read(tiny_target, ranks), 1, group=ranks)
+        runner = CpuRunner(share_of(model, ranks), 1, group=ranks)
         free.bytes = 2 * runner.page_bytes * (100 if ranks.rank else 1000)
         if ranks.rank:
             with pytest.raises(RuntimeError, match="peer"):  # The leader has gone.
@@ -123,7 +124,7 @@ def test_followers_repeat_the_leaders_passes_and_the_tightest_sizes_the_cache(on
         return results
 
     (pages, logits), _ = on_ranks(2, serve)
-    whole = CpuRunner(tiny.model(), 1)
+    whole = CpuRunner(tiny.program(model), 1)
     np.testing.assert_allclose(logits, passes(whole), atol=2e-4)
     free.bytes = 100 * whole.page_bytes
     assert pages == memory.target_pages(whole, "cpu", 64, None)
@@ -131,23 +132,13 @@ def test_followers_repeat_the_leaders_passes_and_the_tightest_sizes_the_cache(on
 
 def test_the_fingerprint_covers_the_ranks_and_each_file_is_hashed_once(on_ranks, tmp_path, monkeypatch):
     folder, hashed = save(tiny.model(), tmp_path, max_shard_size="100KB"), []
-    whole, real_read = Checkpoint(str(folder)).digest(), Checkpoint.read
-
-    def read_in_turn(*arguments):
-        with _READING:
-            return real_read(*arguments)
-
-    def digest(ranks):
-        stored = Checkpoint(str(folder))
-        stored.read("float32", ranks)
-        return stored.digest()
-
-    monkeypatch.setattr(Checkpoint, "read", read_in_turn)
+    whole = Checkpoint(str(folder)).digest()
     monkeypatch.setattr(checkpoint, "_sha256", lambda path, real=checkpoint._sha256: hashed.append(path) or real(path))
-    assert on_ranks(2, digest) == [whole, whole]
+    assert on_ranks(2, Checkpoint(str(folder)).digest) == [whole, whole]
     assert sorted(hashed) == sorted(folder.glob("*.safetensors"))
 
     # With one probe for all, only the number of ranks can tell them apart.
+    monkeypatch.setattr(Reference, "agrees_with", lambda self, logits: True)
     monkeypatch.setattr(selfcheck, "probe_logits", lambda runner, length: np.zeros(1))
     first, second = on_ranks(2, lambda ranks: load_target(str(folder), kernels="vendor", group=ranks))
     assert first.fingerprint == second.fingerprint != load_target(str(folder), kernels="vendor").fingerprint
@@ -164,15 +155,14 @@ class FirstOf:
 @pytest.mark.parametrize(
     ("family", "overrides", "changes", "size", "reason"),
     [
-        ("gpt2", {}, {}, 2, "tensor_parallel is 2.*gpt2 architecture"),
         ("llama", {}, {}, 5, "tensor_parallel is 5.*only 4 attention heads"),
-        ("llama", {}, {"intermediate_size": 64}, 2, "mlp.*does not fit its config"),
-        ("llama", {}, {"num_hidden_layers": 3}, 2, "model.layers.2"),
-        ("llama", {"tie_word_embeddings": True}, {"tie_word_embeddings": False}, 2, "lacks lm_head"),
+        ("llama", {}, {"intermediate_size": 64}, 2, "mlp.*but its config needs"),
+        ("llama", {}, {"num_hidden_layers": 3}, 2, "layers.2"),
+        ("llama", {"tie_word_embeddings": True}, {"tie_word_embeddings": False}, 2, "lacks the weight lm_head"),
     ],
 )
 def test_what_cannot_be_divided_is_refused_with_the_reason(tmp_path, family, overrides, changes, size, reason):
     config = Path(save(tiny.model(family, **overrides), tmp_path), "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(StartupError, match=reason):
-        read(config.parent, FirstOf(size))
+        load_target(str(config.parent), group=FirstOf(size))

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from foredraft.decoding.batch import Segment, pages_for
+from foredraft.models.runner import forward
 from foredraft.tools.audit.openings import OPENINGS
 from foredraft.tools.audit.samples import Sample
 from support import tiny
@@ -54,11 +55,12 @@ def write(runner, prompts, temperatures, max_tokens, random, pick=honest):
     runner.reserve(size * len(prompts))
     texts, written = [list(prompt) for prompt in prompts], [0] * len(prompts)
     for _ in range(max_tokens):
-        logits = runner.forward(
+        logits = forward(
+            runner,
             [
                 Segment(text[start:], start, range(size * row, size * (row + 1)), 1)
                 for row, (text, start) in enumerate(zip(texts, written, strict=True))
-            ]
+            ],
         )
         written = [len(text) for text in texts]
         tokens = pick(logits, np.array(temperatures)[:, None], random.gumbel(size=logits.shape))

@@ -9,6 +9,13 @@ from dflash.model import DFlash2DraftModel, DFlashDraftModel, extract_context_fe
 from safetensors.torch import load_file, save_file
 from transformers import Qwen3Config
 
+from foredraft.models.backends.choice import cpu_backend
+from foredraft.models.backends.cpu.packing import Arithmetic
+from foredraft.models.backends.cpu.runner import CpuRunner
+from foredraft.models.drafters.block.features import FeatureStore
+from foredraft.models.drafters.block.loading import load_block_model
+from foredraft.models.drafters.kinds import taps_of
+from foredraft.models.program.taps import tap
 from support import tiny
 
 BLOCK = 6
@@ -116,3 +123,13 @@ def as_speculators(source, folder, weights=None, **overrides):
     renamed = {key.replace("codebook.weight", "codebook"): tensor for key, tensor in stored.items()}
     save_file(renamed | (weights or {}), Path(folder, "model.safetensors"))
     return str(folder)
+
+
+def tapped(model, drafter, target, make=lambda program: CpuRunner(program, threads=2)):
+    """The runner of the target `model`, with the features for a drafter. The other two are their folders."""
+    taps = taps_of(drafter, target)
+    return FeatureStore(make(tap(tiny.program(model), taps)), taps.projection.outputs)
+
+
+def load(drafter, target, arithmetic=Arithmetic.FLOAT32):
+    return load_block_model(drafter, target, [cpu_backend(2, arithmetic)])

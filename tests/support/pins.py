@@ -23,6 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from foredraft.decoding.batch import Segment
 from foredraft.models.backends.cpu import machine
 from foredraft.models.loading import load_target
+from foredraft.models.runner import forward
 from support.ranks import in_two_ranks
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
@@ -105,11 +106,11 @@ def three_ways(runner):
     """The logits of TOKENS: whole, in pieces, and with the end on a fork that leaves its trunk in mid-page."""
     runner.reserve(8)
     pages, length = [3, 0, 4, 1, 2], len(TOKENS)
-    whole = runner.forward([Segment(TOKENS, 0, pages, length)])
+    whole = forward(runner, [Segment(TOKENS, 0, pages, length)])
     cuts = pairwise([0, 1, 3, 8, 15, 16, 33, 39, 70, length])
-    pieces = [runner.forward([Segment(TOKENS[start:end], start, pages, end - start)]) for start, end in cuts]
+    pieces = [forward(runner, [Segment(TOKENS[start:end], start, pages, end - start)]) for start, end in cuts]
     trunk = Segment([*TOKENS[:53], 5, 6], 0, pages, 55)
-    forked = runner.forward([trunk, Segment(TOKENS[53:], 53, [*pages[:3], 6, 7], length - 53, fork=pages[3])])
+    forked = forward(runner, [trunk, Segment(TOKENS[53:], 53, [*pages[:3], 6, 7], length - 53, fork=pages[3])])
     return whole, np.concatenate(pieces), np.delete(forked, [53, 54], 0)
 
 
@@ -135,7 +136,7 @@ def record(case):
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(case, make_weights(case.model), Path(folder))
         for instruction_set in ["avx512"] if case.kernels == "bfloat16" else machine.REGISTERS:
-            with patch("foredraft.models.backends.cpu.runner.INSTRUCTION_SET", instruction_set):
+            with patch("foredraft.models.backends.cpu.machine.INSTRUCTION_SET", instruction_set):
                 pinned[instruction_set], logits = compute(case, folder)
     (pinned["logits"],) = set(map(digest, logits))
     return pinned

@@ -7,6 +7,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from foredraft.models.families.registry import build_program
+from foredraft.models.weights.tensors import Tensors
+
 VOCAB_SIZE = 320
 CONTEXT = 512
 CHAT_TEMPLATE = (
@@ -37,12 +40,15 @@ def tokenizer(corpus=CORPUS):
 
 
 def model(family="llama", seed=0, **overrides):
-    """Every parameter is random, norms and biases too, so that none can be skipped unnoticed."""
     shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": CONTEXT}
     if family != "gpt2":
         shape |= {"intermediate_size": 104, "num_key_value_heads": 2, "head_dim": 16, "tie_word_embeddings": False}
     settings = shape | {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    made = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides)).eval()
+    return randomize(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides)), seed)
+
+
+def randomize(made, seed=0):
+    """Every parameter is random, norms and biases too, so that none can be skipped unnoticed."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in made.named_parameters():
@@ -51,7 +57,18 @@ def model(family="llama", seed=0, **overrides):
                 weight += 0.1 * noise
             else:
                 weight.copy_(noise * (0.3 if "embed" in name or "head" in name or "wte" in name else 0.12))
-    return made
+    return made.eval()
+
+
+def program(made):
+    return build_program(made.config, Tensors("a tiny model", made.state_dict(), made.dtype))
+
+
+@torch.no_grad()
+def logits(made, tokens):
+    """transformers' own. Its other kinds of attention leave out soft caps."""
+    made.set_attn_implementation("eager")
+    return made(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 def blurred(original, amount=0.012, seed=1):

@@ -11,8 +11,7 @@ from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.drafter.block_planner import BlockShape
 from foredraft.models.drafters.block.features import FeatureStore
 from foredraft.models.drafters.block.model import Slots
-from foredraft.models.families import Shape
-from foredraft.models.runner import flatten
+from foredraft.models.runner import PackedRows, Result, Shape
 from foredraft.models.sampling.sampler import Sampler
 
 VOCAB_SIZE = 12
@@ -54,13 +53,16 @@ class ToyRunner:
 
     def __init__(self, model, context_length=4096):
         self.model = model
-        self.shape = Shape(len(model([0])), context_length, 1, 1, 1)
+        self.shape = Shape(len(model([0])), context_length)
         self.contexts = []  # What each segment of the last pass saw, up to its end.
 
     def reserve(self, pages):
         self.kv = np.full((pages, PAGE_SIZE), -1, np.int64)
 
-    def forward(self, segments, background=False):
+    def run(self, batch):
+        return Result(self.forward(batch.segments))
+
+    def forward(self, segments):
         for segment in segments:  # All writes come before any read, as in the kernels.
             assert segment.start + len(segment.tokens) <= self.shape.context_length
             if segment.fork is not None:
@@ -80,14 +82,14 @@ class ToyRunner:
 class TappedToyRunner(ToyRunner):
     """A position's feature names its token."""
 
-    def forward(self, segments, background=False):
-        self.features = np.eye(self.shape.vocab_size, dtype=np.float32)[flatten(segments)[0]]
-        return super().forward(segments)
+    def run(self, batch):
+        features = np.eye(self.shape.vocab_size, dtype=np.float32)[PackedRows.of(batch.segments).tokens]
+        return Result(self.forward(batch.segments), features)
 
 
 def tapped(model):
     runner = TappedToyRunner(model)
-    return FeatureStore(runner, runner.shape.vocab_size, epsilon=0)
+    return FeatureStore(runner, runner.shape.vocab_size)
 
 
 class ToyBlocks(ToyRunner):

@@ -20,7 +20,7 @@ from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.decoding.errors import ForedraftError
 from foredraft.models.loading import load_target, resolve_device
-from foredraft.models.runner import Runner
+from foredraft.models.runner import Runner, forward
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.tools.audit.choices import Choices
 from foredraft.tools.audit.samples import Sample
@@ -109,7 +109,7 @@ class Reference:
         for start in range(0, len(tokens), _ROWS):
             chunk = tokens[start : start + _ROWS]
             outputs = min(len(chunk), max(0, start + len(chunk) + count - len(tokens)))
-            logits = self._runner.forward([Segment(chunk, start, pages, outputs)])
+            logits = forward(self._runner, [Segment(chunk, start, pages, outputs)])
             if not np.isfinite(logits).all():
                 raise ForedraftError("the reference's logits are not finite: try another --dtype")
             yield from logits

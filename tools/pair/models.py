@@ -7,7 +7,8 @@ import torch
 from foredraft.cluster.config import LOOKUP_DRAFTER
 from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.errors import ForedraftError
-from foredraft.models.loading import load_drafter, load_target, resolve_device, time_passes
+from foredraft.models.loading import load_drafter, load_target, resolve_device
+from foredraft.models.timing import time_passes
 from foredraft.text.hub import is_block_drafter
 from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
 from foredraft.tools.pair.plan import Plan

@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment, pages_for
-from foredraft.models.runner import Runner
+from foredraft.models.runner import Runner, forward
 
 Text = tuple[int, ...]
 PREFILL_ROWS = 256
@@ -30,7 +30,7 @@ class Reader:
             pages = self._pages[prompt] = [next(self._fresh_pages) for _ in range(pages_for(len(prompt)))]
             for start in range(0, len(prompt), PREFILL_ROWS):
                 chunk = self._known(prompt[start : start + PREFILL_ROWS])
-                logits[prompt] = np.array(self._runner.forward([Segment(chunk, start, pages, 1)])[0])
+                logits[prompt] = np.array(forward(self._runner, [Segment(chunk, start, pages, 1)])[0])
         return logits
 
     def advance(self, texts: Sequence[Text]) -> dict[Text, np.ndarray]:
@@ -47,7 +47,7 @@ class Reader:
             inherited.add(parent)
             self._pages[text] = pages
             segments.append(Segment(self._known(text[-1:]), len(parent), pages, 1, fork))
-        return dict(zip(self._pages, np.asarray(self._runner.forward(segments)), strict=True))
+        return dict(zip(self._pages, np.asarray(forward(self._runner, segments)), strict=True))
 
     def _known(self, tokens: Text) -> list[int]:
         """A drafter may pad the tokenizer to a smaller width than its target."""

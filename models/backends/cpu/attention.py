@@ -11,11 +11,12 @@ import numpy as np
 
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.models.backends.cpu import rowwise
-from foredraft.models.backends.cpu.linear import address, multiply
+from foredraft.models.backends.cpu.linear import multiply
 from foredraft.models.backends.cpu.machine import LANES
+from foredraft.models.backends.cpu.records import Floats, address, floats
 from foredraft.models.backends.cpu.team import Member, share
 from foredraft.models.backends.cpu.tile import Format, Operands, prefetch
-from foredraft.models.jit import kernel
+from foredraft.models.jit import inlined, kernel
 
 assert PAGE_SIZE == LANES
 KEYS, VALUES = 0, 1
@@ -25,24 +26,30 @@ QUERIES_PER_TASK = 24
 PAGES_AHEAD = 8
 
 
-class Attention(NamedTuple):
+class PackedAttention(NamedTuple):
+    """An `Attention` as a record."""
+
     heads: int
     kv_heads: int
     head_size: int
-    epsilon: np.float32
-    query_norm: np.ndarray  # float32 [layers, head size or 0]
-    key_norm: np.ndarray
-    scale: np.ndarray  # float32 [layers]
-    window: np.ndarray  # int64 [layers]: how many positions a query sees, its own included
-    causal: np.ndarray  # bool [layers]. If not, a query sees as far ahead as it does back, up to its segment's end.
-    rope_kind: np.ndarray  # int64 [layers]
-    rope: np.ndarray  # float32 [kinds, positions, cos and sin, head size / 2 or 0]
+    plane_offset: int  # Where in a page its [KV heads, key or value, 16 × padded head size] begin.
+    query_norm: Floats  # Empty in a model without them.
+    key_norm: Floats
+    epsilon: float
+    rope: Floats
+    rope_pairs: int
+    scale: float
+    cap: float  # 0: none.
+    window: int
+    causal: bool
 
 
 class Rows(NamedTuple):
     """Where the rows of a pass belong."""
 
-    positions: np.ndarray  # int64 [rows]
+    positions: np.ndarray  # int64, as are the next two: see `PackedRows`.
+    offsets: np.ndarray
+    wanted: np.ndarray
     # int64 [runs, 5]: a few consecutive rows of one segment; its place in `pages`, its fork or -1, and its end
     runs: np.ndarray
     pages: np.ndarray  # int64: the page tables of all segments, end to end
@@ -51,40 +58,49 @@ class Rows(NamedTuple):
 class Workspace(NamedTuple):
     """Each is float32 [threads, queries of a task, ...]."""
 
-    queries: np.ndarray  # head size
+    queries: np.ndarray  # the largest head size
     scores: np.ndarray  # the longest context, in whole pages
-    mixed: np.ndarray  # head size, padded
+    mixed: np.ndarray  # the same, padded
+
+
+@inlined
+def _panels(a: PackedAttention, kv: np.ndarray, page: int, head: int, half: int) -> np.ndarray:
+    """The KEYS or the VALUES of one head in one page."""
+    size = PAGE_SIZE * -(-a.head_size // LANES) * LANES
+    return kv[page, a.plane_offset + (2 * head + half) * size :][:size]
 
 
 @kernel
-def _position_head(a: Attention, layer: int, head: np.ndarray, norm: np.ndarray, position: int) -> None:
+def _position_head(a: PackedAttention, head: np.ndarray, norm: np.ndarray, position: int) -> None:
+    """Norms and rotates a query or a key, in place."""
     if norm.size:
-        rowwise.normalize(head, norm, norm[:0], a.epsilon)
-    angles = a.rope[a.rope_kind[layer], position]
-    rowwise.rotate(head, angles[0], angles[1])
+        rowwise.normalize(head, norm, norm[:0], np.float32(a.epsilon))
+    angles = floats(a.rope)[2 * position * a.rope_pairs :]
+    rowwise.rotate(head, angles[: a.rope_pairs], angles[a.rope_pairs :])
 
 
 @kernel
-def _store(a: Attention, layer: int, rows: Rows, run: np.ndarray, head: int, qkv: np.ndarray, kv: np.ndarray) -> None:
-    size, table, plane = a.head_size, rows.pages[run[FIRST_PAGE] :], layer * a.kv_heads + head
+def _store(a: PackedAttention, rows: Rows, run: np.ndarray, head: int, qkv: np.ndarray, kv: np.ndarray) -> None:
+    size, table = a.head_size, rows.pages[run[FIRST_PAGE] :]
     if run[FORK] >= 0:
+        own = table[rows.positions[run[ROW]] // PAGE_SIZE]
         for half in (KEYS, VALUES):
-            rowwise.copy(kv[table[rows.positions[run[ROW]] // PAGE_SIZE], plane, half], kv[run[FORK], plane, half])
+            rowwise.copy(_panels(a, kv, own, head, half), _panels(a, kv, run[FORK], head, half))
     for row in range(run[ROW], run[ROW] + run[ROWS]):
         position = rows.positions[row]
         key = qkv[row, (a.heads + head) * size :][:size]
         value = qkv[row, (a.heads + a.kv_heads + head) * size :][:size]
-        _position_head(a, layer, key, a.key_norm[layer], position)
-        page, slot = kv[table[position // PAGE_SIZE], plane], position % PAGE_SIZE
+        _position_head(a, key, floats(a.key_norm), position)
+        page, slot = table[position // PAGE_SIZE], position % PAGE_SIZE
+        keys, values = _panels(a, kv, page, head, KEYS), _panels(a, kv, page, head, VALUES)
         for i in range(size):
-            page[KEYS, i * PAGE_SIZE + slot] = key[i]
-            page[VALUES, (i // LANES * PAGE_SIZE + slot) * LANES + i % LANES] = value[i]
+            keys[i * PAGE_SIZE + slot] = key[i]
+            values[(i // LANES * PAGE_SIZE + slot) * LANES + i % LANES] = value[i]
 
 
 @kernel
 def _attend(
-    a: Attention,
-    layer: int,
+    a: PackedAttention,
     rows: Rows,
     run: np.ndarray,
     head: int,
@@ -99,33 +115,38 @@ def _attend(
     count, start = run[ROWS] * group, rows.positions[run[ROW]]
     for query in range(count):
         rowwise.copy(queries[query], qkv[run[ROW] + query // group, (head * group + query % group) * size :][:size])
-        _position_head(a, layer, queries[query], a.query_norm[layer], start + query // group)
+        _position_head(a, queries[query], floats(a.query_norm), start + query // group)
 
-    ahead = 1 if a.causal[layer] else a.window[layer]
+    ahead = 1 if a.causal else a.window
     end = min(start + run[ROWS] - 1 + ahead, run[END])
-    first_page, end_page = max(start + 1 - a.window[layer], 0) // PAGE_SIZE, -(-end // PAGE_SIZE)
-    table, plane = rows.pages[run[FIRST_PAGE] :], layer * a.kv_heads + head
+    first_page, end_page = max(start + 1 - a.window, 0) // PAGE_SIZE, -(-end // PAGE_SIZE)
+    # The addresses of this head's panels in page 0, and the bytes from one page to the next.
+    first_keys, first_values = address(_panels(a, kv, 0, head, KEYS)), address(_panels(a, kv, 0, head, VALUES))
+    table, stride = rows.pages[run[FIRST_PAGE] :], kv.strides[0]
     for page in range(first_page, end_page):
-        keys = address(kv[table[page], plane, KEYS])
-        following = kv[table[page + 1], plane, KEYS] if page + 1 < end_page else kv[table[first_page], plane, VALUES]
-        prefetch(address(kv[table[min(page + PAGES_AHEAD, end_page - 1)], plane, KEYS]))
+        keys = first_keys + table[page] * stride
+        is_last = page + 1 == end_page
+        following = first_values + table[first_page] * stride if is_last else first_keys + table[page + 1] * stride
+        prefetch(first_keys + table[min(page + PAGES_AHEAD, end_page - 1)] * stride)
         target = address(scores) + page * PAGE_SIZE * 4
         operands = Operands(
-            address(queries), size * 4, keys, 0, 0, size, target, scores.strides[0], 0, address(following) - keys, 0
+            address(queries), queries.strides[0], keys, 0, 0, size, target, scores.strides[0], 0, following - keys, 0
         )
         multiply(Format.KV.value, count, 1, operands)
 
     for query in range(count):
         position = start + query // group
-        seen_start, seen_end = max(position + 1 - a.window[layer], 0), min(position + ahead, end)
-        rowwise.softmax(scores[query, seen_start:seen_end], a.scale[layer])
+        seen_start, seen_end = max(position + 1 - a.window, 0), min(position + ahead, end)
+        if a.cap:  # The scores are not scaled yet.
+            rowwise.soft_cap(scores[query, seen_start:seen_end], np.float32(a.cap / a.scale))
+        rowwise.softmax(scores[query, seen_start:seen_end], np.float32(a.scale))
         scores[query, first_page * PAGE_SIZE : seen_start] = 0
         scores[query, seen_end:end] = 0
         mixed[query] = 0
 
     for page in range(first_page, end_page):
-        values = address(kv[table[page], plane, VALUES])
-        prefetch(address(kv[table[min(page + PAGES_AHEAD, end_page - 1)], plane, VALUES]))
+        values = first_values + table[page] * stride
+        prefetch(first_values + table[min(page + PAGES_AHEAD, end_page - 1)] * stride)
         operands = Operands(
             address(scores) + page * PAGE_SIZE * 4,
             scores.strides[0],
@@ -136,28 +157,28 @@ def _attend(
             address(mixed),
             mixed.strides[0],
             LANES * 4,
-            address(kv[table[min(page + 1, end_page - 1)], plane, VALUES]) - values,
+            first_values + table[min(page + 1, end_page - 1)] * stride - values,
             1,
         )
-        multiply(Format.KV.value, count, mixed.shape[1] // LANES, operands)
+        multiply(Format.KV.value, count, -(-size // LANES), operands)
 
     for query in range(count):
         rowwise.copy(out[run[ROW] + query // group, (head * group + query % group) * size :], mixed[query, :size])
 
 
 @kernel
-def store(member: Member, a: Attention, layer: int, rows: Rows, qkv: np.ndarray, kv: np.ndarray) -> None:
-    """`kv` is float32 [pages, layers × key heads, keys and values, 16 × padded head size]."""
+def store(member: Member, a: PackedAttention, rows: Rows, qkv: np.ndarray, kv: np.ndarray) -> None:
+    """Puts the keys and values of all rows into `kv`, which is float32 [pages, the values of a page]."""
     for head in share(member, a.kv_heads):
         for run in range(len(rows.runs)):
-            _store(a, layer, rows, rows.runs[run], head, qkv, kv)
+            _store(a, rows, rows.runs[run], head, qkv, kv)
 
 
 @kernel
 def attend(
-    member: Member, a: Attention, layer: int, rows: Rows, qkv: np.ndarray, kv: np.ndarray, w: Workspace, out: np.ndarray
+    member: Member, a: PackedAttention, rows: Rows, qkv: np.ndarray, kv: np.ndarray, w: Workspace, out: np.ndarray
 ) -> None:
-    runs = len(rows.runs)
+    runs = len(rows.runs) if a.heads else 0
     room = (w.queries[member.rank], w.scores[member.rank], w.mixed[member.rank])
     for task in share(member, a.kv_heads * runs):
-        _attend(a, layer, rows, rows.runs[task % runs], task // runs, qkv, kv, room, out)
+        _attend(a, rows, rows.runs[task % runs], task // runs, qkv, kv, room, out)

@@ -1,7 +1,7 @@
 """The KV cache of the CPU kernels, and the way from segments to places in it."""
 
-import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -9,25 +9,30 @@ from foredraft.decoding.batch import PAGE_SIZE, Segment, pages_for
 from foredraft.models.backends.cpu.attention import FORK, QUERIES_PER_TASK, Rows, Workspace
 from foredraft.models.backends.cpu.machine import LANES
 from foredraft.models.backends.cpu.packing import allocate, padded
-from foredraft.models.families import Shape
+from foredraft.models.program.program import Program
+from foredraft.models.runner import PackedRows
 
 
 class Cache:
-    def __init__(self, shape: Shape, heads: int, threads: int) -> None:
-        self._context_length = shape.context_length
-        sharing = heads // shape.kv_heads
+    def __init__(self, program: Program, threads: int) -> None:
+        self._context_length = program.shape.context_length
+        sharing = max(attention.heads.queries // attention.heads.kv for attention in program.attentions)
         self._rows_per_run = max(QUERIES_PER_TASK // sharing, 1)
-        widths = (shape.head_size, padded(shape.context_length) + LANES, padded(shape.head_size))
+        head_size = max(plane.head_size for plane in program.planes)
+        widths = (head_size, padded(self._context_length) + LANES, padded(head_size))
         self.workspace = Workspace(*(np.zeros((threads, self._rows_per_run * sharing, w), np.float32) for w in widths))
-        # The spare plane keeps the pages' stride off a power of two, which would crowd them into a few cache sets.
-        self._page_shape = (shape.layers * shape.kv_heads + 1, 2, PAGE_SIZE * padded(shape.head_size))
-        self.page_bytes = 4 * math.prod(self._page_shape)
+
+        plane_values = (2 * plane.kv_heads * PAGE_SIZE * padded(plane.head_size) for plane in program.planes)
+        *self.plane_offsets, used = accumulate(plane_values, initial=0)
+        # A spare head keeps the pages' stride off a power of two, which would crowd them into a few cache sets.
+        self._page_values = used + 2 * PAGE_SIZE * padded(head_size)
+        self.page_bytes = 4 * self._page_values
         self.reserve(1)
 
     def reserve(self, pages: int) -> None:
-        self.kv = allocate((pages, *self._page_shape), np.float32)
+        self.kv = allocate((pages, self._page_values), np.float32)
 
-    def locate(self, segments: Sequence[Segment], positions: np.ndarray) -> Rows:
+    def locate(self, segments: Sequence[Segment], packed: PackedRows) -> Rows:
         """The kernels check no bounds, so everything that they will index by is checked here."""
         runs: list[tuple[int, int, int, int, int]] = []
         pages: list[int] = []
@@ -43,4 +48,4 @@ class Cache:
         table = np.array(pages, np.int64)
         if table.min() < 0 or max(table.max(), *(run[FORK] for run in runs)) >= len(self.kv):
             raise ValueError("a segment names a page outside the KV cache")
-        return Rows(positions, np.array(runs, np.int64), table)
+        return Rows(packed.positions, packed.offsets, packed.wanted, np.array(runs, np.int64), table)

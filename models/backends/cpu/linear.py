@@ -6,22 +6,26 @@ import numpy as np
 
 from foredraft.models.backends.cpu import rowwise
 from foredraft.models.backends.cpu.machine import LANES
+from foredraft.models.backends.cpu.records import Floats, address, floats
 from foredraft.models.backends.cpu.team import Member, share
-from foredraft.models.backends.cpu.tile import MAX_ROWS, WIDTHS, Format, Operands, run_tile
+from foredraft.models.backends.cpu.tile import MAX_ROWS, STRANDS, WIDTHS, Format, Operands, run_tile
 from foredraft.models.jit import kernel
 
 PREFETCH_BYTES = 1536
 TASK_BYTES = 1 << 19  # Long enough to stream well, short enough that no thread ends a phase much before another.
 
 
-class Linear(NamedTuple):
-    """The same projection in every layer. Inputs and outputs are padded with zeros to multiples of 16."""
+class PackedLinear(NamedTuple):
+    """A matrix product as a record. Its inputs and outputs are padded with zeros to multiples of 16."""
 
     format: int
-    inputs: int
-    panels: np.ndarray  # uint8 [layers, strands, outputs / 16, a panel's bytes in one strand]
-    scales: np.ndarray  # float32 [layers, outputs, or 0 unless INT8]
-    bias: np.ndarray  # float32 [layers, outputs or 0]
+    inputs: int  # With the padding,
+    outputs: int  # and without it.
+    panels: int  # The address of uint8 [strands, outputs / 16, a panel's bytes in one strand].
+    strand_stride: int
+    panel_stride: int
+    scales: Floats  # Empty unless the format is INT8.
+    bias: Floats = Floats()
 
 
 @kernel
@@ -56,12 +60,7 @@ def multiply(format: int, rows: int, panels: int, o: Operands) -> None:
 
 
 @kernel
-def address(array: np.ndarray) -> int:
-    return np.int64(array.ctypes.data)  # type: ignore[return-value]
-
-
-@kernel
-def project(member: Member, linear: Linear, layer: int, x: np.ndarray, levels: np.ndarray, out: np.ndarray) -> None:
+def project(member: Member, linear: PackedLinear, x: np.ndarray, levels: np.ndarray, out: np.ndarray) -> None:
     """out[:, :outputs] = x[:, :inputs] · weightsᵀ + bias. `levels` is room for `x` in 16 bits."""
     rows, quantized = len(x), linear.format == Format.INT8.value
     paired = quantized or linear.format == Format.DOTS.value
@@ -72,18 +71,19 @@ def project(member: Member, linear: Linear, layer: int, x: np.ndarray, levels: n
             else:
                 rowwise.narrow(levels[row], x[row, : linear.inputs])
 
-    weights, scales, bias = linear.panels[layer], linear.scales[layer], linear.bias[layer]
-    panels = weights.shape[1]
+    scales, bias = floats(linear.scales), floats(linear.bias)
+    panels = -(-linear.outputs // LANES)
+    weight_bytes = STRANDS * panels * linear.panel_stride
     groups = -(-panels // WIDTHS[0])
-    tasks = min(groups, member.threads * -(-weights.size // (TASK_BYTES * member.threads)))
+    tasks = min(groups, member.threads * -(-weight_bytes // (TASK_BYTES * member.threads)))
     for task in share(member, tasks):
         first, end = groups * task // tasks * WIDTHS[0], min(groups * (task + 1) // tasks * WIDTHS[0], panels)
         operands = Operands(
             address(levels[0, 1:]) if paired else address(x),
             levels.strides[0] if paired else x.strides[0],
-            address(weights[0, first]),
-            weights.strides[1],
-            weights.strides[0],
+            linear.panels + first * linear.panel_stride,
+            linear.panel_stride,
+            linear.strand_stride,
             linear.inputs,
             address(out[0, first * LANES :]),
             out.strides[0],
@@ -96,3 +96,4 @@ def project(member: Member, linear: Linear, layer: int, x: np.ndarray, levels: n
             if quantized:
                 rowwise.scale(out[row, first * LANES :], scales[first * LANES : end * LANES], levels[row, 0])
             rowwise.add(out[row, first * LANES :], bias[first * LANES : end * LANES])
+            out[row, linear.outputs : end * LANES] = 0  # A NaN in the padding would outlive its request.

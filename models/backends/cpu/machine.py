@@ -1,6 +1,5 @@
 """What the kernels need to know about the CPU that they are compiled for."""
 
-import os
 import platform
 from typing import NamedTuple
 
@@ -13,9 +12,7 @@ _FEATURES = set((numba.config.CPU_FEATURES or binding.get_host_cpu_features().fl
 
 
 def _instruction_set() -> str | None:
-    if os.name != "posix":
-        return None
-    if platform.machine() in ("aarch64", "arm64"):
+    if platform.machine() == "aarch64":
         return "neon"
     if {"+avx512f", "+avx512bw"} <= _FEATURES:
         return "avx512"

@@ -142,6 +142,19 @@ def soft_cap(row: np.ndarray, cap: np.float32) -> None:
 
 
 @kernel
+def convolve(out: np.ndarray, rows: np.ndarray, base: np.ndarray, adjustments: np.ndarray) -> None:
+    """Mixes the last of `rows` with those before it, nearest first. `base` is [taps × width], as in `SegmentConv`."""
+    taps = base.size // out.size
+    groups = adjustments.size // taps
+    out[:] = 0
+    for back in range(min(taps, len(rows))):
+        row, weights = rows[len(rows) - 1 - back], base[back * out.size :]
+        for group in range(groups):
+            for i in range(group * out.size // groups, (group + 1) * out.size // groups):
+                out[i] += (weights[i] + adjustments[back * groups + group]) * row[i]
+
+
+@kernel
 def quantize(out: np.ndarray, row: np.ndarray) -> None:
     """A step, and then the row as int16 multiples of it: the finest at which no input and no sum can overflow."""
     step = max(largest_magnitude(row) / f32(32000), total_magnitude(row) / f32(16_000_000), f32(1e-30))

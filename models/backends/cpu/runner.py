@@ -1,105 +1,88 @@
 """The runner for the compiled CPU kernels."""
 
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
-
 import numpy as np
-import torch
 
-from foredraft.decoding.batch import Segment
-from foredraft.models.backends.cpu import decoder
+from foredraft.models.backends.cpu import machine
 from foredraft.models.backends.cpu.cache import Cache
-from foredraft.models.backends.cpu.machine import INSTRUCTION_SET, LANES
-from foredraft.models.backends.cpu.packing import allocate, padded, unpack_rows
-from foredraft.models.backends.cpu.projection import Projection
+from foredraft.models.backends.cpu.interpreter import ADDRESS, run_steps
+from foredraft.models.backends.cpu.lowering import Lowered, Lowering
+from foredraft.models.backends.cpu.machine import LANES
+from foredraft.models.backends.cpu.packing import Arithmetic, PackedWeights, allocate, padded
 from foredraft.models.backends.cpu.team import Team
-from foredraft.models.backends.cpu.translate import translate
-from foredraft.models.families import FAMILIES, Shape, find
 from foredraft.models.group import Group
-from foredraft.models.runner import flatten
+from foredraft.models.program.operations import Linear
+from foredraft.models.program.program import Program
+from foredraft.models.runner import Batch, PackedRows, Result
 
 
 class CpuRunner:
-    """Computes in float32 whatever the weights' type, unless it is `narrow`. It keeps no reference to `model`."""
+    """It has its own copy of the weights, and keeps no reference to `program`."""
 
     def __init__(
-        self, model: Any, threads: int, quantize: bool = False, group: Group | None = None, narrow: bool = False
+        self, program: Program, threads: int, arithmetic: Arithmetic = Arithmetic.FLOAT32, group: Group | None = None
     ) -> None:
-        self.shape = shape = Shape.of(model.config)
-        self.kernels = f"{INSTRUCTION_SET}" + ("-int8" if quantize else "-bfloat16" if narrow else "")
-        self._decoder = translate(model, quantize, narrow)
-        self._team = Team(threads)
-
-        embedding = model.get_input_embeddings()
-        self._hidden_size = embedding.weight.shape[1]
-        # A head that shares its weights with the embedding already holds every one of them.
-        tied = not (quantize or group) and embedding.weight.data_ptr() == model.lm_head.weight.data_ptr()
-        self._embedding = None if tied else embedding.weight.detach().clone()
-        self._embedding_scale = np.float32(getattr(embedding, "scalar_embed_scale", 1))
-        learned = find(model, FAMILIES[model.config.model_type].position_embedding)
-        self._position_embedding = None if learned is None else learned.weight.detach().float().numpy().copy()
-
-        self._cache = Cache(shape, model.config.num_attention_heads, threads)
+        self.shape = program.shape
+        self.kernels = f"{machine.INSTRUCTION_SET}{arithmetic.value}"
+        self._team, self._cache = Team(threads), Cache(program, threads)
         self.page_bytes = self._cache.page_bytes
-        self._activations = self._make_activations(1)
-        self._group = group
-        self._head_outputs = len(model.lm_head.weight)
-        self._head_stage = 2 * shape.layers
-        # The stages before which the kernel hands back: every one, if there are sums to take with other ranks.
-        self._pauses = list(range(1 if group else self._head_stage + 1, self._head_stage + 2))
-        self._taps: list[int] = []
-        self.features = np.empty((0, 0), np.float32)
+        products = [op for op in (*program.operations, *program.ingest) if isinstance(op, Linear)]
+        weights = PackedWeights(products, program.dtype, arithmetic)
+        self._weights = weights.memory
+        settings = (weights, self._cache.plane_offsets, group)
+        self._pass = _Pass(Lowering(*settings).lower(program.operations, [program.output, program.features]))
+        self._ingest = _Pass(Lowering(*settings).lower(program.ingest))
 
     def reserve(self, pages: int) -> None:
         self._cache.reserve(pages)
 
-    def tap(self, layers: Sequence[int], weight: torch.Tensor) -> None:
-        self._taps = [2 * layer + 3 for layer in layers]  # The stage after a layer completes its output.
-        self._pauses = sorted({*self._pauses, *self._taps})
-        self._tap_projection = Projection(weight, None, self._team)
+    def run(self, batch: Batch) -> Result:
+        if batch.features is not None:
+            self._ingest.run(batch, self._team, self._cache)
+            return Result(())
+        output, features = self._pass.run(batch, self._team, self._cache)
+        assert output is not None
+        return Result(output, None if features is None else features.copy())
 
-    def forward(self, segments: Sequence[Segment], background: bool = False) -> np.ndarray:
-        tokens, positions, wanted = flatten(segments)
-        rows = self._cache.locate(segments, positions)
-        if len(tokens) > len(self._activations.stream):
-            self._activations = self._make_activations(len(tokens))
-        x = decoder.Activations(*(array[: len(tokens)] for array in self._activations))
-        x.stream[:, : self._hidden_size] = self._embed(tokens, positions)
-        logits = np.empty((len(wanted), padded(self._head_outputs)), np.float32)
-        arguments, tapped = (rows, wanted, x, self._cache.workspace, self._cache.kv, logits), {}
-        for first, end in pairwise([0, *self._pauses]):
-            if self._group and first:
-                x.update[:] = self._group.sum(torch.from_numpy(x.update)).numpy()
-            self._team.run(decoder.forward, self._decoder, first, end, *arguments, alone=background)
-            if end in self._taps:  # As in transformers, the last layer's output includes the final norm.
-                tapped[end] = (x.normed if end > self._head_stage else x.stream)[:, : self._hidden_size].copy()
-        if tapped:
-            self.features = self._tap_projection(np.hstack([tapped[end] for end in self._taps]))
-        if self._group and len(wanted):
-            logits = self._group.join(torch.from_numpy(logits[:, : self._head_outputs]).contiguous()).numpy()
-        return logits[:, : self.shape.vocab_size]
 
-    def _embed(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        if self._embedding is None:
-            vectors = unpack_rows(self._decoder.head, tokens)[:, : self._hidden_size]
-        else:
-            vectors = self._embedding.index_select(0, torch.from_numpy(tokens)).float().numpy()
-        vectors = vectors * self._embedding_scale
-        return vectors if self._position_embedding is None else vectors + self._position_embedding[positions]
+class _Pass:
+    """A lowered list of operations, with the memory of its buffers.
 
-    def _make_activations(self, rows: int) -> decoder.Activations:
-        model = self._decoder
-        hidden, attended, activated = model.qkv.inputs, model.output.inputs, model.mlp.down.inputs
-        widths = {
-            "stream": hidden,
-            "normed": hidden,
-            "qkv": model.qkv.panels.shape[2] * LANES,
-            "attended": attended,
-            "raised": model.mlp.up.panels.shape[2] * LANES,
-            "activated": activated,
-            "update": hidden,
-            "levels": max(hidden, attended, activated) // 2,
-        }
-        # One more cache line a row, again to stay off a power of two. It also holds the scale of a row of levels.
-        return decoder.Activations(**{name: allocate((rows, w + LANES), np.float32) for name, w in widths.items()})
+    Those for all rows are kept between passes. Those for the wanted rows are made anew, since the caller keeps one.
+    """
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered = lowered
+        # One more cache line a row keeps the strides off a power of two.
+        self._strides = [padded(buffer.width) + LANES for buffer in lowered.buffers]
+        self._table = np.array([(0, stride) for stride in self._strides], np.int64)
+        self._arrays: dict[int, np.ndarray] = {}
+        self._capacity = 0  # In rows.
+
+    def run(self, batch: Batch, team: Team, cache: Cache) -> list[np.ndarray | None]:
+        """Returns the outputs. One that is for all rows is valid only until the next pass."""
+        lowered, packed = self._lowered, PackedRows.of(batch.segments)
+        rows = cache.locate(batch.segments, packed)
+        self._make_room(len(packed.tokens), len(packed.wanted))
+
+        def view(number: int) -> np.ndarray:
+            return self._arrays[number][: len(packed.tokens), : lowered.buffers[number].width]
+
+        for stage in lowered.stages:
+            if isinstance(stage, range):
+                memory = (self._table, self._levels, cache.workspace, cache.kv)
+                team.run(run_steps, lowered.tables, stage.start, stage.stop, rows, *memory, alone=batch.background)
+            elif len(target := view(stage.target)):
+                target[:] = stage.function(batch, packed, *map(view, stage.sources))
+        return [None if number is None else view(number) for number in lowered.outputs]
+
+    def _make_room(self, rows: int, wanted: int) -> None:
+        grows = rows > self._capacity
+        for number, (buffer, stride) in enumerate(zip(self._lowered.buffers, self._strides, strict=True)):
+            if buffer.wanted_only or grows:
+                make, count = (np.zeros, wanted) if buffer.wanted_only else (allocate, rows)
+                self._arrays[number] = make((count, stride), np.float32)
+                self._table[number, ADDRESS] = self._arrays[number].ctypes.data
+        if grows:
+            widest = int(self._lowered.tables.linears["inputs"].max())
+            self._levels = allocate((rows, widest // 2 + LANES), np.float32)  # The spare line holds a row's scale.
+            self._capacity = rows

@@ -13,19 +13,23 @@ import triton
 import triton.language as tl
 
 from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.models.backends.gpu.early_launch import await_previous_kernel, early_launch
 from foredraft.models.backends.gpu.layout import Layout
+from foredraft.models.backends.gpu.rowwise import soft_cap
+from foredraft.models.program.operations import Heads
 
 _PROGRAMS = 64  # For one run of rows.
 _MOST_STRANDS = 16
 _RUNS_AT_ONCE = 32  # A graph's grid is fixed, and a program with nothing to do still costs its launch.
+_STAGES = 5  # Half of them go to the page table, which is read before the keys are.
 _MERGED_VALUES = 1024
+_LOG2_E = math.log2(math.e)  # Scores are kept in base 2.
 _NO_WINDOW = 2**30  # With a position added, it still fits 32 bits.
 
 
-def rows_per_run(heads: int, cache: torch.Tensor) -> int:
-    """What the `Layout` of a model with this cache is made with."""
-    sharing = heads // cache.shape[-3]
-    return _tile(sharing, cache)[0] // sharing
+def rows_per_run(heads: Heads, dtype: torch.dtype) -> int:
+    """The most rows whose queries one program can take, which bounds the runs of a `Layout`."""
+    return _tile(heads, dtype)[0] // (heads.queries // heads.kv)
 
 
 def attend(
@@ -35,6 +39,7 @@ def attend(
     scale: float,
     window: int | None = None,
     causal: bool = True,
+    cap: float | None = None,
 ) -> torch.Tensor:
     """[rows, heads * head size], from queries [rows, heads, head size] and one layer's cache.
 
@@ -42,7 +47,7 @@ def attend(
     """
     rows, heads, size = queries.shape
     kv_heads = cache.shape[2]
-    height, keys = _tile(heads // kv_heads, cache)
+    height, keys = _tile(Heads(heads, kv_heads, size), cache.dtype)
     if layout.rows_per_run * heads > height * kv_heads:
         raise ValueError("the layout's runs are too long for this model")
     strands, padded = min(max(_PROGRAMS // kv_heads, 2), _MOST_STRANDS), _padded(size)
@@ -51,13 +56,15 @@ def attend(
     peaks, masses = (sums.new_empty((strands, rows * heads)) for _ in range(2))
     _attend[(strands, kv_heads, min(rows, _RUNS_AT_ONCE))](
         queries, cache[0], cache[1], sums, peaks, masses, layout.counts, layout.runs, layout.positions, layout.pages,
-        rows, scale * math.log2(math.e), window, 1 if causal else window,
-        heads, kv_heads, size, PAGE_SIZE, strands, height, keys, padded, num_warps=4, num_stages=3,
+        rows, scale * _LOG2_E, cap and cap * _LOG2_E, window, 1 if causal else window,
+        heads, kv_heads, size, PAGE_SIZE, strands, height, keys, padded,
+        num_warps=4, num_stages=_STAGES, **early_launch(queries.device),
     )  # fmt: skip
     out, merged = queries.new_empty((rows, heads * size)), max(_MERGED_VALUES // padded, 1)
     _merge[(triton.cdiv(rows * heads, merged),)](
-        sums, peaks, masses, out, layout.counts, rows, heads, size, strands, merged, padded, num_warps=8
-    )
+        sums, peaks, masses, out, layout.counts, rows, heads, size, strands, merged, padded,
+        num_warps=8, **early_launch(queries.device),
+    )  # fmt: skip
     return out
 
 
@@ -65,20 +72,22 @@ def _padded(size: int) -> int:
     return max(triton.next_power_of_2(size), 16)
 
 
-def _tile(sharing: int, cache: torch.Tensor) -> tuple[int, int]:
+def _tile(heads: Heads, dtype: torch.dtype) -> tuple[int, int]:
     """How many queries and keys a program takes at once: as many as its registers hold."""
-    wide = cache.element_size() == 4
-    head_bytes = _padded(cache.shape[-1]) * cache.element_size()
+    wide = dtype.itemsize == 4
+    head_bytes = _padded(heads.size) * dtype.itemsize
     queries = 16 if wide or head_bytes > 256 else 64
-    return max(queries, triton.next_power_of_2(sharing)), 16 if wide else 32 if head_bytes > 256 else 64
+    keys = 16 if wide else 32 if head_bytes > 256 else 64
+    return max(queries, triton.next_power_of_2(heads.queries // heads.kv)), keys
 
 
 @triton.jit(do_not_specialize=["rows", "window", "ahead"])
 def _attend(
-    queries, keys, values, sums, peaks, masses, counts, runs, positions, pages, rows, scale, window, ahead,
+    queries, keys, values, sums, peaks, masses, counts, runs, positions, pages, rows, scale, cap, window, ahead,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    STRANDS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED: tl.constexpr,
+    STRANDS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_previous_kernel(EARLY)
     SHARING: tl.constexpr = HEADS // KV_HEADS
     strand, kv_head = tl.program_id(0), tl.program_id(1)
     # What the compiler would hoist out of this loop would take registers from the inner one.
@@ -109,6 +118,8 @@ def _attend(
                 value = tl.load(values + place, written[:, None] & (d < SIZE), 0.0)
                 visible = (at[None, :] > (position - window)[:, None]) & (at[None, :] < horizon[:, None])
                 score = tl.dot(query, tl.trans(key), input_precision="tf32x3") * scale
+                if cap is not None:
+                    score = soft_cap(score, cap)
                 score = tl.where(visible, score, float("-inf"))
                 highest = tl.maximum(peak, tl.max(score, 1))
                 weight = tl.exp2(score - highest[:, None])
@@ -125,7 +136,9 @@ def _attend(
 def _merge(
     sums, peaks, masses, out, counts, rows,
     HEADS: tl.constexpr, SIZE: tl.constexpr, STRANDS: tl.constexpr, QUERIES: tl.constexpr, PADDED: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_previous_kernel(EARLY)
     index = (tl.program_id(0) * QUERIES + tl.arange(0, QUERIES))[:, None]
     d = tl.arange(0, PADDED)[None, :]
     real = index < tl.load(counts) * HEADS

@@ -48,7 +48,7 @@ class Layout:
     def __init__(self, device: torch.device, context_length: int, rows_per_run: int) -> None:
         self._context_length, self.rows_per_run = context_length, rows_per_run
         # Every table starts on a multiple of 16 bytes.
-        sizes = [4, MAX_ROWS, MAX_ROWS, MAX_ROWS, MAX_ROWS + 4, PAGE_SIZE * MAX_ROWS, 4 * MAX_ROWS, 2 * MAX_ROWS]
+        sizes = [4, *[MAX_ROWS] * 4, MAX_ROWS + 4, PAGE_SIZE * MAX_ROWS, 4 * MAX_ROWS, 2 * MAX_ROWS]
         self._starts = [0, *accumulate(sizes)]
         sizes.append(MAX_ROWS * pages_for(context_length))
         self._buffer = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
@@ -56,7 +56,8 @@ class Layout:
             self.counts,  # Of rows, runs and forks.
             self.tokens,
             self.positions,
-            self.wanted,  # The rows whose logits are.
+            self.offsets,  # Each row's place in its segment.
+            self.wanted,  # The rows that are outputs.
             self.slot_bounds,  # Row r's key and value go to slots[slot_bounds[r] : slot_bounds[r + 1]].
             self.slots,  # Page * PAGE_SIZE + place in it.
             self.runs,  # Rows of one segment that attend together: first, count, start in `pages`, segment's end.
@@ -68,6 +69,7 @@ class Layout:
         """Returns the number of rows and of outputs. The kernels check no bounds, so they are checked here."""
         tokens: list[int] = []
         positions: list[int] = []
+        offsets: list[int] = []
         wanted: list[int] = []
         slots: list[int] = []
         runs: list[int] = []
@@ -79,6 +81,7 @@ class Layout:
             row, count, start, end, own = len(tokens), len(segment.tokens), segment.start, segment.end, segment.pages
             tokens += segment.tokens
             positions += range(start, end)
+            offsets += range(count)
             wanted += range(row + count - segment.outputs, row + count)
             slots += [own[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in range(start, end)]
             for first in range(0, count, self.rows_per_run):
@@ -96,7 +99,7 @@ class Layout:
         bounds, slots = _with_inherited(slots, inheritances) if forks else (range(rows + 1), slots)
         counts = (rows, len(runs) // 4, len(forks) // 2)
         packed = np.zeros(self._starts[-1] + len(pages), np.int32)
-        tables: list[Sequence[int]] = [counts, tokens, positions, wanted, bounds, slots, runs, forks, pages]
+        tables: list[Sequence[int]] = [counts, tokens, positions, offsets, wanted, bounds, slots, runs, forks, pages]
         for start, table in zip(self._starts, map(np.asarray, tables), strict=True):
             packed[start : start + len(table)] = table
         upload(self._buffer[: len(packed)], packed)

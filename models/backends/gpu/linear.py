@@ -11,45 +11,43 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from foredraft.models.backends.gpu.rowwise import add_up
+from foredraft.models.backends.gpu.early_launch import await_previous_kernel, early_launch
 
-DEPTH_BYTES = 128  # Of the inputs that one step takes from each row.
-_PROGRAMS = 264  # Two for each multiprocessor of an H100. It is not read off the card, because it orders the sums.
+_SPAN_BYTES = 256  # The inputs are split at multiples of this, which every tile's depth divides.
+_PROGRAMS = 132  # One for each multiprocessor of an H100. It is not read off the card, because it orders the sums.
 _MOST_PARTS, _LEAST_PART = 8, 256
 
 
 class Tile(NamedTuple):
     rows: int
     outputs: int
+    depth_bytes: int  # Of the inputs that one step takes from each row.
     warps: int
     stages: int
 
 
 # Each fits the 99 KiB of shared memory that the smallest cards since Ampere give a program.
-TILES = (Tile(16, 64, 4, 6), Tile(32, 64, 4, 6), Tile(64, 128, 4, 4), Tile(128, 128, 8, 3))
+TILES = (Tile(16, 64, 256, 4, 4), Tile(32, 64, 256, 4, 4), Tile(64, 128, 128, 4, 4), Tile(128, 128, 128, 8, 3))
+# A step in float32 is three products, so its depth orders the sums, and it needs more registers.
+_FLOAT32_TILES = (Tile(16, 64, 128, 4, 6), Tile(32, 64, 128, 4, 6))
 
 
-class Linear(NamedTuple):
+class LinearWeights(NamedTuple):
     weight: torch.Tensor  # [outputs, inputs], contiguous. If gated, each gate's row is followed by its unit's.
     bias: torch.Tensor | None = None
-    activation: tuple[float, float] | None = None  # A value of parts.ACTIVATIONS.
+    activation: tuple[float, float] | None = None  # A value of SLOPE_AND_CURVE.
     gated: bool = False
 
 
 def interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """The weight or the bias of a gated `Linear`."""
+    """The weight or the bias of a gated `LinearWeights`."""
     return torch.stack([gate, up], 1).flatten(0, 1)
 
 
-def linear(x: torch.Tensor, layer: Linear) -> torch.Tensor:
-    """[rows, outputs]: float32, or of the weights' type if there is an activation."""
-    parts = linear_parts(x, layer)
-    return parts[0] if len(parts) == 1 else add_up(parts)
+def linear_parts(x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
+    """[parts, rows, outputs], which the next kernel adds up as it reads them. They are float32.
 
-
-def linear_parts(x: torch.Tensor, layer: Linear) -> torch.Tensor:
-    """[parts, rows, outputs], which the next kernel adds up as it reads them. An activation's result is one part.
-
+    An activation's result is one part, of the weights' type.
     Few outputs would leave most of the card idle, so the inputs are split among several programs.
     """
     weight, bias, activation, gated = layer
@@ -57,23 +55,24 @@ def linear_parts(x: torch.Tensor, layer: Linear) -> torch.Tensor:
     rows, (outputs, inputs) = len(x), weight.shape
     parts = 1 if activation else count_parts(outputs, inputs)
     out = x.new_empty((parts, rows, outputs // (1 + gated)), dtype=weight.dtype if activation else torch.float32)
-    # float32 takes three products and their registers, a few of which ptxas would spill unless told to use them all.
-    tiles, registers = (TILES[:2], 255) if weight.dtype == torch.float32 else (TILES, None)
+    # ptxas would spill a few registers in float32, unless it is told to use them all.
+    tiles, registers = (_FLOAT32_TILES, 255) if weight.dtype == torch.float32 else (TILES, None)
     tile = next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
-    depth = DEPTH_BYTES // weight.element_size()
-    span = triton.cdiv(inputs, parts * depth) * depth
+    depth, unit = tile.depth_bytes // weight.element_size(), _SPAN_BYTES // weight.element_size()
+    span = triton.cdiv(inputs, parts * unit) * unit
     grid = (triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), parts)
     _linear[grid](
         x, weight, bias, out, rows, outputs, inputs, span, *(activation or (0.0, 0.0)),
         ACTIVATE=bool(activation), GATED=gated, ROWS=tile.rows, OUTPUTS=tile.outputs, DEPTH=depth,
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers, enable_fp_fusion=False,
+        **early_launch(x.device),
     )  # fmt: skip
     return out
 
 
-def vendor_parts(x: torch.Tensor, layer: Linear) -> torch.Tensor:
+def vendor_parts(x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
     """The same from cuBLAS, which picks its kernel by the number of rows."""
-    out = F.linear(x, layer.weight, layer.bias)
+    out = F.linear(x.to(layer.weight.dtype), layer.weight, layer.bias)
     if layer.activation:
         gate = out[:, ::2] if layer.gated else out
         gate = F.gelu(gate, approximate="tanh") if layer.activation[1] else F.silu(gate)
@@ -90,7 +89,9 @@ def count_parts(outputs: int, inputs: int) -> int:
 def _linear(
     x, weight, bias, out, rows, outputs, inputs, span, slope, curve,
     ACTIVATE: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_previous_kernel(EARLY)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     part = tl.program_id(2)

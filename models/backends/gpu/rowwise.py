@@ -6,15 +6,24 @@ import torch
 import triton
 import triton.language as tl
 
+from foredraft.models.backends.gpu.early_launch import await_previous_kernel, early_launch
+
 _VALUES = 2048  # How many a program takes, unless one row is wider and has to be summed.
 
 
-class Norm(NamedTuple):
+class NormWeights(NamedTuple):
     """RMS norm, or layer norm if it has a bias."""
 
     weight: torch.Tensor  # float32
     epsilon: float
     bias: torch.Tensor | None = None
+
+
+class UpdateWeights(NamedTuple):
+    """What a sublayer's result is multiplied by before it joins the stream."""
+
+    gains: torch.Tensor  # float32
+    normed: bool  # Whether it is first divided by its RMS, with the epsilon of the norm that follows.
 
 
 def add_up(parts: torch.Tensor, out: torch.Tensor | None = None, cap: float = 0.0) -> torch.Tensor:
@@ -29,22 +38,29 @@ def add_up(parts: torch.Tensor, out: torch.Tensor | None = None, cap: float = 0.
 
 
 def add_norm(
-    stream: torch.Tensor, parts: torch.Tensor | None, norm: Norm, dtype: torch.dtype, first: Norm | None = None
-) -> torch.Tensor:
-    """Add `parts`, normed by the RMS norm `first`, to the float32 `stream` in place. Returns the stream's norm."""
+    stream: torch.Tensor,
+    parts: torch.Tensor | None,
+    norm: NormWeights,
+    dtype: torch.dtype,
+    update: UpdateWeights | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The float32 `stream` plus the sum of `parts`, weighed by `update`; and the norm of that, in `dtype`."""
     rows, width = stream.shape
-    out = torch.empty_like(stream, dtype=dtype)
+    added, normed = stream if parts is None else torch.empty_like(stream), torch.empty_like(stream, dtype=dtype)
     columns = triton.next_power_of_2(width)
     height = max(_VALUES // columns, 1)
     _add_norm[(triton.cdiv(rows, height),)](
-        stream, parts, first and first.weight, norm.weight, norm.bias, out, rows, width, norm.epsilon,
-        0 if parts is None else len(parts), height, columns, num_warps=min(max(columns // 256, 8), 16),
+        stream, parts, update and update.gains, norm.weight, norm.bias, added, normed, rows, width, norm.epsilon,
+        0 if parts is None else len(parts), bool(update and update.normed), height, columns,
+        num_warps=min(max(columns // 256, 8), 16), **early_launch(stream.device),
     )  # fmt: skip
-    return out
+    return added, normed
 
 
-def normalize(x: torch.Tensor, norm: Norm, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    return add_norm(x.float().contiguous(), None, norm, dtype)
+@triton.jit
+def soft_cap(x, cap):
+    """cap * tanh(x / cap)."""
+    return cap * (2 / (1 + tl.exp(-2 * x / cap)) - 1)
 
 
 @triton.jit
@@ -63,15 +79,16 @@ def _add_up(parts, out, rows, stride, width, cap, PARTS: tl.constexpr, ROWS: tl.
     mask = (row < rows) & (column < width)
     total = load_sum(parts + row * stride + column, rows * stride, mask, PARTS)
     if cap is not None:
-        total = cap * (2 / (1 + tl.exp(-2 * total / cap)) - 1)
+        total = soft_cap(total, cap)
     tl.store(out + row * width + column, total, mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _add_norm(
-    stream, parts, first, weight, bias, out, rows, width, epsilon,
-    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    stream, parts, gains, weight, bias, added, out, rows, width, epsilon,
+    PARTS: tl.constexpr, NORMED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_previous_kernel(EARLY)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     place, inside = row * width + column, column < width
@@ -79,11 +96,12 @@ def _add_norm(
     x = tl.load(stream + place, mask, 0.0)
     if parts is not None:
         update = load_sum(parts + place, rows * width, mask, PARTS)
-        if first is not None:
+        if NORMED:
             update *= tl.rsqrt(tl.sum(update * update, 1) / width + epsilon)[:, None]
-            update *= tl.load(first + column, inside, 0.0)
+        if gains is not None:
+            update *= tl.load(gains + column, inside, 0.0)
         x += update
-        tl.store(stream + place, x, mask)
+        tl.store(added + place, x, mask)
     if bias is not None:
         x = tl.where(inside, x - (tl.sum(x, 1) / width)[:, None], 0.0)
     x = x * tl.rsqrt(tl.sum(x * x, 1) / width + epsilon)[:, None] * tl.load(weight + column, inside, 0.0)

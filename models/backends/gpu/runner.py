@@ -1,128 +1,110 @@
 """The runner for the Triton kernels. A step is one upload, up to three graphs, and one wait."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
 import torch
 
-from foredraft.decoding.batch import PAGE_SIZE, Segment
+from foredraft.decoding.batch import Segment
 from foredraft.models.backends.gpu import graphs
-from foredraft.models.backends.gpu.attention import rows_per_run
-from foredraft.models.backends.gpu.decoder import Decoder
-from foredraft.models.backends.gpu.layout import MAX_ROWS, Layout, bucket, pieces
+from foredraft.models.backends.gpu.layout import MAX_ROWS, bucket, pieces, upload
+from foredraft.models.backends.gpu.linear import linear_parts, vendor_parts
 from foredraft.models.backends.gpu.sampler import FusedSampler
-from foredraft.models.backends.gpu.weights import read_weights
-from foredraft.models.families import Shape
+from foredraft.models.backends.gpu.stages import Stages
 from foredraft.models.group import Group
-from foredraft.models.runner import Draw, Output
+from foredraft.models.program.program import Program
+from foredraft.models.runner import Batch, Output, Result, RowSampling
 
 
 class GpuRunner:
-    """It keeps no reference to `model`. On a CPU it runs in Triton's interpreter, with the same buffers and padding."""
-
-    on_device = True
+    """It keeps no reference to `program`. On a CPU it runs in Triton's interpreter, with the same buffers."""
 
     def __init__(
-        self, model: Any, device: str, group: Group | None = None, vendor: bool = False, use_graphs: bool = True
+        self, program: Program, device: str, group: Group | None = None, vendor: bool = False, use_graphs: bool = True
     ) -> None:
-        self.shape = shape = Shape.of(model.config)
+        self.shape = program.shape
         self.kernels = "triton-cublas" if vendor else "triton"
-        self.page_bytes = shape.values_per_page * model.dtype.itemsize
-        self.features = np.empty((0, 0), np.float32)
-        weights = read_weights(model, torch.device(device))
-        self.device = weights.embedding.device
+        self.page_bytes = program.values_per_page * program.dtype.itemsize
+        self.device = torch.empty(0, device=device).device  # With its index, which other threads need.
         self._stream = torch.cuda.Stream(self.device) if use_graphs and self.device.type == "cuda" else None
-
-        cache = weights.embedding.new_empty((shape.layers, 2, 0, shape.kv_heads, PAGE_SIZE, shape.head_size))
-        run = rows_per_run(model.config.num_attention_heads, cache)
-        self._layout = Layout(self.device, shape.context_length, run)
-        self._decoder = Decoder(weights, self._layout, cache, shape.vocab_size, group, vendor)
-        self._sampler = FusedSampler(self._decoder.logits)
-        self._stages = (self._decoder.run_layers, self._decoder.run_head, self._sampler.run)
-        self._forget_graphs()
+        self._stages = stages = Stages(program, self.device, vendor_parts if vendor else linear_parts, group)
+        self._sampler = FusedSampler(stages.output)
+        # A block drafter reads features, and its output is not logits.
+        third = stages.run_ingest if program.ingest else self._sampler.run
+        self._recorded = (stages.run_layers, stages.run_head, third)
+        self._replays = graphs.eager(self._recorded)
 
     def reserve(self, pages: int) -> None:
         """Graphs hold the cache's address, so this records them anew. All ranks of a group do so together."""
-        decoder = self._decoder
-        self._forget_graphs()
-        layers, _, _, *page = decoder.cache.shape
-        decoder.cache = decoder.cache.new_empty((layers, 2, 0, *page))  # Never two at once.
+        self._replays = graphs.eager(self._recorded)
+        self._stages.reserve(0)  # Never two caches at once.
         with self._on_card():
             torch.cuda.empty_cache()
-            decoder.cache = decoder.cache.new_empty((layers, 2, pages, *page))
+            self._stages.reserve(pages)
             if self._stream:
-                self._layout.fill([], pages)
+                self._stages.layout.fill([], pages)
                 self._sampler.fill([], MAX_ROWS)
-                self._layers, self._head, self._sample = graphs.capture(self._stages, self._stream)
+                self._replays = graphs.capture(self._recorded, self._stream)
 
-    def tap(self, layers: Sequence[int], weight: torch.Tensor) -> None:
-        """From now on each pass leaves in `features` the outputs of those layers, side by side, times `weight`."""
-        self._decoder.tap(layers, weight)
-        self._forget_graphs()
-
-    def forward(self, segments: Sequence[Segment], background: bool = False) -> np.ndarray:
-        blocks = []
+    def run(self, batch: Batch) -> Result:
         with self._on_card():
-            for outputs in self._passes(segments):
-                blocks.append(_fetch(self._decoder.logits[:outputs]))
-                self._wait()
-        return np.concatenate([block.numpy() for block in blocks])
+            if batch.features is not None:
+                self._ingest(batch.segments, batch.features)
+                return Result(())
+            outputs: list[Output] = []
+            features: list[torch.Tensor] = []
+            sampling = chain(batch.sampling, repeat(None))
+            for piece in pieces(batch.segments):
+                rows, wanted = self._launch(piece)
+                if batch.discard:
+                    continue
+                if self._stages.features is not None:
+                    features.append(_fetch(self._stages.features[:rows]))
+                outputs += self._collect(list(islice(sampling, wanted)))
+        return Result(outputs, np.concatenate(features) if features else None)
 
-    def rank(self, segments: Sequence[Segment], draws: Iterable[Draw | None]) -> list[Output]:
-        ranked: list[Output] = []
-        unread = iter(draws)
-        with self._on_card():
-            for outputs in self._passes(segments):
-                ranked += self._rank(list(islice(unread, outputs)))
-        return ranked
-
-    def follow(self, segments: Sequence[Segment]) -> None:
-        with self._on_card():
-            for piece in pieces(segments):
-                self._launch(piece)
-
-    def _passes(self, segments: Sequence[Segment]) -> Iterator[int]:
-        """Starts each piece of the pass and yields its number of outputs. The caller must wait for each."""
-        features = []
+    def _ingest(self, segments: Sequence[Segment], features: np.ndarray) -> None:
+        stages = self._stages
         for piece in pieces(segments):
-            rows, outputs = self._launch(piece)
-            if self._decoder.features is not None:
-                features.append(_fetch(self._decoder.features[:rows]))
-            yield outputs
-        if features:
-            self.features = np.concatenate([block.numpy() for block in features])
+            rows, _ = stages.layout.fill(piece, stages.pages)
+            upload(stages.given_features[:rows], features[:rows].astype(np.float32))
+            self._replay(stages.run_ingest, rows)
+            features = features[rows:]
 
     def _launch(self, piece: Sequence[Segment]) -> tuple[int, int]:
+        """Starts the layers and the head. Returns the number of rows and of outputs."""
         # An index outside the embedding would not raise, but leave the process unable to use the card again.
         if any(min(s.tokens, default=0) < 0 or max(s.tokens, default=0) >= self.shape.vocab_size for s in piece):
             raise ValueError("a segment has a token outside the vocabulary")
-        rows, outputs = self._layout.fill(piece, self._decoder.cache.shape[2])
-        self._layers[bucket(rows)]()
+        rows, outputs = self._stages.layout.fill(piece, self._stages.pages)
+        self._replay(self._stages.run_layers, rows)
         if outputs:
-            self._head[bucket(outputs)]()
+            self._replay(self._stages.run_head, outputs)
         return rows, outputs
 
-    def _rank(self, draws: list[Draw | None]) -> list[Output]:
-        logits, sampler = self._decoder.logits, self._sampler
-        rows = {index: _fetch(logits[index]) for index, draw in enumerate(draws) if draw is None}
-        if len(rows) == len(draws):
+    def _collect(self, sampling: list[RowSampling | None]) -> list[Output]:
+        """Waits for the piece that was launched, and returns its outputs: sampled where they can be, else logits."""
+        logits, sampler = self._stages.output, self._sampler
+        if not any(sampling):
+            block = _fetch(logits[: len(sampling)])
             self._wait()
-            return [row.numpy() for row in rows.values()]
-        sampler.fill(draws, bucket(len(draws)))
-        self._sample[bucket(len(draws))]()
-        results = _fetch(sampler.results[: len(draws)])
+            return list(block.numpy())
+        rows = {index: _fetch(logits[index]) for index, settings in enumerate(sampling) if settings is None}
+        sampler.fill(sampling, bucket(len(sampling)))
+        self._replay(sampler.run, len(sampling))
+        results = _fetch(sampler.results[: len(sampling)])
         self._wait()
         found = sampler.read(results.numpy())
-        if doubted := [index for index, leaders in enumerate(found) if leaders is None and index not in rows]:
+        if doubted := [index for index, top in enumerate(found) if top is None and index not in rows]:
             rows |= {index: _fetch(logits[index]) for index in doubted}
             self._wait()
-        return [leaders or rows[index].numpy() for index, leaders in enumerate(found)]
+        return [top or rows[index].numpy() for index, top in enumerate(found)]
 
-    def _forget_graphs(self) -> None:
-        self._layers, self._head, self._sample = graphs.eager(self._stages)
+    def _replay(self, stage: graphs.Stage, rows: int) -> None:
+        self._replays[stage, bucket(rows)]()
 
     def _on_card(self) -> AbstractContextManager[Any]:
         """Triton launches on the current device, which each thread has its own of."""

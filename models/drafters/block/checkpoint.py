@@ -1,83 +1,67 @@
 """A block drafter's files, together with the parts of the target that it borrows."""
 
-from functools import cached_property
-from pathlib import Path
+from dataclasses import replace
 
+import numpy as np
 import torch
-import transformers
-from safetensors import safe_open
 
-from foredraft.decoding.errors import StartupError
-from foredraft.models.drafters.block.config import check_fit, read_config
-from foredraft.text.hub import fetch, read_json, weight_files
+from foredraft.models.families import dflash_config, registry
+from foredraft.models.families.blocks import embedding_and_head
+from foredraft.models.families.dflash import dflash, dflash_ingest
+from foredraft.models.program.builder import Builder
+from foredraft.models.program.program import Program
+from foredraft.models.program.taps import Taps
+from foredraft.models.weights.checkpoint import Checkpoint
+from foredraft.models.weights.tensors import Weights
 
-# Stored by some trainers, but either the target's own or not needed to draft.
-_SPARE = {"embed_tokens.weight", "lm_head.weight", "verifier_lm_head.weight", "verifier_norm.weight", "t2d", "d2t"}
-
-
-class _Tensors:
-    """Reads one at a time, so that a part of a large model costs only its own memory."""
-
-    def __init__(self, folder: Path) -> None:
-        self.paths: dict[str, Path] = {}
-        for path in weight_files(folder):
-            with safe_open(path, "pt") as file:
-                self.paths |= dict.fromkeys(file.keys(), path)
-
-    def __getitem__(self, key: str) -> torch.Tensor:
-        with safe_open(self.paths[key], "pt") as file:
-            return file.get_tensor(key).clone()
+# What the target reads, and what some trainers store although it is the target's own or not needed to draft.
+_SPARE = ("fc", "embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm", "t2d", "d2t")
 
 
 class BlockCheckpoint:
+    """Its weights are served in the type of the target's."""
+
     def __init__(self, name: str, target: str) -> None:
-        self.name = name
-        folder, self._target_folder = fetch(name, weights=True), fetch(target, weights=True)
-        self.config = read_config(name, read_json(folder / "config.json"))
-        self._target_config = transformers.AutoConfig.from_pretrained(self._target_folder)
-        check_fit(name, self.config, self._target_config)
-        self._own = _Tensors(folder)
-        self._unread = self._own.paths.keys() - _SPARE
+        own, borrowed = Checkpoint(name), Checkpoint(target)
+        self.config = dflash_config.read_config(name, own.settings)
+        self._target_config = registry.read_config(borrowed).get_text_config()
+        dflash_config.check_fit(name, self.config, self._target_config)
+        self._target_weights = Weights(target_tensors := borrowed.tensors())
+        self._tensors = own.tensors(target_tensors.dtype)
+        self._weights = Weights(self._tensors)
 
-    def read(self, key: str, *shape: int) -> torch.Tensor:
-        # The two formats differ in whether a codebook is a module or a bare parameter.
-        stored = key if key in self._own.paths else key.removesuffix(".weight")
-        if stored not in self._own.paths:
-            raise StartupError(f"{self.name} lacks the weight {key}, which its config needs")
-        if (tensor := self._own[stored]).shape != shape:
-            raise StartupError(f"{key} of {self.name} is {list(tensor.shape)}, but its config needs {list(shape)}")
-        self._unread.discard(stored)
-        return tensor
-
-    def check_all_read(self) -> None:
-        """A variant with parts that we do not compute would load, and then draft badly for no visible reason."""
-        if unread := sorted(self._unread - {"fc.weight"}):
-            raise StartupError(f"{self.name} has {len(unread)} weights that are not supported, such as {unread[0]}")
-
-    def projection(self) -> torch.Tensor:
-        """From the outputs of the tapped layers, side by side, to one feature. It runs on the target's side."""
+    def taps(self) -> Taps:
         width = self.config.layer.hidden_size
-        return self.read("fc.weight", width, len(self.config.taps) * width)
+        projection = self._weights.fc.weight.matrix(width, len(self.config.taps) * width)
+        return Taps(self.config.taps, projection, self.config.layer.rms_norm_eps)
 
-    def head_norms(self, kind: str) -> list[torch.Tensor]:
-        """Each layer's norm of its queries ("q") or keys ("k")."""
-        shape = self.config.shape
-        return [self.read(f"layers.{i}.self_attn.{kind}_norm.weight", shape.head_size) for i in range(shape.layers)]
+    def program(self) -> Program:
+        config, theirs = self.config, self._target_weights
+        table = theirs.wte if theirs.wte.weight.exists() else theirs.embed_tokens
+        embedding, head = embedding_and_head(self._target_config, table, theirs.lm_head)
+        if config.has_own_head:
+            head = self._weights.lm_head.weight.matrix(config.draft_vocab_size, config.layer.hidden_size)
+        drafting, ingesting = (Builder(config.shape, self._tensors.dtype) for _ in range(2))
+        dflash(drafting, config, self._weights, embedding, head)
+        dflash_ingest(ingesting, config, self._weights)
+        return replace(drafting.finish(), ingest=ingesting.finish().operations)
 
-    @cached_property
-    def embedding(self) -> torch.Tensor:
-        return self._of_target("embed_tokens.weight", "wte.weight")
+    def target_ids(self) -> np.ndarray:
+        """The target's token for each row of the head."""
+        rows = np.arange(self.config.draft_vocab_size)
+        return rows + self._tensors.read("d2t", len(rows)).numpy() if self.config.has_own_head else rows
 
-    def head(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Its weights, and the target's id for each of its outputs."""
-        layer, size = self.config.layer, self.config.draft_vocab_size
-        if size != layer.vocab_size:
-            return self.read("lm_head.weight", size, layer.hidden_size), torch.arange(size) + self.read("d2t", size)
-        tied = self._target_config.tie_word_embeddings
-        return self.embedding if tied else self._of_target("lm_head.weight"), torch.arange(size)
+    def codebooks(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """DFlash2's vectors for each token as a predecessor and as a successor: [vocabulary, the selector's rank]."""
+        if not (sizes := self.config.refinements):
+            return None
 
-    def _of_target(self, *endings: str) -> torch.Tensor:
-        tensors = _Tensors(self._target_folder)
-        if (key := next((key for key in tensors.paths if key.endswith(endings)), None)) is None:
-            raise StartupError(f"the target has no {endings[0]} for the block drafter {self.name} to borrow")
-        return tensors[key]
+        def read(module: Weights) -> torch.Tensor:
+            stored = module if module.exists() else module.weight  # The two formats differ in this.
+            return stored.matrix(self.config.layer.vocab_size, sizes.selector_rank).copy_to(torch.device("cpu"))
+
+        selector = self._weights.candidate_selector
+        return read(selector.predecessor_codebook), read(selector.successor_codebook)
+
+    def refuse_unread(self) -> None:
+        registry.refuse_unread(self._tensors, spare=_SPARE)

@@ -4,34 +4,32 @@ So whatever has keys and values has features too, be it from a prefill chunk, th
 drafter that starts late or anew can be sent all of them without a pass.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment
-from foredraft.models.drafters.block.checkpoint import BlockCheckpoint
-from foredraft.models.runner import Wrapper
+from foredraft.models.runner import Batch, Result, Runner, Wrapper
 
 
 class FeatureStore(Wrapper):
-    """Around a runner whose `features` are those of its last pass. They are kept in the host's memory."""
+    """Around the runner of a tapped program. The features are kept in the host's memory."""
 
-    def __init__(self, inner: Any, width: int, epsilon: float) -> None:
+    def __init__(self, inner: Runner, width: int) -> None:
         super().__init__(inner)
-        self._width, self._epsilon = width, epsilon
+        self._width = width
 
     def reserve(self, pages: int) -> None:
         super().reserve(pages)
         self._pages = np.zeros((pages, PAGE_SIZE, self._width), np.float16)
 
-    @contextmanager
-    def around(self, segments: Sequence[Segment]) -> Iterator[None]:
-        yield
-        # The drafter's first step is this norm. Taken here, it keeps every value within float16's range.
-        rows = self.inner.features
-        rows = rows / np.sqrt(np.square(rows).mean(1, keepdims=True) + self._epsilon)
+    def run(self, batch: Batch) -> Result:
+        result = super().run(batch)
+        assert result.features is not None
+        self._keep(batch.segments, result.features)
+        return result
+
+    def _keep(self, segments: Sequence[Segment], rows: np.ndarray) -> None:
         for segment in segments:
             if segment.fork is not None:
                 self._pages[segment.pages[segment.start // PAGE_SIZE]] = self._pages[segment.fork]
@@ -41,12 +39,6 @@ class FeatureStore(Wrapper):
 
     def read(self, pages: Sequence[int], positions: range) -> np.ndarray:
         return self._pages[_places(pages, positions)]
-
-
-def tap(runner: Any, drafter: str, target: str) -> FeatureStore:
-    checkpoint = BlockCheckpoint(drafter, target)
-    runner.tap(checkpoint.config.taps, checkpoint.projection())
-    return FeatureStore(runner, checkpoint.config.layer.hidden_size, checkpoint.config.layer.rms_norm_eps)
 
 
 def _places(pages: Sequence[int], positions: range) -> tuple[list[int], list[int]]:

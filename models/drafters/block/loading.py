@@ -1,39 +1,32 @@
 """From a block drafter's name to a model that is ready to draft."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 
 from foredraft.decoding.batch import Segment, pages_for
-from foredraft.decoding.errors import StartupError
 from foredraft.decoding.protocol import DrafterCosts
-from foredraft.models.backends.cpu.machine import INSTRUCTION_SET
+from foredraft.models.backends.choice import Backend
 from foredraft.models.drafters.block.checkpoint import BlockCheckpoint
-from foredraft.models.drafters.block.cpu import CpuKernels
 from foredraft.models.drafters.block.model import BlockModel
-from foredraft.models.loading import loading, takes_triton
+from foredraft.models.loading import choose_unchecked, loading
 
 _TIMED_BLOCKS, _TIMED_FEATURES = 4, 64
 
 
-def load_block_model(name: str, target: str, device: str, threads: int = 1, quantize: bool = True) -> BlockModel:
+def load_block_model(name: str, target: str, backends: Sequence[Backend]) -> BlockModel:
     with loading(name, 1):  # torch's threads would spin between its small operations, against those of the kernels.
         checkpoint = BlockCheckpoint(name, target)
-        if device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0):
-            raise StartupError(f"the block drafter {name} needs a GPU of compute capability 8.0, or the CPU")
-        if takes_triton(device):
-            from foredraft.models.drafters.block.gpu import GpuKernels  # Triton comes only with torch's CUDA builds.
-
-            return BlockModel(checkpoint, GpuKernels(checkpoint, device))
-        if INSTRUCTION_SET is None:
-            raise StartupError(f"the block drafter {name} needs a GPU, AVX2 with FMA, or 64-bit Arm")
-        return BlockModel(checkpoint, CpuKernels(checkpoint, threads, quantize))
+        program, target_ids, codebooks = checkpoint.program(), checkpoint.target_ids(), checkpoint.codebooks()
+        checkpoint.refuse_unread()
+        model = BlockModel(checkpoint.config, choose_unchecked(name, program, backends), target_ids, codebooks)
+        del checkpoint, program  # They keep the files mapped.
+    return model
 
 
 def time_blocks(model: BlockModel) -> DrafterCosts:
-    """Empties the KV cache."""
+    """What drafting a block and reading features cost. Empties the KV cache."""
     shape, width = model.config.block, model.config.layer.hidden_size
     pages = range(pages_for(max(shape.rows, _TIMED_FEATURES)))
     model.reserve(len(pages))

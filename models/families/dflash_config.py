@@ -1,17 +1,16 @@
 """A block drafter's settings, from either format of checkpoint, and whether they fit a target."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import torch
 import transformers
-from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from foredraft.decoding.drafter.block_planner import BlockShape
 from foredraft.decoding.errors import StartupError
-from foredraft.models.families import Shape, check_options
-from foredraft.models.parts import rope_table
+from foredraft.models.families.registry import check_options
+from foredraft.models.runner import Shape
+
+CANDIDATES = 64  # For each slot, where no selector names a number. Only these leave the device.
 
 
 @dataclass(frozen=True)
@@ -38,13 +37,22 @@ class BlockConfig:
     logit_scale: float = 1.0
     logit_cap: float = 0.0
 
-    @cached_property
+    @property
     def shape(self) -> Shape:
-        return Shape.of(self.layer)
+        return Shape(self.layer.vocab_size, self.layer.max_position_embeddings)
 
-    def rope_table(self) -> torch.Tensor:
-        """float32 [1, positions, cos and sin, head size / 2]."""
-        return rope_table(Qwen3RotaryEmbedding(self.layer), self.shape)[None].contiguous()
+    @property
+    def attention_bias(self) -> bool:
+        return getattr(self.layer, "attention_bias", False)
+
+    @property
+    def has_own_head(self) -> bool:
+        """Whether it drafts from a smaller vocabulary than the target's."""
+        return self.draft_vocab_size != self.layer.vocab_size
+
+    @property
+    def candidates(self) -> int:
+        return self.refinements.selector_top_k if self.refinements else min(CANDIDATES, self.draft_vocab_size)
 
 
 def read_config(name: str, settings: dict[str, Any]) -> BlockConfig:

@@ -1,4 +1,4 @@
-"""The kernels that find a row's leaders, as docs/sampler.md defines them.
+"""The kernels that find a row's top tokens, as docs/sampler.md defines them.
 
 It never sorts a row. Each token gets a *mark*: its processed logit under top-k, and else its score. The highest marks
 of LANES interleaved sets of tokens give a bar that enough tokens clear, and few more; those are the candidates. What
@@ -11,10 +11,10 @@ the last place, so a row gets no answer if its pick hangs on less than SLACK, an
 import triton
 import triton.language as tl
 
-from foredraft.models.runner import MAX_DRAW_TOP_K, MAX_LEADERS
+from foredraft.models.runner import MAX_DEVICE_TOP_K, MAX_TOP_TOKENS
 
-LANES = tl.constexpr(2 * MAX_DRAW_TOP_K)  # Also the most candidates. Half the lanes let about 90 tokens through.
-LEADERS = tl.constexpr(MAX_LEADERS)
+LANES = tl.constexpr(2 * MAX_DEVICE_TOP_K)  # Also the most candidates. Half the lanes let about 90 tokens through.
+TOP = tl.constexpr(MAX_TOP_TOKENS)
 SLACK = tl.constexpr(1e-9)
 STEP = tl.constexpr(8 * LANES.value)  # Tokens that a program takes at once.
 WEIGHED, _COLUMNS = tl.constexpr(32), tl.constexpr(256)  # The candidates and the tokens that top-p weighs at once.
@@ -113,9 +113,9 @@ def _ahead(value, token, rival_value, rival):
 
 @triton.jit
 def rank(logits, peaks, settings, size, bars, found, candidates, above, results, SPANS: tl.constexpr):
-    row, lane, slot = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, LEADERS)
+    row, lane, slot = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, TOP)
     key, temperature, top_k, top_p, floor, lanes = _read(settings, row)
-    leaders, scores = tl.full((LEADERS,), -1, tl.int32), tl.full((LEADERS,), 0, tl.float64)
+    top_ids, scores = tl.full((TOP,), -1, tl.int32), tl.full((TOP,), 0, tl.float64)
     count = tl.load(found + row)
     room = tl.where((top_k == 0) & (top_p < 1), WEIGHED, LANES)
     if (lanes > 0) & (count <= room) & (tl.abs(tl.load(peaks + row)) < float("inf")):
@@ -146,9 +146,9 @@ def rank(logits, peaks, settings, size, bars, found, candidates, above, results,
         best = tl.max(score, 0)
         rivalled = (place == 1) & (score > tl.where(temperature > 0, best - SLACK, float("inf")))
         doubted = ~(score > bar + SLACK) | (excess > -SLACK)
-        sure = tl.min(tl.where(rivalled, 0, tl.where(doubted, place, LEADERS)), 0)
+        sure = tl.min(tl.where(rivalled, 0, tl.where(doubted, place, TOP)), 0)
         chosen = (place[None, :] == slot[:, None]) & (place < sure)[None, :]
-        leaders = tl.max(tl.where(chosen, token[None, :], -1), 1)
+        top_ids = tl.max(tl.where(chosen, token[None, :], -1), 1)
         scores = tl.sum(tl.where(chosen, score[None, :], 0.0), 1)
-    tl.store(results + 2 * LEADERS * row + slot, leaders.to(tl.float64))
-    tl.store(results + 2 * LEADERS * row + LEADERS + slot, scores)
+    tl.store(results + 2 * TOP * row + slot, top_ids.to(tl.float64))
+    tl.store(results + 2 * TOP * row + TOP + slot, scores)

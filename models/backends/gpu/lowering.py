@@ -1,0 +1,138 @@
+"""From a program's operations to launches. Neighbours are fused, so that a layer of Llama is nine kernels.
+
+A value is [rows, width]. That of a matrix product is [parts, rows, width], which the next kernel adds up as it reads.
+The residual stream, all sums and the logits are float32. What a matrix product reads has the weights' type.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from foredraft.models.backends.gpu.attention import attend
+from foredraft.models.backends.gpu.cache import store
+from foredraft.models.backends.gpu.layout import Layout
+from foredraft.models.backends.gpu.linear import LinearWeights, interleave
+from foredraft.models.backends.gpu.rowwise import NormWeights, UpdateWeights, add_norm, add_up
+from foredraft.models.backends.launches import Launch
+from foredraft.models.backends.torch.runner import torch_function
+from foredraft.models.group import Group
+from foredraft.models.program import operations as ops
+from foredraft.models.program.program import readers
+from foredraft.models.weights.matrix import Matrix
+
+Multiply = Callable[[torch.Tensor, LinearWeights], torch.Tensor]  # `linear_parts` or `vendor_parts`.
+
+
+class Pass(NamedTuple):
+    """What the launches read of a batch. The first four are cut to the rows of its bucket."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    offsets: torch.Tensor
+    features: torch.Tensor
+    layout: Layout
+    planes: Sequence[torch.Tensor]
+
+
+class Lowering:
+    def __init__(self, device: torch.device, dtype: torch.dtype, multiply: Multiply, group: Group | None) -> None:
+        self._device, self._dtype, self._multiply, self._group = device, dtype, multiply, group
+        # What several operations share, such as a tied table, is placed once.
+        self._place = cache(lambda x: x.copy_to(device) if isinstance(x, Matrix) else x.to(device))
+
+    def lower(self, operations: Sequence[ops.Operation]) -> list[Launch]:
+        """The launches that compute `operations`. They keep no reference to them, apart from their own fields."""
+        read_by = readers(operations)
+        launches: dict[ops.Operation, Launch] = {}  # By the first of their results.
+        fused: set[ops.Operation] = set()
+        for op in operations:
+            norm = next((reader for reader in read_by[op] if isinstance(reader, ops.Norm)), None)
+            if isinstance(op, ops.Linear) and [type(reader) for reader in read_by[op]] == [ops.Activate]:
+                launches[op] = self._linear(op, *read_by[op])  # type: ignore[arg-type]
+            elif isinstance(op, ops.Add) and norm:
+                update = op.inputs[1]
+                absorbs_update = update in launches and read_by[update] == [op] and _only_weighs(update, norm)
+                if absorbs_update:
+                    del launches[update]
+                launches[op] = self._add_norm(op, norm, absorbs_update)
+            elif op not in fused:
+                launches[op] = self._alone(op)
+            fused.update(launches[op].results if op in launches else ())
+        return list(launches.values())
+
+    def _alone(self, op: ops.Operation) -> Launch:
+        dtype = self._dtype
+        match op:
+            case ops.Linear():
+                return self._linear(op)
+            case ops.Attention():
+                return self._attention(op)
+            case ops.Norm():
+                norm = self._norm_weights(op)
+                return Launch(lambda _, x: add_norm(_floats(x), None, norm, dtype)[1], op.inputs, [op])
+            case ops.SoftCap(cap=cap):
+                return Launch(lambda _, x: add_up(as_parts(x), cap=cap), op.inputs, [op])
+        # The rest look up, move or combine single values, which torch does alike for a row in any batch.
+        function = torch_function(op, self._place, self._group)
+        return Launch(lambda p, *inputs: function(p, *map(_floats, inputs)), op.inputs, [op])
+
+    def _linear(self, op: ops.Linear, activate: ops.Activate | None = None) -> Launch:
+        gated, multiply = bool(activate and activate.gated), self._multiply
+        bias = None if op.bias is None else op.bias.to(self._device, self._dtype)
+        if len(op.matrices) == 1 and not gated:
+            weight = self._place(op.matrices[0])
+        else:
+            weight = torch.cat([matrix.copy_to(self._device) for matrix in op.matrices])
+        if gated:
+            weight, bias = interleave(*weight.chunk(2)), None if bias is None else interleave(*bias.chunk(2))
+        if activate is None:
+            plain = LinearWeights(weight, bias)
+            return Launch(lambda _, x: multiply(whole(x), plain), op.inputs, [op])
+        activated = LinearWeights(weight, bias, ops.SLOPE_AND_CURVE[activate.function], gated)
+        return Launch(lambda _, x: multiply(whole(x), activated)[0], op.inputs, [activate])
+
+    def _add_norm(self, add: ops.Add, norm: ops.Norm, absorbs_update: bool) -> Launch:
+        (stream, update), weights, dtype = add.inputs, self._norm_weights(norm), self._dtype
+        weighing = None
+        if absorbs_update:
+            gains = update.weight if isinstance(update, ops.Norm) else update.factors  # type: ignore[attr-defined]
+            weighing, update = UpdateWeights(self._place(gains), normed=isinstance(update, ops.Norm)), update.inputs[0]
+
+        def launch(_: Pass, x: torch.Tensor, parts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            return add_norm(_floats(x), as_parts(parts), weights, dtype, weighing)
+
+        return Launch(launch, [stream, update], [add, norm])
+
+    def _attention(self, op: ops.Attention) -> Launch:
+        rope = None if op.rope is None else self._place(op.rope)
+        norms = op.norms and op.norms._replace(query=self._place(op.norms.query), key=self._place(op.norms.key))
+        plane, only_stores, options = op.plane, not op.heads.queries, (op.scale, op.window, op.causal, op.cap)
+
+        def launch(p: Pass, qkv: torch.Tensor) -> torch.Tensor:
+            queries = store(as_parts(qkv), p.planes[plane], p.layout, rope, norms)
+            return queries if only_stores else attend(queries, p.planes[plane], p.layout, *options)
+
+        return Launch(launch, op.inputs, [op])
+
+    def _norm_weights(self, op: ops.Norm) -> NormWeights:
+        return NormWeights(self._place(op.weight), op.epsilon, None if op.bias is None else self._place(op.bias))
+
+
+def _only_weighs(update: ops.Operation, norm: ops.Norm) -> bool:
+    """Whether `add_norm` can apply `update` to the parts that it adds, on the way to `norm`."""
+    is_rms_norm = isinstance(update, ops.Norm) and update.bias is None and update.epsilon == norm.epsilon
+    return isinstance(update, ops.Scale) or is_rms_norm
+
+
+def as_parts(value: torch.Tensor) -> torch.Tensor:
+    return value if value.ndim == 3 else value.contiguous()[None]
+
+
+def whole(value: torch.Tensor) -> torch.Tensor:
+    return add_up(value) if value.ndim == 3 else value
+
+
+def _floats(value: torch.Tensor) -> torch.Tensor:
+    return whole(value).float().contiguous()

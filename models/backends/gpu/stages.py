@@ -1,0 +1,75 @@
+"""A program's pass as launches between fixed buffers. Each `run_` method is a stage that a graph can record."""
+
+import torch
+
+from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.models.backends.gpu.attention import rows_per_run
+from foredraft.models.backends.gpu.cache import copy_forks
+from foredraft.models.backends.gpu.layout import MAX_ROWS, Layout
+from foredraft.models.backends.gpu.lowering import Lowering, Multiply, Pass, as_parts, whole
+from foredraft.models.backends.gpu.rowwise import add_up
+from foredraft.models.backends.launches import Launch, Launches
+from foredraft.models.group import Group
+from foredraft.models.program.program import Program
+
+
+class Stages:
+    """The layers run on a bucket of all rows, and the head on a bucket of the wanted ones."""
+
+    def __init__(self, program: Program, device: torch.device, multiply: Multiply, group: Group | None) -> None:
+        def buffer(width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+            return torch.zeros((MAX_ROWS, width), dtype=dtype, device=device)
+
+        self._planes, self._device, self._dtype = program.planes, device, program.dtype
+        run = min(rows_per_run(attention.heads, program.dtype) for attention in program.attentions)
+        self.layout = layout = Layout(device, program.shape.context_length, run)
+        self.given_features = buffer(program.ingest[0].width if program.ingest else 0)
+        self.features = None if program.features is None else buffer(program.features.width)
+        self.output = buffer(program.output.width)
+        self._hidden = hidden = buffer(program.wanted.width, program.dtype)  # From the layers to the head.
+
+        lowering = Lowering(device, program.dtype, multiply, group)
+        launches = lowering.lower(program.operations)
+        split = next(index for index, launch in enumerate(launches) if program.wanted in launch.results)
+        gather = Launch(lambda p: hidden.index_select(0, layout.wanted[: len(p.tokens)]), [], [program.wanted])
+        self._layers = Launches(launches[:split], [*program.wanted.inputs, program.features])
+        self._head = Launches([gather, *launches[split + 1 :]], [program.output])
+        self._ingest = Launches(lowering.lower(program.ingest))
+        self.reserve(0)
+
+    def reserve(self, pages: int) -> None:
+        """Planes of one shape share a tensor, so that one launch copies a fork's page in all of them."""
+        self.pages = pages
+        self._caches = {
+            plane: torch.empty(
+                (self._planes.count(plane), 2, pages, plane.kv_heads, PAGE_SIZE, plane.head_size),
+                dtype=self._dtype,
+                device=self._device,
+            )
+            for plane in dict.fromkeys(self._planes)
+        }
+        self._views = [self._caches[plane][self._planes[:at].count(plane)] for at, plane in enumerate(self._planes)]
+
+    def run_layers(self, rows: int) -> None:
+        self._copy_forks()
+        hidden, features = self._layers.run(self._pass(rows))
+        self._hidden[:rows].copy_(whole(hidden))
+        if self.features is not None:
+            add_up(as_parts(features), self.features[:rows])
+
+    def run_head(self, outputs: int) -> None:
+        (output,) = self._head.run(self._pass(outputs))
+        add_up(as_parts(output), self.output[:outputs])
+
+    def run_ingest(self, rows: int) -> None:
+        self._copy_forks()
+        self._ingest.run(self._pass(rows))
+
+    def _copy_forks(self) -> None:
+        for cache in self._caches.values():
+            copy_forks(cache, self.layout)
+
+    def _pass(self, rows: int) -> Pass:
+        layout = self.layout
+        by_row = (layout.tokens, layout.positions, layout.offsets, self.given_features)
+        return Pass._make([*(table[:rows] for table in by_row), layout, self._views])

@@ -1,0 +1,128 @@
+"""The runner that computes a program one operation at a time, in torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from foredraft.decoding.batch import PAGE_SIZE, Segment
+from foredraft.models.backends.launches import Launch, Launches
+from foredraft.models.backends.torch import functions
+from foredraft.models.group import Group
+from foredraft.models.program import operations as ops
+from foredraft.models.program.program import Program
+from foredraft.models.runner import Batch, PackedRows, Result
+
+
+class _Pass(NamedTuple):
+    """What the operations read of a batch, on the device."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    offsets: torch.Tensor
+    wanted: torch.Tensor
+    features: torch.Tensor | None
+    spans: list[functions.Span]
+    planes: list[torch.Tensor]
+
+
+class TorchRunner:
+    kernels = "torch"
+
+    def __init__(self, program: Program, device: str = "cpu", group: Group | None = None) -> None:
+        self.shape, self._planes = program.shape, program.planes
+        self._device, self._dtype = torch.device(device), program.dtype
+        self.page_bytes = program.values_per_page * program.dtype.itemsize
+        # What several operations share, such as a tied table, is placed once.
+        place = cache(lambda x: x.to(device) if isinstance(x, torch.Tensor) else x.dense().to(device))
+
+        def launches(operations: Sequence[ops.Operation]) -> list[Launch]:
+            return [
+                Launch(torch_function(operation, place, group), operation.inputs, (operation,))
+                for operation in operations
+            ]
+
+        self._pass = Launches(launches(program.operations), outputs=[program.output, program.features])
+        self._ingest = Launches(launches(program.ingest))
+        self.reserve(1)
+
+    def reserve(self, pages: int) -> None:
+        self._cache: list[torch.Tensor] = []  # Never two at once.
+        sizes = [(2, plane.kv_heads, pages * PAGE_SIZE, plane.head_size) for plane in self._planes]
+        self._cache = [torch.empty(size, dtype=self._dtype, device=self._device) for size in sizes]
+
+    def run(self, batch: Batch) -> Result:
+        rows = (torch.from_numpy(column).to(self._device) for column in PackedRows.of(batch.segments))
+        features = None if batch.features is None else torch.from_numpy(batch.features).to(self._device).float()
+        this_pass = _Pass._make([*rows, features, self._locate(batch.segments), self._cache])
+        if features is not None:
+            self._ingest.run(this_pass)
+            return Result(())
+        output, tapped = self._pass.run(this_pass)
+        return Result(output.cpu().numpy(), None if tapped is None else tapped.cpu().numpy())
+
+    def _locate(self, segments: Sequence[Segment]) -> list[functions.Span]:
+        spans, row = [], 0
+        for segment in segments:
+            slots = (np.array(segment.pages)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[: segment.end]
+            fork = None if segment.fork is None else (segment.fork, segment.pages[segment.start // PAGE_SIZE])
+            rows = slice(row, row := row + len(segment.tokens))
+            spans.append(functions.Span(rows, segment.start, torch.from_numpy(slots).to(self._device), fork))
+        return spans
+
+
+def torch_function(
+    op: ops.Operation, place: Callable[..., torch.Tensor], group: Group | None
+) -> Callable[..., torch.Tensor]:
+    """What computes `op` from the pass and its inputs. `place` puts a constant or a matrix on the device.
+
+    It keeps no reference to `op`, which would keep the checkpoint's files mapped.
+    """
+    width = op.width
+    match op:
+        case ops.Embed(by_position=by_position):
+            table = place(op.table)
+            return lambda p: table.index_select(0, p.positions if by_position else p.tokens).float()
+        case ops.Input():
+            return lambda p: p.features
+        case ops.Norm(epsilon=epsilon):
+            weight, bias = place(op.weight), None if op.bias is None else place(op.bias)
+            return lambda _, x: functions.norm(x, weight, bias, epsilon)
+        case ops.Linear():
+            weights, bias = [place(matrix) for matrix in op.matrices], None if op.bias is None else place(op.bias)
+            return lambda _, x: functions.linear(x, weights, bias)
+        case ops.Activate(gated=gated):
+            from transformers.activations import ACT2FN  # It takes seconds to import, and only this back end needs it.
+
+            function = ACT2FN[op.function]
+            return lambda _, x: functions.activate(x, function, gated)
+        case ops.Add():
+            return lambda _, x, y: x + y
+        case ops.Scale():
+            factors = place(op.factors)
+            return lambda _, x: x * factors
+        case ops.SoftCap(cap=cap):
+            return lambda _, x: functions.soft_cap(x, cap)
+        case ops.Slice(start=start):
+            return lambda _, x: x[:, start : start + width]
+        case ops.Concat():
+            return lambda _, *parts: torch.cat(parts, 1)
+        case ops.Wanted():
+            return lambda p, x: x[p.wanted]
+        case ops.Attention():
+            norms = op.norms and op.norms._replace(query=place(op.norms.query), key=place(op.norms.key))
+            placed = replace(op, inputs=(), rope=None if op.rope is None else place(op.rope), norms=norms)
+            return lambda p, qkv: functions.attention(qkv, placed, p.positions, p.spans, p.planes[placed.plane])
+        case ops.SegmentConv():
+            base = place(op.base)
+            return lambda p, x, adjustments: functions.segment_conv(x, adjustments, base, p.offsets)
+        case ops.TopK():
+            return lambda _, x: functions.top_k(x, width // 2)
+        case ops.SumRanks() if group:
+            return lambda _, part: group.sum(part)
+        case ops.JoinRanks() if group:
+            return lambda _, part: group.join(part)[:, :width]
+    raise TypeError(f"the torch back end cannot run {type(op).__name__}")

@@ -1,0 +1,1 @@
+"""The one description of a model: a list of operations, which a family records and a back end runs."""

@@ -1,0 +1,77 @@
+"""A whole model as operations, and what every pass over them needs to know."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.models.program.operations import Attention, Operation, Wanted
+from foredraft.models.runner import Shape
+
+
+class Plane(NamedTuple):
+    """One attention's part of the KV cache."""
+
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Program:
+    shape: Shape
+    dtype: torch.dtype  # Of the matrices.
+    operations: tuple[Operation, ...]  # In the order that they run. The last one is the output.
+    layer_outputs: tuple[Operation, ...]  # What a drafter may tap.
+    features: Operation | None = None  # A second output, for every row.
+    # What runs instead for a batch that brings features in place of tokens. It fills the cache and has no output.
+    ingest: tuple[Operation, ...] = ()
+
+    @property
+    def output(self) -> Operation:
+        return self.operations[-1]
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [operation for operation in self.operations if isinstance(operation, Attention)]
+
+    @property
+    def planes(self) -> list[Plane]:
+        by_number = {attention.plane: attention.heads for attention in self.attentions}
+        return [Plane(heads.kv, heads.size) for _, heads in sorted(by_number.items())]
+
+    @property
+    def values_per_page(self) -> int:
+        return sum(2 * plane.kv_heads * PAGE_SIZE * plane.head_size for plane in self.planes)
+
+    @property
+    def wanted(self) -> Wanted:
+        """The operation from which on only the wanted rows are computed."""
+        return next(operation for operation in self.operations if isinstance(operation, Wanted))
+
+    def rewrite(self, substitute: Callable[[Operation, tuple[Operation, ...]], Sequence[Operation]]) -> "Program":
+        """The program with each operation replaced by a few others, of which the last stands for it from then on.
+
+        `substitute` is given the old operation and what stands for its inputs.
+        """
+        standing_for: dict[Operation, Operation] = {}
+        operations: list[Operation] = []
+        for old in self.operations:
+            operations += substitute(old, tuple(standing_for[source] for source in old.inputs))
+            standing_for[old] = operations[-1]
+        return replace(
+            self,
+            operations=tuple(operations),
+            layer_outputs=tuple(standing_for[output] for output in self.layer_outputs),
+            features=self.features and standing_for[self.features],
+        )
+
+
+def readers(operations: Sequence[Operation]) -> dict[Operation, list[Operation]]:
+    """For each operation, those that take it as an input, in order."""
+    found: dict[Operation, list[Operation]] = {operation: [] for operation in operations}
+    for operation in operations:
+        for source in operation.inputs:
+            found[source].append(operation)
+    return found

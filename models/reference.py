@@ -1,0 +1,97 @@
+"""What transformers makes of a checkpoint: the independent reference of the check at load.
+
+A family's function that is wrong agrees with itself on every back end, so only another implementation can catch it.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+
+from foredraft.models.families.blocks import Config
+from foredraft.models.families.registry import MULTIMODAL
+from foredraft.models.families.rope import takes_long_factors
+from foredraft.models.weights.checkpoint import Checkpoint
+
+TOLERANCE = 0.01  # Of the logits' standard deviation. Rounding in float32 stays a hundred times below it.
+
+
+class Reference(NamedTuple):
+    logits: np.ndarray  # From transformers in float32.
+    rounding: np.ndarray | None  # If activations are kept in 16 bits: each row's error when transformers does that.
+
+    @classmethod
+    def of(cls, model: Any, tokens: Sequence[int], dtype: torch.dtype, device: str, rounds: bool) -> "Reference":
+        """For weights that are served in `dtype`, by kernels that round their activations to it if `rounds`."""
+
+        def run(arithmetic: torch.dtype) -> np.ndarray:
+            with torch.no_grad(), _computing_in(model, dtype, arithmetic, device):
+                return model(torch.tensor([tokens], device=device), use_cache=False).logits[0].float().cpu().numpy()
+
+        logits = run(torch.float32)
+        return cls(logits, _row_errors(run(dtype), logits) if rounds and dtype != torch.float32 else None)
+
+    def agrees_with(self, logits: np.ndarray) -> bool:
+        if np.abs(logits - self.logits).max() <= TOLERANCE * self.logits.std():
+            return True
+        if self.rounding is None:
+            return False
+        # The worst row is a noisy figure, but one wrong row hardly moves the mean.
+        errors = _row_errors(logits, self.logits)
+        return bool(errors.mean() <= 2 * self.rounding.mean() and errors.max() <= 4 * self.rounding.max())
+
+
+def load_transformers_model(checkpoint: Checkpoint, config: Config, context_length: int) -> Any:
+    """Its weights stay in the mapped files, in the type that they are stored in."""
+    config = copy.deepcopy(config)
+    if takes_long_factors(config.get_text_config(), context_length):  # transformers would go by the probe's length.
+        rope = config.get_text_config().rope_parameters
+        rope["short_factor"] = rope["long_factor"]
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    multimodal = config.model_type in MULTIMODAL
+    loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+    # Its other kinds of attention leave out soft caps.
+    options = {"config": config, "dtype": checkpoint.tensors().dtype, "attn_implementation": "eager"}
+    return loader.from_pretrained(checkpoint.folder, **options).eval()
+
+
+def _row_errors(logits: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.square(logits - expected).mean(1))
+
+
+@contextmanager
+def _computing_in(model: Any, served: torch.dtype, arithmetic: torch.dtype, device: str) -> Iterator[None]:
+    """Rounds, converts and moves a module's weights only while it runs, so that the model is never in memory twice."""
+    originals: dict[Any, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+    # Fresh memory for each matrix would cost more in page faults than the pass itself. No module has two of a shape.
+    room = cache(lambda shape: torch.empty(shape, dtype=arithmetic, device=device))
+
+    def convert(module: Any, _inputs: Any) -> None:
+        originals[module] = [(t, t.data) for t in chain(module.parameters(False), module.buffers(False))]
+        for tensor, data in originals[module]:
+            if not isinstance(tensor, torch.nn.Parameter):
+                tensor.data = data.to(device)
+            elif data.ndim == 2 and served != arithmetic:
+                tensor.data = room(data.shape).copy_(data.to(device, served))
+            else:
+                tensor.data = data.to(device, served).to(arithmetic)
+
+    def restore(module: Any, *_: Any) -> None:
+        for tensor, data in originals.pop(module):
+            tensor.data = data
+
+    embedding = model.get_input_embeddings()
+    if hasattr(embedding, "scalar_embed_scale"):  # Gemma keeps it rounded to the weights' type.
+        embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale, dtype=torch.float32)
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(convert))
+            hooks.enter_context(module.register_forward_hook(restore))
+        yield

@@ -1,0 +1,1 @@
+"""A model's weights, read lazily from its files."""

@@ -1,0 +1,63 @@
+"""A model's safetensors files: mapped, and identified by a digest."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from foredraft.models.group import Group
+from foredraft.models.weights.tensors import Tensors
+from foredraft.text.hub import fetch, read_json, weight_files
+
+_SERVED_TYPES = {torch.float32, torch.float16, torch.bfloat16}
+
+
+class Checkpoint:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.folder = fetch(name, weights=True)
+        self.settings = read_json(self.folder / "config.json")
+        self._files = weight_files(self.folder)
+
+    def tensors(self, dtype: torch.dtype | None = None) -> Tensors:
+        """Maps the files, which stay mapped for as long as any view of a tensor lives.
+
+        With no `dtype`, they are served in the narrowest type that rounds no weight.
+        config.json is not asked: it can be wrong.
+        """
+        stored: dict[str, torch.Tensor] = {}
+        for path in self._files:
+            with safe_open(path, "pt") as file:
+                stored |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        floats = {tensor.dtype for tensor in stored.values()} & _SERVED_TYPES
+        lossless = floats.pop() if len(floats) == 1 else torch.float32
+        return Tensors(self.name, stored, dtype or lossless)
+
+    def digest(self, group: Group | None = None) -> str:
+        """A hash of the weights and the settings, wherever they are kept.
+
+        All ranks of a `group` call this at once, and divide the work.
+        """
+        settings = {key: value for key, value in self.settings.items() if key != "transformers_version"}
+        weights = _sha256_together(self._files, group) if group else map(_sha256, self._files)
+        parts = [json.dumps(settings, sort_keys=True), *weights]
+        return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
+
+def _sha256_together(files: list[Path], group: Group) -> list[str]:
+    """Each file is hashed by one rank, and the others add zeros to its digest."""
+    digests = torch.zeros(len(files), hashlib.sha256().digest_size)
+    for index in range(group.rank, len(files), group.size):
+        digests[index] = torch.tensor(list(bytes.fromhex(_sha256(files[index]))))
+    return [bytes(digest).hex() for digest in group.sum(digests).int().tolist()]
+
+
+def _sha256(path: Path) -> str:
+    stored = path.resolve()
+    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
+        return stored.name  # The hub's cache names large files by this very digest.
+    with stored.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,47 @@
+"""A weight matrix as its checkpoint stores it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """[outputs, inputs] weights. Cutting one reads nothing, so a rank touches only its own part of the file."""
+
+    stored: torch.Tensor  # A view into the mapped file.
+    dtype: torch.dtype  # The type that it is served in.
+
+    @property
+    def outputs(self) -> int:
+        return self.stored.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.stored.shape[1]
+
+    def rows(self, kept: range) -> "Matrix":
+        return replace(self, stored=self.stored[kept.start : kept.stop])
+
+    def columns(self, kept: range) -> "Matrix":
+        return replace(self, stored=self.stored[:, kept.start : kept.stop])
+
+    def dense(self) -> torch.Tensor:
+        """The values in `dtype`. They may still be a view into the file."""
+        return self.stored.to(self.dtype)
+
+    def copy_to(self, device: torch.device) -> torch.Tensor:
+        """The values in `dtype`, contiguous and aligned, in memory of their own."""
+        return self.stored.to(device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def joined_rows(matrices: Sequence[Matrix], kept: range) -> list[Matrix]:
+    """The rows `kept` of the matrices stacked one under another, as pieces. Rows past the end are left out."""
+    starts = accumulate((matrix.outputs for matrix in matrices), initial=0)
+    pieces = [
+        matrix.rows(range(max(kept.start - start, 0), max(kept.stop - start, 0)))
+        for matrix, start in zip(matrices, starts, strict=False)
+    ]
+    return [piece for piece in pieces if piece.outputs]

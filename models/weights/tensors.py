@@ -1,0 +1,73 @@
+"""A checkpoint's tensors, under the names by which a family asks for them."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+
+from foredraft.decoding.errors import StartupError
+from foredraft.models.weights.matrix import Matrix
+
+# A name may begin with those of the classes around the decoder, which differ by how the model was saved.
+_WRAPPERS = re.compile(r"^(model\.|transformer\.|language_model\.)+")
+# The parts of a multimodal model that read images, and the buffers that old versions of transformers saved.
+_NOT_FOR_TEXT = re.compile(r"^(vision_tower|multi_modal_projector)\.|\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$")
+
+
+class Tensors:
+    """Checks each tensor's shape as it is read, and knows which ones nobody has read."""
+
+    def __init__(self, model_name: str, stored: Mapping[str, torch.Tensor], dtype: torch.dtype) -> None:
+        self.model_name, self.dtype = model_name, dtype
+        self._stored = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
+        self._read: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        """The tensor as it is stored."""
+        if name not in self._stored:
+            raise StartupError(f"{self.model_name} lacks the weight {name}, which its config needs")
+        if (tensor := self._stored[name]).shape != shape:
+            found = f"{name} of {self.model_name} is {list(tensor.shape)}"
+            raise StartupError(f"{found}, but its config needs {list(shape)}")
+        self._read.add(name)
+        return tensor
+
+    @property
+    def unread(self) -> list[str]:
+        return sorted(name for name in self._stored.keys() - self._read if not _NOT_FOR_TEXT.search(name))
+
+
+class Weights:
+    """A module of a checkpoint. Attributes and indexes lead into it: `w.layers[3].mlp` is `layers.3.mlp`."""
+
+    __iter__ = None  # Python would otherwise iterate by index, and without end.
+
+    def __init__(self, tensors: Tensors, path: str = "") -> None:
+        self._tensors, self._path = tensors, path
+
+    def __getattr__(self, name: str) -> "Weights":
+        return self[name]
+
+    def __getitem__(self, name: int | str) -> "Weights":
+        return Weights(self._tensors, f"{self._path}.{name}" if self._path else str(name))
+
+    def numbered(self, count: int) -> list["Weights"]:
+        """The first `count` modules of a list, such as the layers."""
+        return [self[index] for index in range(count)]
+
+    def exists(self) -> bool:
+        """Whether the checkpoint has a tensor at this very path."""
+        return self._path in self._tensors
+
+    def matrix(self, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+        """The tensor at this path. A `transposed` one is stored as [inputs, outputs]."""
+        if transposed:
+            return Matrix(self._tensors.read(self._path, inputs, outputs).T, self._tensors.dtype)
+        return Matrix(self._tensors.read(self._path, outputs, inputs), self._tensors.dtype)
+
+    def floats(self, *shape: int) -> torch.Tensor:
+        """A float32 copy of the small tensor at this path, rounded to the type that the model is served in."""
+        return self._tensors.read(self._path, *shape).to(self._tensors.dtype).to(torch.float32, copy=True)

@@ -1,0 +1,160 @@
+"""Each family's program against transformers, on a tiny random model."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from foredraft.decoding.errors import StartupError
+from foredraft.models.backends.cpu.runner import CpuRunner
+from foredraft.models.backends.torch.runner import TorchRunner
+from foredraft.models.families import registry
+from foredraft.models.loading import load_drafter, load_target
+from support import tiny
+from support.operations import TOKENS, at_once, in_pieces
+
+MIXED_LAYERS = ["sliding_attention", "full_attention"]
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0, **parameters}}
+
+
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1, "logits_scaling": 3.0}
+ONLY_ATTENTION = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 72}
+GEMMA = {"sliding_window": 7, "layer_types": MIXED_LAYERS, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 9}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1] * 4, "long_factor": [1.5, 3.0] * 4}
+PHI3_LONG = {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE}
+
+ARCHITECTURES = {
+    "llama": ("llama", {}),
+    "llama, biased and tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama, odd sizes": ("llama", {"hidden_size": 36, "head_dim": 6, "intermediate_size": 51, "vocab_size": 333}),
+    "llama, one key head": ("llama", {"num_attention_heads": 32, "num_key_value_heads": 1, "head_dim": 80}),
+    "llama3 rope": (
+        "llama",
+        rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32),
+    ),
+    "linear rope": ("llama", rope("linear")),
+    "dynamic rope": ("llama", rope("dynamic")),
+    "yarn rope": ("llama", rope("yarn", original_max_position_embeddings=128)),
+    "qwen2": ("qwen2", {}),
+    "qwen2, sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "layer_types": MIXED_LAYERS}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "mistral": ("mistral", {"sliding_window": 21}),
+    "ministral": ("ministral", {"sliding_window": 9, "layer_types": MIXED_LAYERS}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9}),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite 4": ("granitemoehybrid", GRANITE | ONLY_ATTENTION | {"position_embedding_type": "rope"}),
+    "granite 4, no positions": ("granitemoehybrid", GRANITE | ONLY_ATTENTION),
+    "phi3": ("phi3", {"sliding_window": 21, "partial_rotary_factor": 0.75}),
+    "phi3, longrope": ("phi3", PHI3_LONG),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 1.5}),
+    "gemma3": ("gemma3_text", GEMMA),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+}
+
+
+def build(name):
+    family, overrides = ARCHITECTURES[name]
+    return tiny.model(family, **overrides)
+
+
+def test_every_family_has_a_case():
+    assert {family for family, _ in ARCHITECTURES.values()} == set(registry.FAMILIES)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_logits_match_stock_transformers(name):
+    model = build(name)
+    expected, program = tiny.logits(model, TOKENS), tiny.program(model)
+    for runner in (CpuRunner(program, threads=2), TorchRunner(program)):
+        np.testing.assert_allclose(in_pieces(runner, seed=1), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", {family: name for name, (family, _) in ARCHITECTURES.items()}.values())
+def test_a_saved_model_passes_the_checks_at_load(name, tmp_path):
+    build(name).bfloat16().save_pretrained(tmp_path)
+    target = load_target(str(tmp_path), threads=2)
+    assert (target.invariant, target.dtype, target.warning) == (True, "bfloat16", None)
+
+
+def test_longrope_follows_the_served_context_and_never_the_batch(tmp_path):
+    model = build("phi3, longrope")
+    model.save_pretrained(tmp_path)
+    short, long = load_target(str(tmp_path), context_length=64), load_target(str(tmp_path))
+    of_short_text, of_long_text = tiny.logits(model, TOKENS[:20]), tiny.logits(model, TOKENS)[:20]
+    assert np.abs(of_short_text - of_long_text).max() > 0.1  # transformers itself goes by the length of the text.
+    np.testing.assert_allclose(at_once(short.runner, TOKENS[:20]), of_short_text, atol=2e-4)
+    np.testing.assert_allclose(at_once(long.runner, TOKENS[:20]), of_long_text, atol=2e-4)
+    assert short.invariant and long.invariant and short.fingerprint != long.fingerprint
+
+
+@pytest.mark.parametrize("older_names", [False, True])
+@pytest.mark.parametrize(("whole", "text"), [("gemma3", "gemma3_text"), ("mistral3", "mistral")])
+def test_the_text_part_of_a_multimodal_checkpoint_is_served(whole, text, older_names, tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    parts = {"text_config": tiny.model(text).config.to_dict(), "vision_config": vision}
+    model = tiny.randomize(AutoModelForImageTextToText.from_config(AutoConfig.for_model(whole, **parts)))
+    model.save_pretrained(tmp_path, save_original_format=older_names)
+    names = load_file(tmp_path / "model.safetensors")
+    assert any(name.startswith("language_model." if older_names else "model.language_model.") for name in names)
+    target = load_target(str(tmp_path))
+    assert target.invariant
+    np.testing.assert_allclose(at_once(target.runner), tiny.logits(model, TOKENS), atol=2e-4)
+
+
+def test_a_wrong_family_is_refused_although_it_agrees_with_itself(tmp_path, monkeypatch):
+    build("smollm3").save_pretrained(tmp_path)
+    monkeypatch.setitem(registry.FAMILIES, "smollm3", registry.FAMILIES["llama"])
+    with pytest.raises(StartupError, match=r"CPU kernels .* differ from transformers'; torch's kernels .* differ"):
+        load_target(str(tmp_path))
+
+
+def edit_weights(folder, change):
+    weights = load_file(folder / "model.safetensors")
+    save_file(change(weights), folder / "model.safetensors")
+
+
+def test_a_tensor_that_nothing_reads_is_refused_or_in_a_family_of_the_first_release_warned_of(tmp_path, caplog):
+    stray = {"model.layers.0.self_attn.sinks": torch.ones(4), "model.layers.0.rotary_emb.inv_freq": torch.ones(8)}
+    for name in ("smollm3", "llama"):
+        build(name).save_pretrained(tmp_path / name)
+        edit_weights(tmp_path / name, lambda weights: weights | stray)
+    with pytest.raises(StartupError, match=r"1 weights that are not supported, such as layers.0.self_attn.sinks"):
+        load_drafter(str(tmp_path / "smollm3"))
+    with caplog.at_level(logging.WARNING):
+        assert load_target(str(tmp_path / "llama")).invariant
+    assert "1 weights that are not used, such as layers.0.self_attn.sinks" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weights: weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()},
+        lambda weights: weights | {"lm_head.weight": weights["model.embed_tokens.weight"].flip(0)},
+        lambda weights: {name.replace("model.embed_tokens", "lm_head"): value for name, value in weights.items()},
+        lambda weights: {name.removeprefix("model."): value for name, value in weights.items()},
+    ],
+    ids=["both", "both, unequal", "only the head", "no prefix"],
+)
+def test_tied_tables_are_read_as_transformers_reads_them(change, tmp_path):
+    build("llama, biased and tied").save_pretrained(tmp_path)
+    edit_weights(tmp_path, change)
+    assert load_target(str(tmp_path)).invariant  # The check at load compares the two.
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [({"num_local_experts": 4}, "num_local_experts"), ({"layer_types": ["mamba", "attention"]}, "'linear_attention'")],
+)
+def test_a_granite_that_is_really_a_hybrid_is_refused(changes, named, tmp_path):
+    build("granite 4").save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(StartupError, match=named):
+        load_target(str(tmp_path))
