@@ -34,7 +34,7 @@ def generate(target: Runner, requests: list[Request]) -> list[list[int]]:
 
 
 def rank(drafter: Runner, request: Request, text: list[int]) -> list[tuple[int, list[float]]]:
-    """For each output token: its rank among the drafter's leaders, or -1, and the leaders' scores."""
+    """For each output token: its rank among the drafter's top tokens, or -1, and their scores."""
     drafter.reserve(pages_for(len(text)))
     rows = forward(drafter, [Segment(text[:-1], 0, range(pages_for(len(text))), len(text) - len(request.prompt))])
     sampler, trace = Sampler(request), []

@@ -66,8 +66,8 @@ def samples_alike(runner: Runner) -> bool:
     segments = [Segment(tokens, 0, [0], len(tokens))]
     texts = [tokens[:end] for end in range(1, len(tokens) + 1)]
     samplers = [Sampler(Request("", tuple(text), 1, s)) for text, s in zip(texts, cycle(_SAMPLINGS))]
-    draws = [sampler.draw(text, ()) for sampler, text in zip(samplers, texts, strict=True)]
-    rows = zip(samplers, texts, forward(runner, segments), runner.run(Batch(segments, draws)).outputs, strict=True)
+    samplings = [sampler.row_sampling(text, ()) for sampler, text in zip(samplers, texts, strict=True)]
+    rows = zip(samplers, texts, forward(runner, segments), runner.run(Batch(segments, samplings)).outputs, strict=True)
     return all(
         not isinstance(ranked, TopTokens)
         or ranked.tokens == sampler.process(raw, text, ()).top_tokens(len(ranked.tokens))[0]

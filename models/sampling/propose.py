@@ -28,17 +28,21 @@ def propose(runner: Runner, step: Step, vocab_size: int, background: bool = Fals
     if own_vocab_size < vocab_size:
         segments = [_without_unknown_tokens(segment, own_vocab_size) for segment in segments]
     device_may_rank = own_vocab_size <= vocab_size  # Else it would rank tokens that the target lacks.
-    draws = (draw_for(each) if device_may_rank else None for each in step.expansions if each.segment.outputs)
-    outputs = zip(step.expansions, run_by_segment(runner, Batch(segments, draws, background=background)), strict=True)
+    samplings = (
+        row_sampling_for(each) if device_may_rank else None for each in step.expansions if each.segment.outputs
+    )
+    outputs = zip(
+        step.expansions, run_by_segment(runner, Batch(segments, samplings, background=background)), strict=True
+    )
     return [guess(expansion, rows[0], vocab_size) if len(rows) else [] for expansion, rows in outputs]
 
 
-def draw_for(expansion: Expansion) -> RowSampling | None:
+def row_sampling_for(expansion: Expansion) -> RowSampling | None:
     """How a device is to sample the expansion's output, or None if the host needs the logits."""
     tree = expansion.tree
     if _needs_distribution(tree.request):
         return None
-    return tree.sampler.draw(tree.tokens, [node.token for node in expansion.path])
+    return tree.sampler.row_sampling(tree.tokens, [node.token for node in expansion.path])
 
 
 def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:

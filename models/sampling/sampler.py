@@ -107,7 +107,7 @@ class Sampler:
             truncate(logits, sampling)
         return ProcessedLogits(logits, greedy, sampling.seed, request.choice, self._history_after(path))
 
-    def draw(self, text: Sequence[int], path: Sequence[int]) -> RowSampling | None:
+    def row_sampling(self, text: Sequence[int], path: Sequence[int]) -> RowSampling | None:
         """What a device needs to find that position's top tokens, or None if only the host can find them."""
         sampling = self._request.sampling
         edits_logits = self._matcher or sampling.logit_bias or self._penalizes or self._below_min_tokens(text, path)
@@ -152,14 +152,14 @@ class Sampler:
         logits[output_tokens] -= sampling.presence_penalty + sampling.frequency_penalty * occurrences
 
 
-def rank_candidates(tokens: np.ndarray, raw: np.ndarray, draw: RowSampling) -> TopTokens:
+def rank_candidates(tokens: np.ndarray, raw: np.ndarray, sampling: RowSampling) -> TopTokens:
     """The top tokens at a position where only `tokens` are allowed, and their finite logits are `raw`."""
     logits = raw.astype(np.float64) - raw.max()
-    if draw.temperature:
+    if sampling.temperature:
         with np.errstate(over="ignore"):
-            logits /= draw.temperature
-        truncate(logits, draw)
-        logits += noise.gumbels(draw.key, tokens)  # Noise goes by a token's id, not by its place in `tokens`.
+            logits /= sampling.temperature
+        truncate(logits, sampling)
+        logits += noise.gumbels(sampling.key, tokens)  # Noise goes by a token's id, not by its place in `tokens`.
     places, scores = noise.top_tokens(logits, None, MAX_TOP_TOKENS)
     return TopTokens(tokens[places].tolist(), scores)
 

@@ -15,7 +15,7 @@ from foredraft.models.sampling.sampler import DeadEndError, logprobs
 def verify(runner: Runner, jobs: list[Job]) -> list[Verdict]:
     """Run one pass over all the jobs, and return each one's new tokens, or why its request failed."""
     segments = [segment for job in jobs for segment in job.segments]
-    outputs = iter(run_by_segment(runner, Batch(segments, chain.from_iterable(map(_draws, jobs)))))
+    outputs = iter(run_by_segment(runner, Batch(segments, chain.from_iterable(map(_row_samplings, jobs)))))
     verdicts = []
     for job in jobs:  # Its outputs come in the order of `job.segments`: the proposals', then each runner-up's.
         rows = next(outputs)
@@ -24,7 +24,7 @@ def verify(runner: Runner, jobs: list[Job]) -> list[Verdict]:
     return verdicts
 
 
-def _draws(job: Job) -> Iterator[RowSampling | None]:
+def _row_samplings(job: Job) -> Iterator[RowSampling | None]:
     """How a device is to sample each of the job's outputs, or None where the host needs the logits.
 
     A row is judged only if the proposals before it were kept, so its text, and with that its noise, is known now.
@@ -36,7 +36,7 @@ def _draws(job: Job) -> Iterator[RowSampling | None]:
     proposed = [guess.token for guess in job.window.proposals]
     paths = [proposed[:index] for index in range(job.segment.outputs)]
     paths += [[*proposed[:index], runner_up] for index, runner_up in job.forks]
-    return (sequence.sampler.draw(sequence.tokens, path) for path in paths)
+    return (sequence.sampler.row_sampling(sequence.tokens, path) for path in paths)
 
 
 def _judge(job: Job, rows: Sequence[Output], fork_rows: dict[tuple[int, int], Output]) -> Verdict:

@@ -170,6 +170,6 @@ def test_ranking_a_few_candidates_is_the_samplers_own_ranking(sampling):
     tokens, scores = rng.permutation(5000)[:64], rng.normal(size=64).astype(np.float32)
     raw = np.full(5000, -np.inf, np.float32)
     raw[tokens] = scores
-    found = rank_candidates(tokens, scores, sampler.draw((1, 2), [7]))
+    found = rank_candidates(tokens, scores, sampler.row_sampling((1, 2), [7]))
     expected_tokens, expected_scores = sampler.process(raw, (1, 2), [7]).top_tokens(8)
     assert found.tokens == expected_tokens and found.scores == pytest.approx(expected_scores)

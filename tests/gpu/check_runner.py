@@ -99,7 +99,7 @@ def test_a_replay_equals_an_eager_pass_whatever_ran_before_and_wherever_the_cach
     assert ON_CARD or fake_graphs.Graph.replays == 4 * 2 + 2 + 3
 
 
-def test_a_step_waits_once_and_fetches_only_the_rows_without_a_draw(monkeypatch):
+def test_a_step_waits_once_and_fetches_only_the_rows_that_the_device_cannot_sample(monkeypatch):
     runner, waits = GpuRunner(program_of(random_model("tiny", DEVICE, NARROW)), str(DEVICE)), []
     logits = selfcheck.probe_logits(runner, 2)
     monkeypatch.setattr(runner, "_wait", lambda wait=runner._wait: waits.append(wait()))

@@ -27,12 +27,12 @@ SETTINGS = [
 
 
 def both(rows, samplings):
-    """The device's leaders for each row, and the samplers that it stood in for."""
+    """The device's top tokens for each row, and the samplers that it stood in for."""
     samplers = [Sampler(Request("", (1, 2, 3), 1, sampling)) for sampling in samplings]
     logits = torch.zeros(MAX_ROWS, rows.shape[1], device=DEVICE)
     logits[: len(rows)] = torch.from_numpy(rows)
     fused = FusedSampler(logits)
-    fused.fill([sampler.draw((1, 2, 3), ()) for sampler in samplers], bucket(len(rows)))
+    fused.fill([sampler.row_sampling((1, 2, 3), ()) for sampler in samplers], bucket(len(rows)))
     fused.run(bucket(len(rows)))
     return fused.read(fused.results[: len(rows)].cpu().numpy()), samplers
 
@@ -50,17 +50,17 @@ def test_the_noise_bits_are_the_hosts():
 
 
 @pytest.mark.parametrize("size", sized([1500], [128256, 262208]))
-def test_the_leaders_are_the_hosts(size):
+def test_the_top_tokens_are_the_hosts(size):
     count = len(SETTINGS) * (60 if ON_CARD else 2)
     rows = 3 * np.random.default_rng(0).standard_normal((count, size), np.float32)
     rows[count // 2 :] = np.round(rows[count // 2 :] * 2) / 2  # Ties, at every filter's edge.
     found, samplers = both(rows, [Sampling(seed, **SETTINGS[seed % len(SETTINGS)]) for seed in range(count)])
     assert all(found[: count // 2]) and found.count(None) <= count // 8
-    for leaders, sampler, row in zip(found, samplers, rows, strict=True):
-        if leaders:
-            tokens, scores = sampler.process(row, (1, 2, 3), ()).top_tokens(len(leaders.tokens))
-            assert (leaders.tokens, leaders.scores) == (tokens, pytest.approx(scores, abs=1e-12))
-    assert [len(leaders.tokens) for leaders in found[:3]] == [8, 8, 8]
+    for top, sampler, row in zip(found, samplers, rows, strict=True):
+        if top:
+            tokens, scores = sampler.process(row, (1, 2, 3), ()).top_tokens(len(top.tokens))
+            assert (top.tokens, top.scores) == (tokens, pytest.approx(scores, abs=1e-12))
+    assert [len(top.tokens) for top in found[:3]] == [8, 8, 8]
 
 
 def test_a_row_in_doubt_is_left_to_the_host():

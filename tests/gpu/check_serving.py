@@ -66,8 +66,8 @@ def batch_dependent(parts, out, add_up=stages.add_up):
     return add_up(parts, out).mul_(1 + 1e-6 * len(out))
 
 
-def other_noise(self, draw, pack=sampler.FusedSampler._pack):
-    return pack(self, draw._replace(key=7))
+def other_noise(self, sampling, pack=sampler.FusedSampler._pack):
+    return pack(self, sampling._replace(key=7))
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from foredraft.decoding.drafter.planner import Expansion, Step
 from foredraft.decoding.drafter.tree import Path
 from foredraft.decoding.protocol import Guess
 from foredraft.models.drafters.block.model import BlockModel, Slots
-from foredraft.models.sampling.propose import draw_for, guess
+from foredraft.models.sampling.propose import guess, row_sampling_for
 from foredraft.models.sampling.sampler import rank_candidates
 
 PASS_ROWS = 512  # No expansion has more.
@@ -38,8 +38,8 @@ def _guess_slot(model: BlockModel, expansion: Expansion, slots: Slots, first: in
     expansion, vocab_size = replace(expansion, path=path), model.config.shape.vocab_size
     if not np.isfinite(scores).all():
         return []
-    if draw := draw_for(expansion):
-        return guess(expansion, rank_candidates(tokens, scores, draw), vocab_size)
+    if sampling := row_sampling_for(expansion):
+        return guess(expansion, rank_candidates(tokens, scores, sampling), vocab_size)
     raw = np.full(vocab_size, -inf, np.float32)
     raw[tokens] = scores
     return guess(expansion, raw, vocab_size)

@@ -40,14 +40,14 @@ class RankingRunner(toy.ToyRunner):
 
     def run(self, batch):
         rows = zip(self.forward(batch.segments), batch.sampling, strict=True)
-        return Result([self._lead(row, draw) for row, draw in rows])
+        return Result([self._sample(row, sampling) for row, sampling in rows])
 
-    def _lead(self, row, draw):
-        self.seen["device" if draw else "host"] += 1
-        if not draw:
+    def _sample(self, row, sampling):
+        self.seen["device" if sampling else "host"] += 1
+        if not sampling:
             return row
-        processed = Sampler(Request("", (0,), 1, Sampling(0, *draw[1:]))).process(row, (0,), ())
-        return TopTokens(*noise.top_tokens(processed.logits, draw.key if draw.temperature else None, 8))
+        processed = Sampler(Request("", (0,), 1, Sampling(0, *sampling[1:]))).process(row, (0,), ())
+        return TopTokens(*noise.top_tokens(processed.logits, sampling.key if sampling.temperature else None, 8))
 
 
 @pytest.mark.parametrize("spare", [0, 3], ids=["one vocabulary", "a wider drafter"])
