@@ -5,9 +5,10 @@ from math import inf, sqrt
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
-_NORMAL = 1.96
-_STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571)  # For 1 to 5 degrees of freedom.
+_QUANTILE = 0.975  # Of the upper end of a 95% interval.
+_NORMAL = 1.96  # That quantile of the normal distribution.
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,11 @@ class Ratio(NamedTuple):
         return float((self.influences**2).sum()) * prompts / (prompts - 1)
 
     def estimate(self, least: float = -inf, most: float = inf) -> Estimate:
+        """The value with Student's interval, cut to the range from `least` to `most`."""
         if (freedom := len(self.influences) - 1) < 1 or not self.influences.any():
             return Estimate(self.value, None, None)
-        student = _STUDENT[freedom - 1] if freedom <= len(_STUDENT) else _NORMAL + 2.372 / freedom + 3.3 / freedom**2
-        reach = student * sqrt(self.variance())
-        return Estimate(self.value, max(self.value - reach, least), min(self.value + reach, most))
+        half_width = float(stats.t.ppf(_QUANTILE, freedom)) * sqrt(self.variance())
+        return Estimate(self.value, max(self.value - half_width, least), min(self.value + half_width, most))
 
 
 def share_of_replies(hits: np.ndarray, replies: np.ndarray) -> Estimate:
@@ -52,5 +53,5 @@ def share_of_replies(hits: np.ndarray, replies: np.ndarray) -> Estimate:
         size = min(max(share * (1 - share) / variance, size), float(replies.sum()))
     prior = _NORMAL**2 / size
     middle = (share + prior / 2) / (1 + prior)
-    reach = sqrt(prior * share * (1 - share) + prior**2 / 4) / (1 + prior)
-    return Estimate(share, min(max(middle - reach, 0), share), max(min(middle + reach, 1), share))
+    half_width = sqrt(prior * share * (1 - share) + prior**2 / 4) / (1 + prior)
+    return Estimate(share, min(max(middle - half_width, 0), share), max(min(middle + half_width, 1), share))
