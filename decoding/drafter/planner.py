@@ -14,6 +14,7 @@ from typing import Any
 
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.drafter.calibration import Calibration
+from foredraft.decoding.drafter.lookup import Source, sources_for
 from foredraft.decoding.drafter.tree import DraftTree, Path, Tip
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import NEVER, Draft, DrafterCosts, DraftParams, Drafts, Stamp, Sync, Traits, Update
@@ -59,9 +60,11 @@ class Planner:
         context_length: int,
         make_sampler: Callable[[Request], Any],
         incarnation: int = 0,
+        make_sources: Callable[[Request], list[Source]] = sources_for,
     ) -> None:
         self.pool = pool
         self.context_length = context_length
+        self.make_sources = make_sources
         self.trees: dict[int, DraftTree] = {}  # By the target's keys.
         self._costs = costs  # None if there is no draft model, but only hints.
         # It may return None for "not yet". The request then goes unacknowledged, and is sent again.
@@ -85,7 +88,7 @@ class Planner:
             self.trees.pop(key).release()
         for key, update in sync.updates.items():
             if key not in self.trees and update.request and (sampler := self._make_sampler(update.request)):
-                self.trees[key] = DraftTree(update.request, sampler, self.pool)
+                self.trees[key] = DraftTree(update.request, sampler, self.pool, self.make_sources(update.request))
             if key in self.trees:
                 self._apply(update, self.trees[key])
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment
 from foredraft.decoding.decay import DecayingMean
-from foredraft.decoding.drafter.lookup import sources_for
+from foredraft.decoding.drafter.lookup import Source
 from foredraft.decoding.pages import PagePool, PageTable
 from foredraft.decoding.protocol import Distribution, DraftParams, PackedGuess, TokenTree
 from foredraft.decoding.request import Request
@@ -58,13 +58,13 @@ Tip = tuple[float, Path]  # The chance that the text will pass through a node th
 class DraftTree:
     """One request's text, guesses and pages."""
 
-    def __init__(self, request: Request, sampler: Any, pool: PagePool) -> None:
+    def __init__(self, request: Request, sampler: Any, pool: PagePool, sources: list[Source]) -> None:
         self.request = request
         self.sampler = sampler  # The model's state for this request. The core only keeps it alive.
         self.tokens = list(request.prompt)  # The committed text, as far as the target has sent it.
         self.table = PageTable(pool, self.tokens, request.cache_salt)
         self.root = Node(self.tokens[-1])  # The last committed token.
-        self.sources = sources_for(request)
+        self.sources = sources  # Of hints.
         self.hit_rates: defaultdict[Hashable, DecayingMean] = defaultdict(DecayingMean)  # Of its guesses, by kind.
         self.params = DraftParams()  # The target's newest.
         self._pool = pool

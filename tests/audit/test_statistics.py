@@ -181,7 +181,7 @@ def test_with_no_usage_or_unknown_bytes_nothing_is_proved(model):
 def test_a_long_reply_is_scored_in_pieces(model, monkeypatch):
     samples = provide(model.runner, model.tokenizer, 2, 100)
     whole = model.reference.read(samples)
-    monkeypatch.setattr("foredraft.tools.audit.reference._ROWS", 7)
+    monkeypatch.setattr("foredraft.decoding.target.job.MAX_AUDITED_ROWS", 7)
     for first, second in zip(whole, model.reference.read(samples), strict=True):
         assert np.array_equal(first.choices.odds, second.choices.odds)
     assert len(whole[0].choices) > 64 and whole[0].choices.rank.max() == 1

@@ -6,7 +6,6 @@ import dflash.model
 import pytest
 import torch
 
-from foredraft.decoding.drafter import tree
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
 from support import blocks
 from support.simulator import Simulation
@@ -20,13 +19,13 @@ def test_accepted_lengths_equal_the_references_round_by_round(
 ):
     monkeypatch.setattr(dflash.model, "_cuda_time", lambda: 0.0)
     # The reference has neither lookup nor a track record, and either can put another token first.
-    monkeypatch.setattr(tree, "sources_for", lambda request: [])
     monkeypatch.setattr("foredraft.decoding.drafter.calibration.Calibration.learn", lambda *_: None)
     drafter, name = trained[second]
     simulation = Simulation(
         blocks.tapped(learnable, name, learnable_target),
         blocks.load(name, learnable_target),
     )
+    simulation.drafter.planner.make_sources = lambda request: []
     simulation.run()
     rounds = []
     for number, prompt in enumerate(PROMPTS):

@@ -77,11 +77,13 @@ def test_rejection_keeps_as_much_as_the_two_distributions_overlap():
 
 @pytest.mark.parametrize(("chance", "window", "expected"), [(0.6, 2, 1.96), (0.8, 5, 3.69), (0.9, 10, 6.86)])
 def test_serial_tokens_per_pass_match_the_closed_form(chance, window, expected, monkeypatch):
-    monkeypatch.setattr("foredraft.decoding.drafter.tree.sources_for", lambda request: [])  # Hints are not independent.
     monkeypatch.setattr(propose, "CHILDREN", 1)
     speculation = Speculation(Mode.SERIAL, window)
     requests = [Request(str(n), (n,), 1000, Sampling(temperature=0), speculation) for n in range(10)]
-    streams = run(MODEL, toy.right_with_chance(MODEL, chance), requests, World(target_pages=700, drafter_pages=900))
+    drafter = toy.ToyRunner(toy.right_with_chance(MODEL, chance))
+    simulation = Simulation(toy.ToyRunner(MODEL), drafter, World(target_pages=700, drafter_pages=900))
+    simulation.drafter.planner.make_sources = lambda request: []  # Hints are not independent.
+    streams = simulation.run(requests)
     per_pass = 999 * len(streams) / sum(stream.last.stats.target_passes - 1 for stream in streams)
     print(f"{per_pass:.2f} tokens a pass")
     assert per_pass == pytest.approx(expected, rel=0.04)

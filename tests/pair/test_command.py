@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ from foredraft.decoding.drafter.lookup import Repetition
 from foredraft.tools.pair import measure, speed
 from foredraft.tools.pair.code import FENCE, OPENING
 from foredraft.tools.pair.records import Mark, read_results
+from foredraft.tools.pair.writing import Writer
 from support import tiny
 
 PROMPTS = [("the small model guesses", "qa"), ("naïve café, 日本語", "qa"), ("count the words", "python")]
@@ -110,15 +112,15 @@ def test_a_saved_run_is_reported_again_and_retimed(saved, tmp_path):
 
 
 def test_small_batches_change_nothing_and_an_interrupt_keeps_whole_prompts(saved, flags, tmp_path, monkeypatch):
-    write, batches = measure.write, []
+    started = itertools.count()
 
     def interrupted(*arguments):
-        if len(batches) == 4:  # The second prompt is half done.
+        if next(started) == 4:  # The second prompt is half done.
             raise KeyboardInterrupt
-        batches.append(write(*arguments))
+        return Writer(*arguments)
 
-    monkeypatch.setattr(measure, "BATCH_REPLIES", 1)
-    monkeypatch.setattr(measure, "write", interrupted)
+    monkeypatch.setattr(measure, "MAX_RUNNING", 1)
+    monkeypatch.setattr(measure, "Writer", interrupted)
     grid = ("--temperature", 2, "--top-k", 8, "--rule", "rejection,margin=1", "--max-tokens", MAX_TOKENS, "--seed", 7)
     run = pair(*flags, *grid, "--json", tmp_path / "cut.json")
     assert run.status == 130 and "1 of its 3 replies" in run.err and "margin=1" in run.out

@@ -1,5 +1,6 @@
 """The theory, the replay, the intervals and the parser, each against something that it does not share code with."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,16 +8,22 @@ import pytest
 from scipy import stats
 
 from foredraft.decoding.control.estimates import ROUND_TRIP
+from foredraft.decoding.drafter.planner import Planner
+from foredraft.decoding.output import Logprobs, Token
+from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import Distribution
-from foredraft.decoding.request import Exact, Margin, Rejection, Request, TopK
+from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Request, Speculation, TopK
+from foredraft.models.sampling.sampler import Sampler
+from foredraft.tools.engine import DRAFTER_COSTS, LocalEngine, RecordingSampler
 from foredraft.tools.pair import speed, theory
 from foredraft.tools.pair.code import is_python
 from foredraft.tools.pair.figures import summarize
 from foredraft.tools.pair.intervals import Ratio, share_of_replies
 from foredraft.tools.pair.plan import Plan, Setting
 from foredraft.tools.pair.prompts import DEFAULT_PROMPTS
-from foredraft.tools.pair.records import Costs, Reply, Results
+from foredraft.tools.pair.records import Costs, Mark, Reply, Results
 from foredraft.tools.pair.writing import Writer
+from support import toy
 
 # Each forbids a token that the other allows, both forbid the last, and the first two have equal ratios.
 P = np.array([0.4, 0.2, 0.1, 0.05, 0.25, 0, 0])
@@ -55,13 +62,51 @@ def test_the_replay_gives_a_bonus_token_under_exact_alone():
     assert speed.by_window([reply("=" * 9)], 9, COSTS)[3] == pytest.approx((3, 9 / seconds))
 
 
+@pytest.mark.parametrize("rule", ["exact", "rejection", "top_k=2"])
+def test_the_replay_has_the_passes_of_the_real_scheduler(rule, monkeypatch):
+    # Under `exact`, calibration could put a runner-up before the model's own first choice.
+    monkeypatch.setattr("foredraft.models.sampling.propose.CHILDREN", 1)
+
+    def run(request):
+        target, drafter = toy.ToyRunner(toy.target()), toy.ToyRunner(toy.blurred(toy.target(), 1))
+        planner = Planner(PagePool(20), DRAFTER_COSTS, 4096, Sampler, make_sources=lambda _: [])
+        engine = LocalEngine(target, 20, 1, planner, drafter)
+        engine.submit(request, Sampler(request))
+        while engine.busy:
+            yield from engine.step()
+
+    written = Reply(0, 1, Setting(1.0, 0, rule), [], "")
+    request = Writer(SimpleNamespace(eos_ids=frozenset()), "", (5,), 60, written, fenced=False).request
+    written.origins = "".join(Mark[token.origin.name] for _, delta in run(request) for token in delta.tokens)
+    assert len(written.origins) == 60 and 5 < written.origins.count("x") < 40
+    for window in (1, 2, 5, 16):
+        serial = replace(request, speculation=Speculation(Mode.SERIAL, window, request.speculation.rule))
+        passes = [(len(job.window.proposals), job.rows) for job, _ in run(serial)]
+        assert list(speed.passes(written, window, 60)) == passes
+
+
+def test_a_device_is_not_asked_to_sample_the_logits_that_are_to_be_recorded():
+    class Device(toy.ToyRunner):
+        def run(self, batch):
+            asked.extend(batch.sampling)
+            return super().run(batch)
+
+    for make_sampler, samples_on_device in ((Sampler, True), (RecordingSampler, False)):
+        asked, request = [], Request("", (5,), 3)
+        engine = LocalEngine(Device(toy.target()), pages=1, max_running=1)
+        engine.submit(request, make_sampler(request))
+        while engine.busy:
+            engine.step()
+        assert [sampling is not None for sampling in asked] == [samples_on_device] * 3
+
+
 def test_intervals_agree_with_scipy():
     random = np.random.default_rng(0)
     for prompts in (2, 6, 7, 18, 200):
         ours, theirs, ones = random.normal(size=prompts), random.normal(size=prompts), np.ones(prompts)
         change = Ratio.of(ours, ones).minus(Ratio.of(theirs, ones)).estimate()
         low, high = stats.ttest_rel(ours, theirs).confidence_interval()
-        assert (change.low, change.high) == pytest.approx((low, high), abs=(high - low) / 500)
+        assert (change.low, change.high) == pytest.approx((low, high), abs=1e-12)
     for hits in (0, 7, 12):
         wilson = pytest.approx(tuple(stats.binomtest(hits, 12).proportion_ci(method="wilson")), abs=1e-4)
         for copies in (1, 5):  # As at temperature 0, where a repeat tells nothing new.
@@ -88,11 +133,10 @@ def test_losses_are_counted_against_the_lossless_baseline():
 
 
 def test_code_ends_at_its_fence_even_if_that_is_split_over_tokens(tiny_tokenizer):
-    pair = SimpleNamespace(tokenizer=tiny_tokenizer, drafter=None)
-    writer = Writer(pair, Request("", (5,), 99), reply(""), fenced=True)
+    writer = Writer(tiny_tokenizer, "", (5,), 99, reply(""), fenced=True)
     for token in tiny_tokenizer.encode_output("x = 1\n```\nThat is all."):
         if not writer.done:
-            writer.step(100 * np.eye(tiny_tokenizer.size, dtype=np.float32)[token], None)
+            writer.add(Token(token, logprobs=Logprobs(0.0, ())), proposal=None)
     assert writer.reply.text == "x = 1\n" and tiny_tokenizer.decode(writer.reply.token_ids) == "x = 1\n```"
 
 

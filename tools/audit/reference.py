@@ -11,21 +11,23 @@ replies out would bias the rest, since they hold more than their share of rare t
 import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from math import log
 
 import numpy as np
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.placement.hardware import usable_cores
-from foredraft.decoding.batch import Segment, pages_for
+from foredraft.decoding.batch import pages_for
 from foredraft.decoding.errors import ForedraftError
+from foredraft.decoding.request import Claim, Mode, Request, Sampling, Speculation
 from foredraft.models.loading import load_target, resolve_device
-from foredraft.models.runner import Runner, forward
+from foredraft.models.runner import Runner
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.tools.audit.choices import Choices
 from foredraft.tools.audit.samples import Sample
+from foredraft.tools.engine import LocalEngine, RecordingSampler
 
-_ROWS = 64  # In one pass, which bounds the memory of its logits.
 _PLAINLY_LIKELIER = log(20)
 
 
@@ -88,31 +90,34 @@ class Reference:
         spellings = [tokens for tokens in (self._spell(text), self._spell(" " + text)) if tokens]
         if len(spellings) < 2:
             return (spellings[0], True) if spellings else ([], False)
-        (logits,) = self._logits(prompt, 1)
+        (logits,) = self._logits(prompt, spellings[0][:1])
         lead = float(logits[spellings[1][0]] - logits[spellings[0][0]])
         return spellings[lead > 0], abs(lead) >= _PLAINLY_LIKELIER
 
     def _choices(self, prompt: list[int], tokens: list[int], temperature: float) -> Iterator[Choices]:
-        """Never of the first token, which may have lost a space."""
+        """The reference's choices at each eligible token. The first never is one, as it may have lost a space."""
         if len(tokens) < 2:
             return
-        rows = self._logits(prompt + tokens[:-1], len(tokens) - 1)
+        rows = islice(self._logits(prompt, tokens), 1, None)
         for previous, token, logits in zip(tokens[:-1], tokens[1:], rows, strict=True):
             eligible = self._words_and_marks if self._ends_in_a_letter[previous] else self._words
             if eligible[token] and (temperature or eligible[logits.argmax()]):
                 yield Choices.of(logits, eligible, token, temperature)
 
-    def _logits(self, tokens: list[int], count: int) -> Iterator[np.ndarray]:
-        """Those after each of the last `count` tokens."""
-        pages = range(pages_for(len(tokens)))
-        self._runner.reserve(len(pages))
-        for start in range(0, len(tokens), _ROWS):
-            chunk = tokens[start : start + _ROWS]
-            outputs = min(len(chunk), max(0, start + len(chunk) + count - len(tokens)))
-            logits = forward(self._runner, [Segment(chunk, start, pages, outputs)])
-            if not np.isfinite(logits).all():
+    def _logits(self, prompt: list[int], reply: list[int]) -> Iterator[np.ndarray]:
+        """The reference's logits for each position of `reply`, which the scheduler replays as it does a receipt."""
+        greedy = Sampling(temperature=0)  # Any settings would do: only the raw logits are used.
+        claim = Claim(tuple(reply), greedy)
+        request = Request("", tuple(prompt), len(reply), greedy, Speculation(Mode.OFF), claim=claim)
+        sampler = RecordingSampler(request)
+        engine = LocalEngine(self._runner, pages_for(request.max_length), max_running=1)
+        engine.submit(request, sampler)
+        while engine.busy:
+            failed = any(delta.error for _, delta in engine.step())
+            rows = sampler.take_rows()
+            if failed or not all(np.isfinite(row).all() for row in rows):
                 raise ForedraftError("the reference's logits are not finite: try another --dtype")
-            yield from logits
+            yield from rows
 
 
 def _whole_text(piece: bytes) -> str:

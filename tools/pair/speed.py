@@ -1,7 +1,8 @@
 """What the serial mode would make of the recorded replies, at the measured costs.
 
 The replies are replayed pass by pass. A formula in the acceptance rate would take the positions to be independent,
-and they are not: easy tokens come in runs.
+and they are not: easy tokens come in runs. The replay only counts rows, since a report needs some 100,000 passes; a
+test holds it to the real scheduler.
 """
 
 from collections import Counter
@@ -15,21 +16,23 @@ from foredraft.tools.pair.records import KEPT, Costs, Mark, Reply
 
 
 def passes(reply: Reply, window: int, max_tokens: int) -> Iterator[tuple[int, int]]:
-    """The proposals and the rows of each pass of the target."""
+    """The number of proposals and of rows in each pass that the target would take for this reply."""
     # Only `exact` takes a token from the row after its last proposal, and so from the prompt's last row too.
-    bonus = int(not Speculation(rule=parse_rule(reply.setting.rule)).needs_proposals)
+    bonus = 0 if Speculation(rule=parse_rule(reply.setting.rule)).needs_proposals else 1
     position = 0
     while position < len(reply.origins):
-        undrafted = (bonus and not position) or reply.origins[position] == Mark.ALONE
+        ends_the_prefill = bonus == 1 and position == 0
+        undrafted = ends_the_prefill or reply.origins[position] == Mark.ALONE
         drafted = 0 if undrafted else min(window, max_tokens - position - bonus)
         judged = reply.origins[position : position + drafted]
         rows = max(drafted + bonus, 1)
         yield drafted, rows
-        position += min(len(judged) - len(judged.lstrip(KEPT)) + 1, rows)
+        kept = len(judged) - len(judged.lstrip(KEPT))  # Up to the first that was not.
+        position += min(kept + 1, rows)
 
 
 def by_window(replies: Sequence[Reply], max_tokens: int, costs: Costs) -> dict[int, tuple[float, float]]:
-    """Tokens per pass, and the speed-up of decoding over the target alone."""
+    """For each window, the tokens per pass and the speed-up of decoding over the target alone."""
     target = CostTable(costs.target)
     draft_step = CostTable(costs.drafter)(1) if costs.drafter else 0.0
     tokens = sum(len(reply.origins) for reply in replies)

@@ -1,106 +1,88 @@
-"""Write a batch of replies one token at a time, with the server's own sampler, proposals and rules.
+"""One reply: the request that writes it, and what is recorded of each of its tokens.
 
-A proposal depends on nothing but the text before it and the seed. So a proposal at every position, judged at once,
-gives the text that any window would give and says what any window would have kept, and no row is wasted.
+A proposal depends on nothing but the text before it and the seed. So a window of one proposal at every position gives
+the text that any window would give and says what any window would have kept, and no row is wasted.
 """
 
-from collections.abc import Callable, Sequence
-from math import inf
+from collections.abc import Sequence
 
 import numpy as np
 
-from foredraft.decoding.batch import Segment
-from foredraft.decoding.drafter.lookup import Repetition
-from foredraft.decoding.drafter.planner import Expansion
-from foredraft.decoding.drafter.tree import DraftTree
-from foredraft.decoding.errors import ForedraftError
-from foredraft.decoding.pages import PagePool
+from foredraft.decoding.output import Token
 from foredraft.decoding.protocol import Guess
-from foredraft.decoding.request import Request
-from foredraft.models.sampling.propose import guess
-from foredraft.models.sampling.rules import decide
-from foredraft.models.sampling.sampler import DeadEndError, Sampler, logprobs
+from foredraft.decoding.request import Mode, Request, Sampling, Speculation
+from foredraft.models.sampling.sampler import Sampler
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.tools.engine import RecordingSampler
 from foredraft.tools.pair import theory
 from foredraft.tools.pair.code import FENCE
-from foredraft.tools.pair.models import Pair
-from foredraft.tools.pair.reader import Reader
+from foredraft.tools.pair.plan import parse_rule
 from foredraft.tools.pair.records import Mark, Reply
 
 
+class _ProposalAtEveryPosition(Speculation):
+    """Has the scheduler treat `exact` as it does the other rules: it takes no token without judging a proposal."""
+
+    @property
+    def needs_proposals(self) -> bool:
+        return True
+
+
 class Writer:
-    def __init__(self, pair: Pair, request: Request, reply: Reply, fenced: bool) -> None:
-        """`reply` is filled in. If it is `fenced`, it began inside a block of code and ends with the block."""
-        self.request, self.reply = request, reply
-        self.text = request.prompt
-        self._pair = pair
+    """Fills in a `Reply`, a token at a time."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, request_id: str, prompt: Sequence[int], max_tokens: int, reply: Reply, fenced: bool
+    ) -> None:
+        """A `fenced` reply begins inside a block of code, and ends with the block."""
+        setting = reply.setting
+        self.reply = reply
+        self.request = Request(
+            id=request_id,
+            prompt=tuple(prompt),
+            max_tokens=max_tokens,
+            sampling=Sampling(reply.seed, setting.temperature, setting.top_k),
+            speculation=_ProposalAtEveryPosition(Mode.SERIAL, max_draft_tokens=1, rule=parse_rule(setting.rule)),
+            end_tokens=tokenizer.eos_ids,
+            logprobs=0,
+        )
+        self.target_sampler = RecordingSampler(self.request)
+        self.drafter_sampler = RecordingSampler(self.request)
+        self._sampler = Sampler(self.request)  # Turns the recorded logits into distributions.
+        self._tokenizer = tokenizer
         self._fenced = fenced
-        self._sampler = Sampler(request)
-        self._tree = DraftTree(request, self._sampler, PagePool(0))
-        self._lookup = Repetition()
         self._random = np.random.default_rng([reply.seed, reply.prompt])
 
     @property
     def done(self) -> bool:
-        return self.reply.stopped or len(self.text) == self.request.max_length
+        return self.reply.stopped or len(self.reply.token_ids) == self.request.max_tokens
 
-    def step(self, target_row: np.ndarray, drafter_row: np.ndarray | None) -> None:
-        reply, rule = self.reply, self.request.speculation.rule
-        processed = self._sampler.process(target_row, self.text, ())
-        token = pick = processed.pick()
-        mark = Mark.ALONE
-        if proposal := self._propose(drafter_row, len(target_row)):
-            token = decide(rule, processed, proposal, pick)
-            mark = Mark.CORRECTED if token != proposal.token else Mark.ACCEPTED if token == pick else Mark.RELAXED
-            if not processed.greedy:
-                p, q = processed.probabilities(), self._drafter_odds(drafter_row, proposal, len(target_row))
-                reply.overlap += theory.overlap(p, q)
-                reply.theory += theory.chance_kept(rule, p, q, proposal.distribution, self._random)
-        reply.logprob += logprobs(target_row, token, 0).chosen
-        reply.origins += mark
-        self._append(token)
+    def add(self, token: Token, proposal: Guess | None) -> None:
+        """Record the token that the last pass gave, and the proposal that it judged."""
+        reply = self.reply
+        target_rows, drafter_rows = self.target_sampler.take_rows(), self.drafter_sampler.take_rows()
+        if proposal and reply.setting.temperature:
+            p = self._probabilities(target_rows[-1])
+            if drafter_rows:
+                q = self._probabilities(drafter_rows[-1])  # All of it, before the rejection rule cuts it.
+            else:
+                q = np.zeros_like(p)  # A lookup has only its one guess.
+                q[proposal.token] = 1
+            reply.overlap += theory.overlap(p, q)
+            reply.theory += theory.chance_kept(self.request.speculation.rule, p, q, proposal.distribution, self._random)
+        assert token.logprobs is not None
+        reply.logprob += token.logprobs.chosen
+        reply.origins += Mark[token.origin.name]
+        self._extend_text(token.id)
 
-    def _propose(self, row: np.ndarray | None, vocab_size: int) -> Guess | None:
-        if row is None:
-            hint = self._lookup.hint(self.text, ())
-            return Guess(hint.token, hint.belief) if hint else None
-        guesses = guess(Expansion(self._tree, (), Segment(self.text[-1:], len(self.text) - 1, (), 1)), row, vocab_size)
-        return guesses[0] if guesses else None
+    def _probabilities(self, raw: np.ndarray) -> np.ndarray:
+        return self._sampler.process(raw, [*self.request.prompt, *self.reply.token_ids], ()).probabilities()
 
-    def _drafter_odds(self, row: np.ndarray | None, proposal: Guess, vocab_size: int) -> np.ndarray:
-        """Its whole distribution, before the rejection rule cuts it. A lookup has only its one guess."""
-        logits = np.full(vocab_size, -inf, np.float32)
-        if row is None:
-            logits[proposal.token] = 0
-        else:
-            logits[: len(row)] = row[:vocab_size]
-        return self._sampler.process(logits, self.text, ()).probabilities()
-
-    def _append(self, token: int) -> None:
-        reply, ended = self.reply, token in self.request.end_tokens
-        self.text += (token,)
-        self._tree.commit(token)
+    def _extend_text(self, token: int) -> None:
+        reply = self.reply
         reply.token_ids.append(token)
-        reply.text, fence = self._pair.tokenizer.decode(reply.token_ids[: -1 if ended else None]), ""
-        if self._fenced:
-            reply.text, fence, _ = reply.text.partition(FENCE)
-        reply.stopped = ended or bool(fence)
-
-
-def write(pair: Pair, writers: Sequence[Writer], pages: int, progress: Callable[[float], None]) -> None:
-    """`progress` hears how many replies' worth each step has done."""
-    readers = [Reader(runner, pages) for runner in pair.runners]
-    read = Reader.start
-    while writers:
-        target, *drafter = (read(reader, [writer.text for writer in writers]) for reader in readers)
-        try:
-            for writer in writers:
-                writer.step(target[writer.text], drafter[0][writer.text] if drafter else None)
-        except DeadEndError as error:
-            raise ForedraftError(f"the target cannot go on: {error}") from None
-        progress(sum(_share_done(writer) for writer in writers))
-        writers, read = [writer for writer in writers if not writer.done], Reader.advance
-
-
-def _share_done(writer: Writer) -> float:
-    most = writer.request.max_tokens
-    return (1 + (most - len(writer.reply.token_ids) if writer.done else 0)) / most
+        reply.stopped = token in self.request.end_tokens
+        reply.text = self._tokenizer.decode(reply.token_ids[:-1] if reply.stopped else reply.token_ids)
+        if self._fenced and FENCE in reply.text:
+            reply.text = reply.text.partition(FENCE)[0]
+            reply.stopped = True
