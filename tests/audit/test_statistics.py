@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from foredraft.decoding.errors import ForedraftError
 from foredraft.models.loading import load_target
 from foredraft.models.runner import Result, forward
 from foredraft.tools.audit import evidence
@@ -176,6 +177,18 @@ def test_with_no_usage_or_unknown_bytes_nothing_is_proved(model):
     for changed, doubt in ((bare, "no usage"), (broken, "20 of 20 replies")):
         finding = decide(model.reference.read(changed))
         assert (finding.verdict, finding.p_value) == (Verdict.INCONCLUSIVE, 1) and doubt in finding.doubt
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_reference_whose_logits_are_not_finite_scores_nothing(model, honest_samples, value):
+    class Overflowing(Speller):
+        def run(self, batch):
+            logits = forward(self._runner, batch.segments).copy()
+            logits[:, 5] = value
+            return Result(logits)
+
+    with pytest.raises(ForedraftError, match="not finite"):
+        Reference(model.tokenizer, Overflowing(model.runner)).read(honest_samples[:1])
 
 
 def test_a_long_reply_is_scored_in_pieces(model, monkeypatch):
