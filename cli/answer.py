@@ -11,9 +11,10 @@ from foredraft.cli.colors import Painter, legend
 from foredraft.client import Client, Input, InvalidRequestError, Options, Reply
 from foredraft.client.request import generate_request
 from foredraft.decoding.errors import ForedraftError
+from foredraft.decoding.request import SAMPLING_OPTIONS
 from foredraft.tools.files import read_text
 from foredraft.tools.terminal import inert, note
-from foredraft.tools.usage import UsageError
+from foredraft.tools.usage import UsageError, flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "sampling", "What is not given falls to the model's generation config."
     ).add_argument
-    add("--temperature", type=float, metavar="T", help="0 is greedy")
-    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="sample among the likeliest tokens that add up to P")
-    add("--min-p", type=float, metavar="P", help="drop tokens less than P times as likely as the likeliest")
-    add("--seed", type=int, metavar="N", help="the same seed gives the same text (default: drawn and printed)")
-    add("--repetition-penalty", type=float, metavar="X", help="1 is none")
-    add("--presence-penalty", type=float, metavar="X", help="0 is none")
-    add("--frequency-penalty", type=float, metavar="X", help="0 is none")
+    for name, option in SAMPLING_OPTIONS.items():
+        add(flag(name), type=option.type, metavar=option.metavar, help=option.help)
     add("--logit-bias", type=_bias, action="append", metavar="ID=X", help="add X to a token's logit; repeatable")
 
     add = parser.add_argument_group("stopping").add_argument

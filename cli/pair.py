@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.cli.flags import distinct, listed, ranged
-from foredraft.cluster import limits
 from foredraft.cluster.config import DEFAULT_TARGET, LOOKUP_DRAFTER, NO_DRAFTER, Config
 from foredraft.decoding.errors import ForedraftError
+from foredraft.decoding.request import SAMPLING_OPTIONS
 from foredraft.tools.files import check_outputs
 from foredraft.tools.pair.plan import BASELINE, Plan, parse_rule
 from foredraft.tools.pair.prompts import DEFAULT_PROMPTS
 from foredraft.tools.prompts import read_prompts, select
 from foredraft.tools.usage import UsageError, flag
+
+_TEMPERATURES = SAMPLING_OPTIONS["temperature"].range
 
 # The flags that make a plan. argparse is not told their defaults, so that `--load` can see which ones were given.
 _MODELS = ("target", "drafter")  # Their defaults are the server's.
@@ -48,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("settings", "A LIST is separated by commas or spaces.").add_argument
     for name, parse, meaning in (
-        ("temperature", listed(ranged(float, 0, limits.MAX_TEMPERATURE)), "0 is greedy"),
+        ("temperature", listed(ranged(float, 0, _TEMPERATURES.high)), "0 is greedy"),
         ("top_k", listed(ranged(int, 0, 2**31 - 1)), "the sampler's filter; 0 keeps every token"),
         ("rule", _rules, "rejection, top_k=K or margin=DELTA, beside exact, which is always run"),
     ):
@@ -120,8 +122,8 @@ def _read_plan(arguments: argparse.Namespace) -> Plan:
             raise UsageError(f"the rule {rules[1]} needs a draft model; ngram lookup works with exact alone")
         rules = (BASELINE,)
     temperatures = tuple(sorted(map(float, distinct(flags.temperature))))
-    if any(0 < temperature < limits.MIN_TEMPERATURE for temperature in temperatures):
-        raise UsageError(f"a temperature must be 0 (greedy) or at least {limits.MIN_TEMPERATURE}")
+    if any(temperature not in _TEMPERATURES for temperature in temperatures):
+        raise UsageError(f"a temperature must be 0 (greedy) or at least {_TEMPERATURES.low}")
     prompts = read_prompts(flags.prompts) if flags.prompts else DEFAULT_PROMPTS
     if any(prompt.prediction for prompt in prompts):
         raise ForedraftError(f"{flags.prompts} has predictions, which are not measured here: remove them, or use bench")

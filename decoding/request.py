@@ -1,7 +1,9 @@
 """What the target is asked to generate. Every value here is checked and every default filled in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+
+from foredraft.decoding.option import Range, option, options_of
 
 
 class Mode(Enum):
@@ -69,17 +71,39 @@ class Speculation:
 
 @dataclass(frozen=True)
 class Sampling:
-    """The defaults are neutral. docs/sampler.md defines each step."""
+    """How a token is picked. The defaults are neutral, and docs/sampler.md defines each step.
 
-    seed: int = 0  # Below 2**64.
-    temperature: float = 1.0  # 0 is greedy.
-    top_k: int = 0  # 0 keeps every token.
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, finite bias), each id once.
+    This is the one declaration of each option. The checks, both fronts and the command line's flags derive from it,
+    and tests/service/test_sampling_options.py holds the .proto, the client, the sampler and the docs to it.
+    """
+
+    seed: int = option(0, Range(0, 2**64 - 1), "N", "the same seed gives the same text (default: drawn and printed)")
+    # Within the ranges of the temperature and the penalties, a processed logit stays finite in float32.
+    temperature: float = option(1.0, Range(1e-12, 100, or_zero=True), "T", "0 is greedy", in_generation_config=True)
+    top_k: int = option(0, Range(0), "K", "sample among the K likeliest tokens; 0 keeps all", in_generation_config=True)
+    top_p: float = option(
+        1.0,
+        Range(0, 1, excludes_low=True),
+        "P",
+        "sample among the likeliest tokens that add up to P",
+        in_generation_config=True,
+    )
+    min_p: float = option(
+        0.0, Range(0, 1), "P", "drop tokens less than P times as likely as the likeliest", in_generation_config=True
+    )
+    repetition_penalty: float = option(1.0, Range(0.01, 100), "X", "1 is none", in_generation_config=True)
+    presence_penalty: float = option(0.0, Range(-2, 2), "X", "0 is none")
+    frequency_penalty: float = option(0.0, Range(-2, 2), "X", "0 is none")
+    # (token id, bias in BIAS_RANGE), each id once. It is no number, and each front has its own way to write it.
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+    def untruncated(self) -> "Sampling":
+        """The same settings, with no token cut for being unlikely."""
+        return replace(self, top_k=0, top_p=1.0, min_p=0.0)
+
+
+SAMPLING_OPTIONS = options_of(Sampling)
+BIAS_RANGE = Range(-100, 100)
 
 
 @dataclass(frozen=True)
@@ -87,7 +111,7 @@ class Claim:
     """An output to be checked. The target is told each token, and reports its doubts."""
 
     tokens: tuple[int, ...]  # At least one. Only the last may be an end token.
-    sampling: Sampling  # The request's own leaves out top-k, top-p and min-p, so that their edge can be seen.
+    sampling: Sampling  # The request's own is `untruncated()`, so that an audit can see the tokens that were cut.
     rule: Rule = Exact()
     excused: frozenset[int] = frozenset()  # The positions that answer to `rule`. The others must be the target's picks.
 

@@ -7,14 +7,13 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from foredraft.decoding.errors import InvalidRequestError, StartupError, first_line
+from foredraft.decoding.request import SAMPLING_OPTIONS
 from foredraft.text.hub import fetch, read_json
 from foredraft.text.pieces import Pieces
 from foredraft.text.tool_calls import ToolSyntax, find_tool_syntax
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
-
-_SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Tokenizer:
@@ -124,9 +123,13 @@ def _as_ids(setting: int | list[int] | None) -> list[int]:
 
 def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
     """Keyed by the fields of `Sampling`."""
-    defaults = {name: float(generation[name]) for name in _SAMPLING_SETTINGS if generation.get(name) is not None}
+    defaults = {
+        name: option.type(float(generation[name]))
+        for name, option in SAMPLING_OPTIONS.items()
+        if option.in_generation_config and generation.get(name) is not None
+    }
     if "top_k" in defaults:
-        defaults["top_k"] = max(int(defaults["top_k"]), 0)  # Some checkpoints turn it off with -1.
+        defaults["top_k"] = max(defaults["top_k"], 0)  # Some checkpoints turn it off with -1.
     # Only an explicit false asks for greedy decoding. Most checkpoints omit the key and mean nothing by it.
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0

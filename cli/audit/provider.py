@@ -11,6 +11,7 @@ from typing import Any
 from foredraft.cli import settings
 from foredraft.cli.flags import distinct, listed, ranged
 from foredraft.decoding.errors import ForedraftError
+from foredraft.decoding.request import SAMPLING_OPTIONS
 from foredraft.tools.audit.verdict import Verdict
 from foredraft.tools.endpoints import base_url, read_key
 from foredraft.tools.files import check_outputs
@@ -23,13 +24,9 @@ LEVEL, ROUNDING = 0.01, 0.1
 _SET_BY_THE_AUDIT = {"model", "prompt", "messages", "temperature", "max_tokens", "n", "stream", "echo", "api_key"}
 # The reference knows nothing of `--extra-body`, so any other value of these would accuse an honest endpoint.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "top_p": (1,),
+    **{name: (option.default,) for name, option in SAMPLING_OPTIONS.items() if name not in _SET_BY_THE_AUDIT},
     "top_k": (0, -1),
-    "min_p": (0,),
-    "repetition_penalty": (1,),
-    "repeat_penalty": (1,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
+    "repeat_penalty": (1,),  # llama.cpp's name for repetition_penalty.
     "logit_bias": ({},),
     "seed": (),
 }

@@ -69,7 +69,7 @@ class Auditor:
             raise InvalidRequestError(f"tolerance must be finite and at least 0, not {query.tolerance}")
         required = {name: value for name, value in vars(issued).items() if name != "sampling"}
         required |= {"token_ids": receipt.token_ids, "finish_reason": receipt.finish}
-        required |= {"seed": receipt.query.seed is not None}
+        required |= {"seed": "seed" in receipt.query.sampling}
         if missing := [name for name, value in required.items() if not value]:
             raise InvalidRequestError(f"the receipt has no {missing[0]}")
         if issued.sampler_version != info.sampler_version:
@@ -161,7 +161,7 @@ def _as_audit(request: Request, receipt: Receipt) -> Request:
     return replace(
         request,
         max_tokens=len(tokens),
-        sampling=replace(request.sampling, top_k=0, top_p=1.0, min_p=0.0),
+        sampling=request.sampling.untruncated(),
         claim=Claim(tokens, request.sampling, speculation.rule, excused),
     )
 

@@ -1,6 +1,5 @@
 """What can be said against a query without tokenising or compiling anything."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
@@ -9,7 +8,18 @@ from foredraft.cluster import limits
 from foredraft.cluster.api.query import Chat, Query
 from foredraft.cluster.config import NO_DRAFTER, Config
 from foredraft.decoding.errors import InvalidRequestError, StartupError
-from foredraft.decoding.request import MAX_DRAFT_TOKENS, Guarantee, Margin, Mode, Rule, Speculation, TopK
+from foredraft.decoding.option import Range
+from foredraft.decoding.request import (
+    BIAS_RANGE,
+    MAX_DRAFT_TOKENS,
+    SAMPLING_OPTIONS,
+    Guarantee,
+    Margin,
+    Mode,
+    Rule,
+    Speculation,
+    TopK,
+)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -20,11 +30,12 @@ class UnknownModelError(InvalidRequestError):
 
 def check_options(query: Query, config: Config, vocab_size: int) -> None:
     check_model(query.model, config)
-    _check_range("n", query.n, 1, config.max_choices)
-    _check_range("logprobs", query.logprobs, 0, min(limits.MAX_LOGPROBS, vocab_size))
+    _check_range("n", query.n, Range(1, config.max_choices))
+    _check_range("logprobs", query.logprobs, Range(0, min(limits.MAX_LOGPROBS, vocab_size)))
     _check_count("cache_salt", len(query.cache_salt), "characters", limits.MAX_CACHE_SALT_CHARS)
     check_unicode("cache_salt", query.cache_salt)
-    _check_sampling(query, vocab_size)
+    _check_sampling(query.sampling)
+    _check_logit_bias(query.logit_bias, vocab_size)
     _check_stopping(query, vocab_size)
     _check_speculation(query.speculation, config, vocab_size)
     _check_prediction(query)
@@ -34,7 +45,7 @@ def check_options(query: Query, config: Config, vocab_size: int) -> None:
 def check_defaults(target: str, defaults: Mapping[str, Any]) -> None:
     """A model's own sampling settings stand in for a caller's, and so have the same ranges."""
     try:
-        _check_sampling(Query("", **defaults), vocab_size=0)
+        _check_sampling(defaults)
     except InvalidRequestError as error:
         raise StartupError(f"in the generation_config.json of {target!r}, {error}") from None
 
@@ -73,9 +84,9 @@ def check_unicode(name: str, text: str) -> None:
 def check_rule(rule: Rule, vocab_size: int) -> None:
     match rule:
         case TopK(k):
-            _check_range("k of the top_k rule", k, 1, min(limits.MAX_RULE_K, vocab_size))
+            _check_range("k of the top_k rule", k, Range(1, min(limits.MAX_RULE_K, vocab_size)))
         case Margin(delta):
-            _check_range("delta of the margin rule", delta, 0)
+            _check_range("delta of the margin rule", delta, Range(0))
 
 
 def _check_chat(chat: Chat) -> None:
@@ -101,29 +112,21 @@ def _strings(value: Any) -> Iterator[str]:
                 pending += items
 
 
-def _check_sampling(query: Query, vocab_size: int) -> None:
-    _check_range("seed", query.seed, 0, limits.MAX_SEED)
-    _check_range("temperature", query.temperature, 0, limits.MAX_TEMPERATURE)
-    if query.temperature and query.temperature < limits.MIN_TEMPERATURE:
-        raise InvalidRequestError(f"temperature must be 0 (greedy) or at least {limits.MIN_TEMPERATURE}")
-    _check_range("top_k", query.top_k, 0)
-    if query.top_p is not None and not 0 < query.top_p <= 1:
-        raise InvalidRequestError(f"top_p must be above 0 and at most 1, not {query.top_p}")
-    _check_range("min_p", query.min_p, 0, 1)
-    _check_range(
-        "repetition_penalty", query.repetition_penalty, limits.MIN_REPETITION_PENALTY, limits.MAX_REPETITION_PENALTY
-    )
-    for name, penalty in ("presence_penalty", query.presence_penalty), ("frequency_penalty", query.frequency_penalty):
-        _check_range(name, penalty, -limits.MAX_ADDITIVE_PENALTY, limits.MAX_ADDITIVE_PENALTY)
-    _check_count("logit_bias", len(query.logit_bias), "entries", limits.MAX_BIASED_TOKENS)
-    check_token_ids("logit_bias", query.logit_bias, vocab_size)
-    for token, bias in query.logit_bias.items():
-        _check_range(f"logit_bias of token {token}", bias, -limits.MAX_BIAS, limits.MAX_BIAS)
+def _check_sampling(given: Mapping[str, float]) -> None:
+    for name, option in SAMPLING_OPTIONS.items():
+        _check_range(name, given.get(name), option.range)
+
+
+def _check_logit_bias(biases: Mapping[int, float], vocab_size: int) -> None:
+    _check_count("logit_bias", len(biases), "entries", limits.MAX_BIASED_TOKENS)
+    check_token_ids("logit_bias", biases, vocab_size)
+    for token, bias in biases.items():
+        _check_range(f"logit_bias of token {token}", bias, BIAS_RANGE)
 
 
 def _check_stopping(query: Query, vocab_size: int) -> None:
-    _check_range("max_tokens", query.max_tokens, 1)
-    _check_range("min_tokens", query.min_tokens, 0)
+    _check_range("max_tokens", query.max_tokens, Range(1))
+    _check_range("min_tokens", query.min_tokens, Range(0))
     if query.max_tokens is not None and query.min_tokens > query.max_tokens:
         raise InvalidRequestError(f"min_tokens ({query.min_tokens}) is above max_tokens ({query.max_tokens})")
     _check_count("stop", len(query.stop), "strings", limits.MAX_STOP_STRINGS)
@@ -140,7 +143,7 @@ def _check_stopping(query: Query, vocab_size: int) -> None:
 
 
 def _check_speculation(speculation: Speculation, config: Config, vocab_size: int) -> None:
-    _check_range("max_draft_tokens", speculation.max_draft_tokens, 1, MAX_DRAFT_TOKENS)
+    _check_range("max_draft_tokens", speculation.max_draft_tokens, Range(1, MAX_DRAFT_TOKENS))
     check_rule(speculation.rule, vocab_size)
     if not config.allow_lossy and speculation.guarantee(invariant=True) is Guarantee.APPROXIMATE:
         raise InvalidRequestError("this server forbids the lossy rules, top_k and margin")
@@ -172,10 +175,9 @@ def _option_that_needs_drafts(speculation: Speculation) -> str | None:
     return None if speculation.max_draft_tokens is None else "max_draft_tokens"
 
 
-def _check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
-    if value is not None and not (low <= value <= high and value != math.inf):  # NaN fails every comparison.
-        bounds = f"finite and at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise InvalidRequestError(f"{name} must be {bounds}, not {value}")
+def _check_range(name: str, value: float | None, allowed: Range) -> None:
+    if value is not None and value not in allowed:
+        raise InvalidRequestError(f"{name} must be {allowed}, not {value}")
 
 
 def _check_count(name: str, count: int, unit: str, limit: int) -> None:

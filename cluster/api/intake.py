@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from foredraft.cluster.api.bulky import BULKY
 from foredraft.cluster.api.checks import check_defaults, check_options, check_token_ids, check_unicode, measure_input
@@ -20,15 +20,6 @@ from foredraft.text.tokenizer import Tokenizer
 T = TypeVar("T")
 
 _DRAWN_SEED_BITS = 53  # What a JSON number carries exactly.
-_SAMPLING_OPTIONS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
 
 
 class Intake:
@@ -118,13 +109,12 @@ class Intake:
         return min(query.max_tokens or max(self._config.default_max_tokens, query.min_tokens), room)
 
     def _sampling(self, query: Query, vocab_size: int) -> Sampling:
-        given = {name: value for name in _SAMPLING_OPTIONS if (value := getattr(query, name)) is not None}
-        sampling = Sampling(
-            seed=secrets.randbits(_DRAWN_SEED_BITS) if query.seed is None else query.seed,
-            logit_bias=tuple(sorted(query.logit_bias.items())),
-            **self._tokenizer.sampling_defaults | given,
-        )
-        return sampling if 0 < sampling.top_k < vocab_size else replace(sampling, top_k=0)
+        """The caller's settings, then the model's, then the neutral ones. A seed that is not given is drawn."""
+        values: dict[str, Any] = {"seed": secrets.randbits(_DRAWN_SEED_BITS)}
+        values |= {**self._tokenizer.sampling_defaults, **query.sampling}
+        sampling = Sampling(**values, logit_bias=tuple(sorted(query.logit_bias.items())))
+        keeps_every_token = sampling.top_k >= vocab_size
+        return replace(sampling, top_k=0) if keeps_every_token else sampling
 
 
 async def _run(lane: ThreadPoolExecutor, work: Callable[[], T]) -> T:

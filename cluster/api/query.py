@@ -51,14 +51,7 @@ class Query:
     input: str | Sequence[int] | Chat
     model: str | None = None
     n: int | None = None
-    seed: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
+    sampling: Mapping[str, float] = field(default_factory=dict)  # Those of `SAMPLING_OPTIONS` that are set.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     max_tokens: int | None = None
     min_tokens: int = 0

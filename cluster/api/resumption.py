@@ -23,7 +23,7 @@ def request_digest(request: Request) -> str:
 
 
 def check_resumable(query: Query, resume: Resume, fingerprint: str) -> None:
-    if query.seed is None or not resume.fingerprint or not resume.request_digest:
+    if "seed" not in query.sampling or not resume.fingerprint or not resume.request_digest:
         raise InvalidRequestError("resume needs the seed, the fingerprint and the request_digest of the first message")
     if resume.fingerprint != fingerprint:
         raise ChangedModelError(

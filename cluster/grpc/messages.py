@@ -22,7 +22,7 @@ from foredraft.cluster.api.query import (
 )
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Finish, Origin
-from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
+from foredraft.decoding.request import SAMPLING_OPTIONS, Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
 from foredraft.protos import decoder_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -57,14 +57,7 @@ def to_query(request: pb.GenerateRequest) -> Query:
         input=tuple(request.tokens.ids) if request.HasField("tokens") else _text_or_chat(request),
         model=request.model or None,
         n=_optional(request, "n"),
-        seed=_optional(sampling, "seed"),
-        temperature=_optional(sampling, "temperature"),
-        top_k=_optional(sampling, "top_k"),
-        top_p=_optional(sampling, "top_p"),
-        min_p=_optional(sampling, "min_p"),
-        repetition_penalty=_optional(sampling, "repetition_penalty"),
-        presence_penalty=_optional(sampling, "presence_penalty"),
-        frequency_penalty=_optional(sampling, "frequency_penalty"),
+        sampling={name: getattr(sampling, name) for name in SAMPLING_OPTIONS if sampling.HasField(name)},
         logit_bias=dict(sampling.logit_bias),
         max_tokens=_optional(stopping, "max_tokens"),
         min_tokens=stopping.min_tokens,

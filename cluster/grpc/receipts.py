@@ -1,11 +1,11 @@
 """Translation between the gRPC messages of receipts and audits and their own types. `Auditor` checks the values."""
 
-from dataclasses import asdict
 from typing import Any
 
 from foredraft.cluster.api.receipts import AuditQuery, Findings, Issued, Receipt
 from foredraft.cluster.grpc.messages import FINISH_REASONS, parse, read_origins, refuse_unknown_fields, to_query
 from foredraft.decoding.errors import InvalidRequestError
+from foredraft.decoding.request import SAMPLING_OPTIONS
 from foredraft.protos import decoder_pb2 as pb
 
 _FINISHES = {number: finish for finish, number in FINISH_REASONS.items()}
@@ -13,9 +13,8 @@ _FINISHES = {number: finish for finish, number in FINISH_REASONS.items()}
 
 def write_issued(issued: Issued) -> pb.Receipt:
     fields = vars(issued).copy()
-    settings = asdict(fields.pop("sampling"))
-    del settings["logit_bias"]  # It has no default.
-    return pb.Receipt(**fields, sampling_defaults=settings)
+    sampling = fields.pop("sampling")
+    return pb.Receipt(**fields, sampling_defaults={name: getattr(sampling, name) for name in SAMPLING_OPTIONS})
 
 
 def read_audit(wire: bytes) -> AuditQuery:

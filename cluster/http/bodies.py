@@ -1,12 +1,13 @@
 """The shape of request bodies. Ranges are not checked here but in the service, for both fronts alike."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
 from pydantic_core import from_json
 
 from foredraft.cluster.api.query import NO_PARAMETERS
 from foredraft.decoding.errors import InvalidRequestError
+from foredraft.decoding.request import SAMPLING_OPTIONS
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # A long list of wrong items costs one error, not one each.
@@ -155,21 +156,21 @@ def _as_list(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
 
 
-class GenerationBody(Body):
-    """What the two endpoints share."""
+if TYPE_CHECKING:  # A type checker cannot follow a base class that is made at run time.
+    SamplingFields = BaseModel
+else:
+    SamplingFields = create_model(
+        "SamplingFields", **{name: (option.type | None, None) for name, option in SAMPLING_OPTIONS.items()}
+    )
+
+
+class GenerationBody(Body, SamplingFields):
+    """What the two endpoints share. It inherits a field for each sampling option."""
 
     metadata_fields = ("user", "metadata", "safety_identifier", "prompt_cache_key")
 
     model: str | None = None
     n: int | None = None
-    seed: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
     logit_bias: dict[str, float] = {}
     max_tokens: int | None = None
     min_tokens: int = 0

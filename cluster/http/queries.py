@@ -18,7 +18,7 @@ from foredraft.cluster.http.bodies import (
     SpeculationOptions,
 )
 from foredraft.cluster.http.tools import ToolUse
-from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
+from foredraft.decoding.request import SAMPLING_OPTIONS, Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
 
 _TOKEN_ID = re.compile("0|[1-9][0-9]{0,17}")
 
@@ -59,14 +59,7 @@ def _query(
         input=given,
         model=body.model,
         n=body.n,
-        seed=body.seed,
-        temperature=body.temperature,
-        top_k=body.top_k,
-        top_p=body.top_p,
-        min_p=body.min_p,
-        repetition_penalty=body.repetition_penalty,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
+        sampling=body.model_dump(include=set(SAMPLING_OPTIONS), exclude_none=True),
         logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
         max_tokens=max_tokens,
         min_tokens=body.min_tokens,

@@ -109,7 +109,7 @@ class _Cutoff:
     def __init__(self, untruncated: ProcessedLogits, sampling: Sampling) -> None:
         self._logits = untruncated.logits
         self._sampling = sampling
-        self._exists = not untruncated.greedy and bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p)
+        self._exists = not untruncated.greedy and sampling != sampling.untruncated()
 
     def distance(self, token: int, inward: bool) -> float:
         """How far the token must rise against those above it to get in, or sink to drop out."""

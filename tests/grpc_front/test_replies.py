@@ -10,6 +10,7 @@ from foredraft.client.request import generate_request
 from foredraft.cluster.api.query import Chat, JsonSchema, Query, Regex
 from foredraft.cluster.grpc.messages import read_query
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Speculation, TopK
+from support.scripted_engine import query
 from support.server import wait_until
 
 SAID = "the small model guesses 🙂 the next words"
@@ -41,13 +42,13 @@ def test_every_option_reaches_the_query_unrounded():
         "logprobs": 6,
         "cache_salt": "mine",
     }
-    assert translated([1, 2], **options) == Query((1, 2), **options)
+    assert translated([1, 2], **options) == query((1, 2), **options)
 
 
 def test_zero_differs_from_unset():
     assert translated("x") == Query("x")
     zeros = {"temperature": 0, "seed": 0, "top_k": 0, "logprobs": 0, "n": 0, "max_tokens": 0}
-    assert translated("x", **zeros) == Query("x", **zeros)
+    assert translated("x", **zeros) == query("x", **zeros)
 
 
 @pytest.mark.parametrize(

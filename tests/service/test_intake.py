@@ -9,7 +9,7 @@ from foredraft.cluster.api.query import Chat, JsonSchema, Query, Regex
 from foredraft.decoding.errors import InvalidRequestError, OverloadedError, StartupError
 from foredraft.decoding.request import Margin, Mode, Rejection, Sampling, Speculation, TopK
 from support import vocabularies
-from support.scripted_engine import scripted_service
+from support.scripted_engine import query, scripted_service
 
 TOKENIZER = vocabularies.byte_level()
 USER = {"role": "user", "content": "hi"}
@@ -19,7 +19,7 @@ def requests(options, tokenizer=TOKENIZER, **settings):
     service = scripted_service(tokenizer, [1], **settings)
 
     async def run():
-        await (await service.open(Query(**{"input": [5, 6]} | options))).collect()
+        await (await service.open(query(**{"input": [5, 6]} | options))).collect()
 
     asyncio.run(run())
     return service.engine.requests

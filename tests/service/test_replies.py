@@ -13,7 +13,7 @@ from foredraft.decoding.errors import GenerationError
 from foredraft.decoding.output import Delta, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Guarantee, Rejection, Request, Speculation, TopK
 from support import vocabularies
-from support.scripted_engine import scripted_service
+from support.scripted_engine import query, scripted_service
 
 TOKENIZER = vocabularies.byte_level()
 EOS = 1
@@ -27,7 +27,7 @@ def letters(text):
 
 def collect(service, prompt="go", **options):
     async def run():
-        return await (await service.open(Query(prompt, **options))).collect()
+        return await (await service.open(query(prompt, **options))).collect()
 
     return asyncio.run(run())
 

@@ -4,9 +4,11 @@ import asyncio
 from itertools import cycle, islice
 from types import SimpleNamespace
 
+from foredraft.cluster.api.query import Query
 from foredraft.cluster.api.service import Service
 from foredraft.cluster.config import Config
 from foredraft.decoding.output import Delta, Finish, Logprobs, Origin, Stats, Token
+from foredraft.decoding.request import SAMPLING_OPTIONS
 
 
 class ScriptedEngine:
@@ -85,6 +87,12 @@ class ScriptedEngine:
             return None
         top = (((token + rank) % self.info.vocab_size, -length / 8 - rank) for rank in range(request.logprobs))
         return Logprobs(-length / 8, tuple(top))
+
+
+def query(input, **options):
+    """A `Query` whose sampling options are given beside the others, as a caller gives them."""
+    sampling = {name: options.pop(name) for name in SAMPLING_OPTIONS if name in options}
+    return Query(input, sampling=sampling, **options)
 
 
 def scripted_service(tokenizer, script, sizes=(3,), context_length=512, **settings):

@@ -5,8 +5,12 @@ from contextlib import aclosing
 from typing import Any
 
 from foredraft.client import AsyncClient, Input
+from foredraft.decoding.request import SAMPLING_OPTIONS
 from foredraft.tools.bench.records import Chunk, Request, Sample
 from foredraft.tools.bench.sides import GrpcSide
+
+# Unset, these would fall to the model's generation config.
+_NEUTRAL = {name: option.default for name, option in SAMPLING_OPTIONS.items() if option.in_generation_config}
 
 
 class GrpcDriver:
@@ -42,13 +46,9 @@ class GrpcDriver:
 
     def _options(self, request: Request) -> dict[str, Any]:
         options = {
+            **_NEUTRAL,
             "temperature": request.temperature,
             "seed": request.seed,
-            # Unset, these four would fall to the model's generation config.
-            "top_p": 1,
-            "top_k": 0,
-            "min_p": 0,
-            "repetition_penalty": 1,
             "max_tokens": request.max_tokens,
             "ignore_eos": request.ignore_eos,
             "cache_salt": request.cache_salt,
