@@ -44,7 +44,7 @@ def use_replays(traces: list[Trace]) -> None:
     import ray
 
     from foredraft.actors import remote
-    from foredraft.cluster.engine import supervisor
+    from foredraft.cluster.engine import launcher
 
     class Target(remote.Host):
         def __init__(self, incarnation: int) -> None:
@@ -62,15 +62,17 @@ def use_replays(traces: list[Trace]) -> None:
             kinds.load_drafter = lambda *_: PacedRunner(traces, True)
             super().__init__(drafter.Drafter(incarnation))
 
-    supervisor.TargetActor, supervisor.DrafterActor = (ray.remote(**remote.OPTIONS)(c) for c in (Target, Drafter))
+    launcher.TargetActor, launcher.DrafterActor = (ray.remote(**remote.OPTIONS)(c) for c in (Target, Drafter))
 
 
 async def measure(traces: dict[str, list[Trace]], repeats: int, timeline: Path | None) -> None:
     from foredraft.cluster.engine.engine import Engine
+    from foredraft.cluster.engine.launcher import RayLauncher
 
     flat = [(temperature, trace) for temperature, group in traces.items() for trace in group]
     use_replays([trace for _, trace in flat])
-    engine = Engine(Config(target_threads=1, drafter_threads=1))
+    config = Config(target_threads=1, drafter_threads=1)
+    engine = Engine(config, RayLauncher(config))
     await engine.start()
     totals: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(4))
     for _ in range(repeats):

@@ -30,13 +30,14 @@ class Replica(GrpcFront):
 
     async def __init__(self, config: Config, api_key: ApiKey | None) -> None:  # type: ignore[misc]
         from foredraft.cluster.engine.engine import Engine
+        from foredraft.cluster.engine.launcher import RayLauncher
 
         if HOST_VARIABLE in os.environ:
             ray_internals.confine_replica()
         keep_aborts_out_of_the_log()
         if api_key is None or not api_key.required:
             api_key = ApiKey.from_environment()
-        self._engine = Engine(config)
+        self._engine = Engine(config, RayLauncher(config))
         # The actors load while the tokenizers do. If either fails, they die with this process.
         _, tokenizer = await asyncio.gather(self._engine.start(), asyncio.to_thread(_load_tokenizer, config))
 
@@ -50,7 +51,7 @@ class Replica(GrpcFront):
         return build_app(self._service, self._api_key)
 
     async def check_health(self) -> None:
-        self._engine.check()
+        self._engine.check_health()
 
     async def timeline(self) -> dict[str, object]:
         return await self._engine.timeline()

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.actors.reports import TargetInfo
-from foredraft.cluster.config import NO_DRAFTER, Config
+from foredraft.cluster.config import Config
 from foredraft.cluster.engine.child import Child
+from foredraft.cluster.engine.launcher import Launcher
 from foredraft.cluster.engine.ledger import Ledger
 from foredraft.cluster.engine.supervisor import Supervisor
 from foredraft.cluster.telemetry.metrics import PUBLISH_SECONDS, Metrics
@@ -16,9 +17,13 @@ from foredraft.decoding.errors import GenerationError, OverloadedError, Unavaila
 from foredraft.decoding.output import Delta, Outbox
 from foredraft.decoding.request import Request
 
+_DRAIN_POLL_SECONDS = 0.05
+
 
 @dataclass(frozen=True)
 class Load:
+    """What a replica is doing at one moment. `decoder.proto` describes each field."""
+
     running: int
     queued: int
     open_requests: int
@@ -32,35 +37,45 @@ class Load:
 
 @dataclass
 class _Call:
+    """The requests of one `generate`, and their deltas on the way to it."""
+
     unfinished: set[str]  # Requests whose last delta has not been yielded.
     outbox: Outbox = field(default_factory=Outbox)
-    news: asyncio.Event = field(default_factory=asyncio.Event)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)  # Wakes `generate`.
 
 
 class Engine:
-    def __init__(self, config: Config) -> None:
+    """The fronts' `TokenSource`, and the supervisor's `Listener`.
+
+    A request is in the ledger until the target has ended it, and in `_calls` until its caller has read that end.
+    """
+
+    def __init__(self, config: Config, launcher: Launcher) -> None:
         self._capacity = config.capacity
-        self._supervisor = Supervisor(config, self)
+        self._supervisor = Supervisor(config, launcher, self)
         self._target = self._supervisor.target
-        self._drafter = None if config.drafter == NO_DRAFTER else self._supervisor.drafter
+        self._drafter = self._supervisor.drafter
         self._ledger = Ledger(config.max_running)
         self._calls: dict[str, _Call] = {}  # By request id.
         self._draining = False
-        self._given_up: str | None = None
+        self._given_up: str | None = None  # Why, once the engine will never serve again.
         self._metrics = Metrics()
         self._publisher: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
+        """Return once the models work, or raise `StartupError`."""
         await self._supervisor.start()
         self._publisher = asyncio.create_task(self._publish_metrics())
 
     async def drain(self, seconds: float) -> None:
+        """Refuse new requests from now on, and wait up to `seconds` for the open ones to end."""
         self._draining = True
         deadline = asyncio.get_running_loop().time() + seconds
         while self._calls and asyncio.get_running_loop().time() < deadline:
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def close(self) -> None:
+        """Fail what is still open, and end the actors."""
         self.on_giving_up("the server has stopped")
         if self._publisher:
             self._publisher.cancel()  # Or stopping the actors would count as restarts.
@@ -72,13 +87,16 @@ class Engine:
 
     @property
     def serving(self) -> bool:
+        """Whether calls should be sent here. During a restart of the target they are taken, but have to wait."""
         return self._target.up and not self._draining
 
-    def check(self) -> None:
+    def check_health(self) -> None:
+        """Raise if the engine will never serve again. A target that is being restarted is no reason."""
         if self._given_up:
             raise UnavailableError(self._given_up)
 
     def check_room(self, count: int) -> None:
+        """Raise if that many more requests would be refused now."""
         if self._given_up or self._draining:
             self._metrics.refuse("unavailable")
             raise UnavailableError(self._given_up or "the server is stopping")
@@ -87,8 +105,8 @@ class Engine:
             raise OverloadedError(f"the queue is full: max_running and max_queued allow {self._capacity} requests")
 
     def load(self) -> Load:
-        target, drafter = self._target, self._supervisor.drafter
-        running = min(target.report.running, len(self._ledger))
+        target, drafter = self._target, self._drafter
+        running = min(target.report.running, len(self._ledger))  # The report may be half a second old.
         return Load(
             running=running,
             queued=len(self._ledger) - running,  # The target's own count would be 0 while it restarts.
@@ -104,7 +122,7 @@ class Engine:
     async def timeline(self) -> dict[str, Any]:
         """The recent steps of both actors, in the trace format that Perfetto opens."""
         events: list[dict[str, Any]] = []
-        children: list[Child[Any]] = [self._target, self._supervisor.drafter]
+        children: list[Child[Any]] = [self._target, self._drafter]
         for track, child in enumerate(children, 1):
             where = {"pid": track, "tid": track}
             events.append({"ph": "M", "name": "process_name", "args": {"name": child.role}, **where})
@@ -124,11 +142,11 @@ class Engine:
                 self._metrics.open(request)
             self._submit()
             while call.unfinished:
-                await call.news.wait()
-                call.news.clear()
+                await call.changed.wait()
+                call.changed.clear()
                 for delta in call.outbox.take():
                     if delta.request_id not in call.unfinished:
-                        continue
+                        continue  # The caller has completed it at a stop string.
                     if delta.tokens or delta.finish:
                         yield delta
                     # If those tokens held a stop string, what went wrong after them is no part of the reply.
@@ -138,22 +156,24 @@ class Engine:
                     if delta.finish:
                         self.complete(delta.request_id)
                 if call.unfinished and not call.outbox:
-                    self.check()
+                    self.check_health()
         finally:
             for request in requests:
                 self._end(request.id, Outcome.FAILED if self._given_up else Outcome.CANCELLED)
 
     def complete(self, request_id: str) -> None:
-        """Ends a request whose text is complete, as at a stop string."""
+        """End a request whose text is complete, as at a stop string."""
         self._end(request_id, Outcome.COMPLETED)
+
+    # What the supervisor reports.
 
     def on_deltas(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
-            if seen := self._ledger.absorb(delta):
-                self._deliver(seen)
-            elif not delta.last:  # Its cancellation overtook its submission.
+            if for_caller := self._ledger.absorb(delta):
+                self._deliver(for_caller)
+            elif not delta.last:  # Its cancellation may have overtaken its submission, and is sent again.
                 self._target.remote.cancel(delta.request_id)
-        self._submit()
+        self._submit()  # A trial may have ended.
 
     def on_target_lost(self) -> None:
         for delta in self._ledger.lose_target():
@@ -165,14 +185,16 @@ class Engine:
     def on_giving_up(self, reason: str) -> None:
         self._given_up = self._given_up or reason
         for call in self._calls.values():
-            call.news.set()
+            call.changed.set()
 
     def _end(self, request_id: str, outcome: Outcome) -> None:
+        """Forget a request, and cancel it at the target if it is still there. A second call does nothing."""
         self._metrics.close(request_id, outcome)
         if call := self._calls.pop(request_id, None):
             call.unfinished.discard(request_id)
-            call.news.set()
-        if self._ledger.close(request_id) and self._target.up:
+            call.changed.set()
+        at_target = self._ledger.close(request_id)
+        if at_target and self._target.up:
             self._target.remote.cancel(request_id)
             self._submit()  # It may have been on trial, with others waiting.
 
@@ -180,14 +202,15 @@ class Engine:
         self._metrics.absorb(delta)
         call = self._calls[delta.request_id]
         call.outbox.add([delta])
-        call.news.set()
+        call.changed.set()
 
     def _submit(self) -> None:
         if self._target.up and (submissions := self._ledger.submissions()):
             self._target.remote.submit(submissions)
 
     async def _publish_metrics(self) -> None:
+        drafter = self._drafter if self._supervisor.has_drafter else None
         while True:
             load = self.load()
-            self._metrics.publish(self._target, self._drafter, load.target_pages, load.running, load.queued)
+            self._metrics.publish(self._target, drafter, load.target_pages, load.running, load.queued)
             await asyncio.sleep(PUBLISH_SECONDS)

@@ -26,12 +26,14 @@ _NODE_LABEL = "ray.io/node-id"
 _GRANT_SECONDS = 10.0  # How long Ray may take to grant what is there and free.
 _CPU_GROUP, _GPU_GROUP = "foredraft-cpu-", "foredraft-gpu-"
 
-Seat = dict[str, Any]  # Ray's options for one actor.
+ActorOptions = dict[str, Any]  # Ray's options that place one actor.
 
 
 class Reservation:
-    target_seats: list[Seat]  # By rank.
-    drafter_seat: Seat
+    """The hardware of one replica. Once it is acquired, these options put each actor on its share."""
+
+    target_options: list[ActorOptions]  # By rank.
+    drafter_options: ActorOptions
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -39,6 +41,7 @@ class Reservation:
         self._group: PlacementGroup | None = None
 
     async def acquire(self) -> None:
+        """Wait until Ray grants the best layout that it can, or raise `StartupError` with what is missing."""
         try:
             if choices := layouts(self._config, _nodes()):
                 await self._acquire_gpus(choices)
@@ -54,20 +57,24 @@ class Reservation:
         self._group = None
 
     async def _acquire_cpu(self) -> None:
-        """The actors run on the cores that Serve claimed for the replica, so the group only marks its node."""
+        """Put the actors on the replica's own node. Serve has claimed their cores, so the group only marks it."""
         await self._request(_CPU_GROUP, [{"memory": 1}], [{_NODE_LABEL: self._here}]).ready()
-        self.target_seats, self.drafter_seat = [self._seat(0, 0)] * self._config.tensor_parallel, self._seat(0, 0)
+        beside_replica = self._options(bundle=0, gpus=0)
+        self.target_options = [beside_replica] * self._config.tensor_parallel
+        self.drafter_options = beside_replica
         if not self._config.target_threads and (replicas := _cpu_replicas_on(self._here)) > 1:
             advice = "set target_threads and drafter_threads, or device to cpu for one replica a node"
             logger.warning("%d replicas each use all the cores of node %s: %s", replicas, self._here[:8], advice)
 
     async def _acquire_gpus(self, choices: list[Layout]) -> None:
+        """Take the first of these layouts that Ray grants in time."""
         config, best = self._config, choices[0]
         can_grow = HOST_VARIABLE not in os.environ or len(_nodes()) > 1  # An embedded Ray is one node, for good.
         for layout in choices:
             # Only a pending group makes an autoscaler add nodes, so the best is asked for even if it does not fit.
-            patience = config.placement_seconds if layout is best and can_grow else 0
-            seconds = max(patience, _GRANT_SECONDS if layout.fits(_nodes(), config.one_node) else 0)
+            seconds_to_grow = config.placement_seconds if layout is best and can_grow else 0
+            seconds_to_grant = _GRANT_SECONDS if layout.fits(_nodes(), config.one_node) else 0
+            seconds = max(seconds_to_grow, seconds_to_grant)
             if seconds and await self._granted(layout, seconds):
                 break
         else:
@@ -75,12 +82,21 @@ class Reservation:
             raise StartupError(shortage(config, layout, _nodes()) + waited)
         if layout is not best:
             logger.warning("the drafter got no GPU of its own, and shares the target's")
+        self._assign_gpus(layout)
 
-        ranks, half = config.tensor_parallel, 0.5 if layout.shared else 0
-        self.target_seats = [self._seat(0, 1 - half), *(self._seat(rank, 1) for rank in range(1, ranks))]
-        self.drafter_seat = self._seat(ranks, 1) if len(layout.gpus) > ranks else self._seat(0, half)
+    def _assign_gpus(self, layout: Layout) -> None:
+        """Give each rank the bundle of its number, and the drafter the one after those, or a part of the first."""
+        ranks = self._config.tensor_parallel
+        self.target_options = [self._options(bundle=rank, gpus=1) for rank in range(ranks)]
+        if layout.shared:
+            self.target_options[0] = self.drafter_options = self._options(bundle=0, gpus=0.5)
+        elif len(layout.gpus) > ranks:
+            self.drafter_options = self._options(bundle=ranks, gpus=1)
+        else:  # A drafter with no model needs no GPU.
+            self.drafter_options = self._options(bundle=0, gpus=0)
 
     async def _granted(self, layout: Layout, seconds: float) -> bool:
+        """Ask for a layout, and return whether Ray granted it in time. If not, the request is withdrawn."""
         selectors = [{_GPU_TYPE_LABEL: kind} if kind else {} for kind in layout.gpus]
         if self._config.one_node and layout.fits([node for node in _nodes() if node.id == self._here]):
             # Beside the replica, whose node has a proxy. KubeRay counts no pod without one as ready.
@@ -98,7 +114,7 @@ class Reservation:
         self._group = group = ray.util.placement_group(bundles, strategy, name, bundle_label_selector=selectors)
         return group
 
-    def _seat(self, bundle: int, gpus: float) -> Seat:
+    def _options(self, bundle: int, gpus: float) -> ActorOptions:
         assert self._group is not None
         strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
         return {"num_cpus": 0, "num_gpus": gpus, "scheduling_strategy": strategy}

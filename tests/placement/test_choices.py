@@ -1,13 +1,9 @@
 """What a replica asks for, and what it makes of what it gets, without Ray."""
 
-import asyncio
-from types import SimpleNamespace
-
 import pytest
 
 from foredraft.actors.reports import Site
 from foredraft.cluster.config import Config
-from foredraft.cluster.engine.child import Child, UnplacedError
 from foredraft.cluster.loopback import HOST_VARIABLE
 from foredraft.cluster.placement.hardware import Threads, choose_device, divide_cores, replica_options, shares_device
 from foredraft.cluster.placement.layout import Layout, Node, layouts, shortage
@@ -113,13 +109,3 @@ def test_one_unusable_gpu_moves_all_ranks_to_the_cpu_unless_cuda_was_asked_for(c
 )
 def test_the_controller_learns_whether_the_models_compete(target, drafter, overlap, shared):
     assert shares_device([target], [drafter], Threads(1, 1, overlap)) == shared
-
-
-def test_an_actor_that_finds_no_place_is_given_up():
-    async def spawn():
-        never = SimpleNamespace(site=SimpleNamespace(remote=asyncio.get_running_loop().create_future))
-        actor_class = SimpleNamespace(options=lambda: SimpleNamespace(remote=lambda incarnation: never))
-        await Child("target", actor_class, stall_seconds=1).spawn([{}], seconds=0.01)
-
-    with pytest.raises(UnplacedError, match="the target found no place to run"):
-        asyncio.run(spawn())

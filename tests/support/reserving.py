@@ -24,8 +24,8 @@ def reserve(*replicas):
         except StartupError as error:
             outcomes.append(str(error))
         else:
-            seats = [*held[-1].target_seats, held[-1].drafter_seat]
-            outcomes.append([ray.get(ray.remote(max_calls=0)(where).options(**seat).remote()) for seat in seats])
+            actors = [*held[-1].target_options, held[-1].drafter_options]
+            outcomes.append([ray.get(ray.remote(max_calls=0)(where).options(**each).remote()) for each in actors])
     for each in held:
         each.release()
     return outcomes
