@@ -16,7 +16,7 @@ demo: .venv/installed
 	$(BIN)/foredraft generate --color --max-tokens 200 "$(PROMPT)"
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not cluster"
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m "not cluster"
 
 # Scaling, updates, lost nodes and placement, on a Ray cluster of several nodes on loopback.
 test-cluster: .venv/installed

@@ -11,6 +11,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# A worker that is free takes the next group, so the quick ones come last and even out the two workers' ends.
+# `make test` passes --no-loadscope-reorder, without which xdist would put the groups with the most tests first.
+SLOWEST_FIRST = (
+    *("test_real_pair", "block", "shared-server", "models", "gpu"),
+    *("decoding", "audit", "pair", "compatibility", "test_lifecycle"),
+)
+
 
 @pytest.fixture(scope="session")
 def tiny_target(tmp_path_factory):
@@ -41,11 +48,31 @@ def cluster():
         yield running
 
 
+def group_of(item):
+    """The tests of a group run on one worker, so that what they share is made once."""
+    for fixture in ("cluster", "server"):
+        if fixture in item.fixturenames:
+            return f"shared-{fixture}"
+    folder = item.path.parent.name
+    return item.path.stem if folder == "server" else folder  # The files of that folder start servers of their own.
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker takes all tests of the shared server and cluster, so that each starts once. The rest go by folder."""
     for item in items:
-        shared = {"server", "cluster"} & set(item.fixturenames)
-        if "cluster" in shared:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
-        item.add_marker(pytest.mark.xdist_group("shared" if shared else item.path.parent.name))
+    places = {group: place for place, group in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: places.get(group_of(item), len(places)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """Stop the shared server after its last test. Idle, it would still take CPU from all that follow."""
+    server = (item.funcargs or {}).get("server")
+    try:
+        return (yield)
+    finally:
+        if server and item is next(each for each in reversed(item.session.items) if "server" in each.fixturenames):
+            server.close()

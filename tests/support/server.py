@@ -2,6 +2,8 @@
 
 import contextlib
 import http.client
+import ipaddress
+import itertools
 import os
 import signal
 import subprocess
@@ -76,6 +78,17 @@ class Command:
                     return process
         return None
 
+    def socket_hosts(self):
+        """The addresses at both ends of every socket of its processes."""
+        return {_host(end) for each in self._sockets() for end in (each.laddr, each.raddr) if end}
+
+    def listening(self):
+        """Each (host, port) that one of its processes listens on."""
+        return {(_host(each.laddr), each.laddr.port) for each in self._sockets() if each.status == psutil.CONN_LISTEN}
+
+    def _sockets(self):
+        return [each for process in self.processes() for each in process.net_connections("inet")]
+
     @contextlib.contextmanager
     def paused(self, class_name):
         """Holds an actor still, so that requests stay open for as long as a test needs."""
@@ -90,9 +103,12 @@ class Command:
     def wait_for(self, condition, what):
         """Fails as soon as the command has exited without `condition` having come true."""
 
+        polls = itertools.count()
+
         def holds():
             exited = self.process.poll() is not None
-            self.processes()
+            if next(polls) % 5 == 0:  # To notice descendants before they are orphaned. It reads all of /proc.
+                self.processes()
             value = condition()
             assert value or not exited, f"the command exited before {what}:\n{self.output}"
             return value
@@ -168,6 +184,11 @@ class Server(Command):
             self.wait_for(lambda: "\nready" in f"\n{self.output}", "it is ready")
             on_failure.pop_all()
         return self
+
+
+def _host(address):
+    ip = ipaddress.ip_address(address.ip)
+    return str(getattr(ip, "ipv4_mapped", None) or ip)
 
 
 def _runs(process):
