@@ -1,4 +1,8 @@
-"""All of our uses of Ray's private names. tests/server and tests/cluster check their effects."""
+"""All of our uses of Ray's private names. tests/server and tests/cluster check their effects.
+
+Nine are replaced: five to start fewer processes, three to keep an embedded server's ports and messages in bounds, and
+one to hear that a replica is being retired. The functions after those only read or call what is private.
+"""
 
 import functools
 import os
@@ -24,7 +28,7 @@ def _replace(owner: object, name: str, value: object) -> None:
 
 
 def skip_cluster_services(metrics: bool) -> None:
-    """Call before `ray.init`. One node with no dashboard has no use for these processes, and each of them polls."""
+    """Keep `ray.init` from starting processes that one node with no dashboard has no use for. Each of them polls."""
     for starter in ("start_monitor", "start_api_server", "start_log_monitor"):
         _replace(Node, starter, lambda *args, **kwargs: None)
     if metrics:  # The node's agent exports them. Its port for jobs is a fixed one, which two servers cannot share.
@@ -34,7 +38,10 @@ def skip_cluster_services(metrics: bool) -> None:
 
 
 def confine_proxy() -> None:
-    """Serve calls this in its proxy, whose gRPC port would listen on every interface whatever the host."""
+    """Bind the proxy's gRPC port to our host, not to every interface, and bound a request's size.
+
+    Serve calls this in its proxy, as `loopback.private_environment` tells it to.
+    """
     host = os.environ[HOST_VARIABLE]
     _replace(
         default_impl,
@@ -46,12 +53,12 @@ def confine_proxy() -> None:
 
 
 def confine_replica() -> None:
-    """Call in the replica's constructor, after which Serve opens a port of its own on every interface."""
+    """Keep to loopback the port that Serve opens in a replica. Call it in the constructor, which comes before that."""
     _replace(replica, "add_port_to_grpc_server", lambda server, wildcard: server.add_insecure_port("127.0.0.1:0"))
 
 
 def on_retirement(callback: Callable[[], None]) -> None:
-    """Call in a replica. Serve tells it nothing when it stops routing to it and begins to wait for its open calls."""
+    """Have `callback` called when Serve stops routing to this replica and begins to wait for its open calls."""
     wait_for_calls = replica.Replica._drain_ongoing_requests
 
     async def announce_and_wait(*args: Any, **kwargs: Any) -> None:
@@ -67,7 +74,7 @@ def request_id() -> str:
 
 
 def count(counter: Counter, amount: float, labels: dict[str, str] | None) -> None:
-    """Unlike `inc`, this takes a zero."""
+    """Add to a counter. Unlike `inc`, this takes a zero."""
     counter._record(amount, labels)
 
 

@@ -3,11 +3,10 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+import loky
 import psutil
 
 from foredraft.actors.reports import Site
@@ -81,11 +80,7 @@ def _name(site: Site) -> str:
 
 
 def usable_cores() -> int:
-    """Physical cores, as far as this process's affinity and its container's quota reach."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):  # No container, or one without a quota.
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, max(int(quota) // int(period), 1))
-    return cores
+    """How many physical cores this process can use, given its affinity and its container's quota."""
+    allowed = loky.cpu_count()
+    # loky can count physical cores too, but needs "core id" in /proc/cpuinfo, and warns where there is none.
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
