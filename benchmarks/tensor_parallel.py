@@ -15,9 +15,9 @@ import psutil
 import torch
 
 from foredraft.client import Client, Reply
+from foredraft.cluster.addresses import free_ports
 from foredraft.cluster.config import DEFAULT_DRAFTER, Config
 from foredraft.cluster.launch.embedded import EmbeddedServer
-from foredraft.cluster.loopback import free_ports
 from foredraft.decoding.batch import Segment, pages_for
 from foredraft.models.loading import load_target
 from foredraft.models.runner import forward

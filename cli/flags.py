@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import TypeVar
 
-from foredraft.cluster.loopback import split_address
+from foredraft.cluster.addresses import split_address
 
 Number = TypeVar("Number", int, float)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from foredraft.cli import settings
 from foredraft.cli.flags import host_and_port
 from foredraft.client import Client
-from foredraft.cluster import loopback
+from foredraft.cluster import addresses
 from foredraft.cluster.api.auth import API_KEY_VARIABLE, ApiKey
 from foredraft.cluster.config import Config
 from foredraft.tools.files import check_outputs, writing
@@ -45,7 +45,7 @@ def add_connection_arguments(parser: argparse.ArgumentParser) -> None:
 def connect(arguments: argparse.Namespace) -> Iterator[Client]:
     with contextlib.ExitStack() as stack:
         if arguments.server is None:
-            grpc_port, http_port = loopback.free_ports(2)
+            grpc_port, http_port = addresses.free_ports(2)
             config = settings.read(arguments, {"grpc_port": grpc_port, "http_port": http_port})
             address = stack.enter_context(start(config, arguments.timeline)).grpc_address
         else:
@@ -58,7 +58,7 @@ def connect(arguments: argparse.Namespace) -> Iterator[Client]:
 def start(config: Config, timeline: Path | None) -> Iterator["EmbeddedServer"]:
     from foredraft.cluster.launch.embedded import EmbeddedServer
 
-    if not ApiKey.from_environment().required and not loopback.is_loopback(config.host):
+    if not ApiKey.from_environment().required and not addresses.is_loopback(config.host):
         note(
             f"warning: anyone who can reach {config.host} can use this server; set {API_KEY_VARIABLE} to require a key"
         )

@@ -21,8 +21,8 @@ GRPC_SERVICES = f"{services.__name__}.{services.add_to_server.__name__}"
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 METRICS_ADVICE = "each node exports its metrics on the port of `ray start --metrics-export-port`"
 
-_SPARE_CALLS = 1024
-_CLOSE_SECONDS = 10
+_SPARE_CALLS = 1024  # That Serve lets through beyond the engine's capacity, and that it queues itself.
+_CLOSE_SECONDS = 10  # For a replica to end its actors after its drain.
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def build(config: Config) -> serve.Application:
 
 
 def application(config: Config, *, embedded: bool = False, api_key: ApiKey | None = None) -> serve.Application:
-    """An `api_key` that is required takes the place of the one in the replicas' environment."""
+    """Describe the deployment to Serve. An `api_key` that is required replaces that of the replicas' environment."""
     options: dict[str, Any]
     if embedded:
         options = {"max_constructor_retry_count": 1}  # A wrong model stays wrong, and someone is waiting.
@@ -52,12 +52,15 @@ def application(config: Config, *, embedded: bool = False, api_key: ApiKey | Non
         max_queued_requests=_SPARE_CALLS,
         graceful_shutdown_timeout_s=config.drain_seconds + _CLOSE_SECONDS,
         logging_config=LOGGING,
-        **options | autoscaling.scaling_options(config) | replica_options(config),
+        **options,
+        **autoscaling.scaling_options(config),
+        **replica_options(config),
     )
     return deployment.bind(config, api_key)
 
 
 def start_serve(host: str, grpc_port: int, http_port: int) -> None:
+    """Start Serve's controller and proxy. The host and the ports cannot be changed afterwards."""
     serve.start(
         http_options={"host": host, "port": http_port},
         grpc_options={"port": grpc_port, "grpc_servicer_functions": [GRPC_SERVICES]},
@@ -66,7 +69,7 @@ def start_serve(host: str, grpc_port: int, http_port: int) -> None:
 
 
 def deploy(built: serve.Application) -> DeploymentHandle:
-    """Returns once every replica answers."""
+    """Run the application, and return once every replica answers. A failed start raises `StartupError`."""
     try:
         return serve.run(built, name=NAME)
     except RuntimeError as error:

@@ -15,6 +15,7 @@ DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NO_DRAFTER = "none"
 LOOKUP_DRAFTER = "ngram"
 
+_PORTS = ("grpc_port", "http_port", "metrics_port")
 _SCALING = ("scale_at_requests", "scale_at_kv_share", "scale_up_seconds", "scale_down_seconds")
 CLUSTER_SETTINGS = ("min_replicas", "max_replicas", *_SCALING, "surge_percent")
 # A plain value of a node's label. Ray would read others, such as "!L4", as expressions.
@@ -22,7 +23,7 @@ _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
 
 
 class Config(BaseModel):
-    """However it is made, a wrong setting raises `SettingError`. A name may have hyphens, as its flag does."""
+    """A server's settings. However it is made, a wrong one raises `SettingError`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -86,36 +87,53 @@ class Config(BaseModel):
 
     @field_validator("target", "drafter")
     @classmethod
-    def _spell_out(cls, model: str) -> str:
-        """The actors have another home folder than whoever wrote a ~."""
-        return model.lower() if model.lower() in (NO_DRAFTER, LOOKUP_DRAFTER) else os.path.expanduser(model)  # noqa: PTH111
+    def _normalize_model(cls, model: str) -> str:
+        """Put 'none' and 'ngram' in lower case, and expand a ~, since the actors have another home folder."""
+        if model.lower() in (NO_DRAFTER, LOOKUP_DRAFTER):
+            return model.lower()
+        return os.path.expanduser(model)  # noqa: PTH111
 
     @model_validator(mode="wrap")
     @classmethod
-    def _name_the_fault(cls, settings: Any, validate: Callable[[Any], Self]) -> Self:
+    def _validate(cls, settings: Any, validate_fields: Callable[[Any], Self]) -> Self:
+        """Check each field and then the fields together, and raise the first fault as a `SettingError`."""
         if isinstance(settings, dict):
-            settings = {str(name).replace("-", "_"): value for name, value in settings.items()}
-            for name, field in cls.model_fields.items():  # Pydantic would take YAML's yes for 1.
-                if isinstance(settings.get(name), bool) and field.annotation is not bool:
-                    raise SettingError(name, f"is {settings[name]}, but it is not a switch")
-            if settings.get("target", DEFAULT_TARGET) != DEFAULT_TARGET:  # It may well have another tokenizer.
-                settings.setdefault("drafter", LOOKUP_DRAFTER)
+            settings = cls._prepared(settings)
         try:
-            config = validate(settings)
+            config = validate_fields(settings)
         except ValidationError as invalid:
             raise explain(invalid, cls.model_fields) from None
-        if config.kernels == "bfloat16" and config.dtype not in ("auto", "bfloat16"):
-            raise SettingError("kernels", f"is 'bfloat16', but dtype is {config.dtype!r}")
+        config._check_kernels()
         config._check_ports()
         config._check_gpus()
         config._check_replicas()
         return config
 
+    @classmethod
+    def _prepared(cls, given: dict[Any, Any]) -> dict[str, Any]:
+        """The settings as pydantic is to see them. A name may have hyphens, as its flag does."""
+        settings = {str(name).replace("-", "_"): value for name, value in given.items()}
+        for name, field in cls.model_fields.items():  # Pydantic would take YAML's yes for 1.
+            if isinstance(settings.get(name), bool) and field.annotation is not bool:
+                raise SettingError(name, f"is {settings[name]}, but it is not a switch")
+        if settings.get("target", DEFAULT_TARGET) != DEFAULT_TARGET:  # It may well have another tokenizer.
+            settings.setdefault("drafter", LOOKUP_DRAFTER)
+        return settings
+
+    def _check_kernels(self) -> None:
+        if self.kernels == "bfloat16" and self.dtype not in ("auto", "bfloat16"):
+            raise SettingError("kernels", f"is 'bfloat16', but dtype is {self.dtype!r}")
+
     def _check_ports(self) -> None:
-        uses: dict[int, str] = {}
-        for name in sorted(("grpc_port", "http_port", "metrics_port"), key=self.model_fields_set.__contains__):
-            if (port := getattr(self, name)) is not None and uses.setdefault(port, name) != name:
-                raise SettingError(name, f"is {port}, but so is {uses[port]}")
+        """Refuse two equal ports, blaming one that was given rather than one at its default."""
+        defaults_first = sorted(_PORTS, key=lambda name: name in self.model_fields_set)
+        names_by_port: dict[int, str] = {}
+        for name in defaults_first:
+            port = getattr(self, name)
+            if port in names_by_port:
+                raise SettingError(name, f"is {port}, but so is {names_by_port[port]}")
+            if port is not None:
+                names_by_port[port] = name
 
     def _check_gpus(self) -> None:
         """Refuse what no cluster could honour."""
@@ -162,4 +180,5 @@ class Config(BaseModel):
 
     @property
     def draft_model(self) -> str | None:
+        """The drafter's name if it is a model, and None for lookup or no drafter."""
         return None if self.drafter in (NO_DRAFTER, LOOKUP_DRAFTER) else self.drafter

@@ -1,18 +1,14 @@
-"""What keeps an embedded Ray to itself: its environment, and the ports that it shows to the outside."""
+"""The environment that keeps an embedded Ray to itself: on loopback, with a private home, and quiet when idle."""
 
-import contextlib
-import ipaddress
 import os
 import secrets
 import site
-import socket
 from pathlib import Path
-
-from foredraft.decoding.errors import StartupError
 
 # Set only inside an embedded Ray: the address that its public ports listen on.
 HOST_VARIABLE = "FOREDRAFT_EMBEDDED_HOST"
 
+# Nothing listens beyond loopback or calls out, and no other user of the machine can join.
 _PRIVACY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes the node's address 127.0.0.1, on Linux too.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -48,6 +44,7 @@ _PATIENCE = {
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "300",
 }
 
+# With a metrics port, these take the place of their thrifty values.
 _METRICS = {
     "RAY_enable_metrics_collection": "1",
     "RAY_metrics_report_interval_ms": "5000",
@@ -57,7 +54,7 @@ _METRICS = {
 
 
 def private_environment(home: Path, host: str, metrics: bool = False) -> dict[str, str]:
-    """The environment for Ray's processes, which makes the empty folder `home` their home."""
+    """The environment for Ray's processes. It makes the empty folder `home` their home, and writes a file there."""
     # Without this file, a Ray head asks the metadata addresses of three clouds where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     # The user's Ray settings are meant for some other cluster, and several would open ports.
@@ -75,48 +72,6 @@ def private_environment(home: Path, host: str, metrics: bool = False) -> dict[st
     return inherited | _PRIVACY | _THRIFT | _PATIENCE | (_METRICS if metrics else {}) | own
 
 
-def resolve(host: str) -> str:
-    """The numeric address that `host` stands for, IPv4 if it has one."""
-    try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise StartupError(f"cannot listen on {host!r}: no such host") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-
-
-def is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(resolve(host)).is_loopback
-
-
-def address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def split_address(text: str) -> tuple[str, int] | None:
-    """None unless it is HOST:PORT."""
-    host, _, port = text.rpartition(":")
-    valid = host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536
-    return (host.strip("[]"), int(port)) if valid else None
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-
-
-def reserve_port(host: str, port: int) -> socket.socket:
-    """Hold a port for Serve's proxy, or say why it cannot be had.
-
-    The proxy binds with SO_REUSEPORT, so it would silently share a port with another server. The socket returned
-    takes no connections and lets the proxy in, but fails the probe of a server that starts after this one.
-    """
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        raise StartupError(f"cannot listen on {address(host, port)}: {os.strerror(error.errno or 0).lower()}") from None
-    holder = socket.socket(family)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-    with contextlib.suppress(OSError):  # Another program's closed connections may linger; the proxy can bind over them.
-        holder.bind((host, port))
-    return holder
+def is_embedded() -> bool:
+    """Whether this process belongs to an embedded server's Ray."""
+    return HOST_VARIABLE in os.environ

@@ -1,6 +1,6 @@
 """All of our uses of Ray's private names. tests/server and tests/cluster check their effects.
 
-Nine are replaced: five to start fewer processes, three to keep an embedded server's ports and messages in bounds, and
+Nine are replaced: three to start fewer processes, five to keep an embedded server's ports and messages in bounds, and
 one to hear that a replica is being retired. The functions after those only read or call what is private.
 """
 
@@ -18,8 +18,9 @@ from ray.serve._private import constants, default_impl, replica
 from ray.serve.context import _get_global_client, _get_serve_request_context
 from ray.serve.metrics import Counter
 
+from foredraft.cluster.addresses import join_address
 from foredraft.cluster.limits import MAX_MESSAGE_BYTES
-from foredraft.cluster.loopback import HOST_VARIABLE, address
+from foredraft.cluster.loopback import HOST_VARIABLE
 
 
 def _replace(owner: object, name: str, value: object) -> None:
@@ -43,11 +44,12 @@ def confine_proxy() -> None:
     Serve calls this in its proxy, as `loopback.private_environment` tells it to.
     """
     host = os.environ[HOST_VARIABLE]
-    _replace(
-        default_impl,
-        "add_grpc_address",
-        lambda server, wildcard: server.add_insecure_port(address(host, int(wildcard.rpartition(":")[2]))),
-    )
+
+    def listen_on_our_host(server: Any, wildcard_address: str) -> int:
+        _, _, port = wildcard_address.rpartition(":")
+        return server.add_insecure_port(join_address(host, int(port)))
+
+    _replace(default_impl, "add_grpc_address", listen_on_our_host)
     # RAY_SERVE_GRPC_MAX_MESSAGE_SIZE would bound replies as well.
     constants.DEFAULT_GRPC_SERVER_OPTIONS[:] = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
 

@@ -15,7 +15,7 @@ from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.config import Config
 from foredraft.cluster.grpc.front import GrpcFront
 from foredraft.cluster.grpc.status import keep_aborts_out_of_the_log
-from foredraft.cluster.loopback import HOST_VARIABLE
+from foredraft.cluster.loopback import is_embedded
 from foredraft.cluster.scaling import autoscaling, routing
 from foredraft.text.hub import is_block_drafter
 
@@ -26,13 +26,16 @@ if TYPE_CHECKING:
 
 
 class Replica(GrpcFront):
-    """Whatever is slow to import is imported in a method, so that only the replica's own process pays for it."""
+    """The class that Serve deploys: an engine, the service over it, and both fronts over that.
+
+    Whatever is slow to import is imported in a method, so that only the replica's own process pays for it.
+    """
 
     async def __init__(self, config: Config, api_key: ApiKey | None) -> None:  # type: ignore[misc]
         from foredraft.cluster.engine.engine import Engine
         from foredraft.cluster.engine.launcher import RayLauncher
 
-        if HOST_VARIABLE in os.environ:
+        if is_embedded():
             ray_internals.confine_replica()
         keep_aborts_out_of_the_log()
         if api_key is None or not api_key.required:
@@ -46,11 +49,13 @@ class Replica(GrpcFront):
         super().__init__(Service(config, tokenizer, self._engine), self._engine, api_key)
 
     def __serve_build_asgi_app__(self) -> "FastAPI":
+        """The HTTP front. Serve asks for it once the constructor has returned."""
         from foredraft.cluster.http.app import build_app
 
         return build_app(self._service, self._api_key)
 
     async def check_health(self) -> None:
+        """Raise if Serve should replace this replica."""
         self._engine.check_health()
 
     async def timeline(self) -> dict[str, object]:
@@ -68,7 +73,7 @@ class ClusterReplica(Replica):
         await super().__init__(config, api_key)
         # Serve waits for every open call, and a health watch would never end. Calls that were already on their way
         # here are still served.
-        ray_internals.on_retirement(lambda: setattr(self, "_drained", True))
+        ray_internals.on_retirement(self._end_health_watches)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return autoscaling.report(self._engine.load())
@@ -78,14 +83,22 @@ class ClusterReplica(Replica):
         return routing.report(self._engine.serving, has_room)
 
     async def Watch(self, wire: bytes, grpc_context: RayServegRPCContext) -> AsyncIterator[Health]:
-        """A replica cannot speak for the others. While it is down it ends the watch, and the next is routed afresh."""
+        """Report this replica's health once, and end the watch when it is down.
+
+        A replica cannot speak for the others, and the client's next watch is routed afresh.
+        """
         async with aclosing(super().Watch(wire, grpc_context)) as changes:  # type: ignore[type-var]
-            yield (health := await anext(changes))
-            if health.status == Health.NOT_SERVING or await anext(changes, None) is not None:
+            health = await anext(changes)
+            yield health
+            is_down = health.status == Health.NOT_SERVING
+            if not is_down:  # It can only change for the worse. At retirement the changes just end.
+                is_down = await anext(changes, None) is not None
+            if is_down:
                 await asyncio.sleep(routing.REPORT_SECONDS)  # For the proxies to hear of it.
 
 
 def _load_tokenizer(config: Config) -> "Tokenizer":
+    """Load the target's tokenizer, and refuse a draft model that has another."""
     with _torch_hidden():
         from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
 
@@ -97,9 +110,14 @@ def _load_tokenizer(config: Config) -> "Tokenizer":
 
 @contextmanager
 def _torch_hidden() -> Iterator[None]:
-    """Tokenizers need no torch, but transformers imports it if its one look finds it: seconds, and hundreds of MB."""
+    """Make `import torch` fail for a while, unless it has been imported already.
+
+    Tokenizers need no torch, but transformers imports it if its one look finds it: seconds, and hundreds of MB.
+    """
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it would say that torch is missing.
-    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    hidden = sys.modules.get("torch") is None
+    if hidden:
+        sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         yield
     finally:

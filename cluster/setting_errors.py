@@ -11,7 +11,7 @@ from foredraft.decoding.errors import StartupError
 
 
 class SettingError(StartupError):
-    """The name stands apart, so that the command line can spell it as a flag or add its file."""
+    """A wrong setting. Its name stands apart, so that the command line can spell it as a flag or add its file."""
 
     def __init__(self, name: str, problem: str) -> None:
         super().__init__(name, problem)
@@ -22,6 +22,7 @@ class SettingError(StartupError):
 
 
 def nearest(word: str, valid: Iterable[str]) -> str:
+    """The valid word that a mistyped one was most likely meant to be."""
     by_lower = {each.lower(): each for each in valid}
     # A word that is cut short, such as kv_cache, is nearer to its whole than their lengths suggest.
     candidates = [each for each in by_lower if word.lower() in each] or list(by_lower)
@@ -29,6 +30,7 @@ def nearest(word: str, valid: Iterable[str]) -> str:
 
 
 def explain(invalid: ValidationError, fields: Mapping[str, FieldInfo]) -> SettingError:
+    """Put pydantic's first complaint in our words, with the nearest valid name or value where there is one."""
     error = invalid.errors()[0]
     if not error["loc"]:
         return SettingError("the settings", "must be lines of the form 'setting: value'")

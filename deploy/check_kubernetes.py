@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from foredraft.cluster.loopback import free_ports
+from foredraft.cluster.addresses import free_ports
 
 KUBERNETES = Path(__file__).resolve().parent / "kubernetes"
 NAMESPACE = "foredraft"

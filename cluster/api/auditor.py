@@ -30,33 +30,58 @@ class Auditor:
         self._engine = engine
 
     def issue(self, request: Request) -> Issued:
-        """The first call reads the whole vocabulary."""
-        info = self._engine.info
-        names = (info.sampler_version, self._target, info.fingerprint, self._tokenizer_digest)
-        return Issued(*names, request.prompt, request.max_tokens, request.sampling)
+        """The server's part of the request's receipt. The first call reads the whole vocabulary, so use a thread."""
+        return Issued(
+            sampler_version=self._engine.info.sampler_version,
+            target=self._target,
+            fingerprint=self._engine.info.fingerprint,
+            tokenizer_digest=self._tokenizer_digest,
+            prompt_ids=request.prompt,
+            max_tokens=request.max_tokens,
+            sampling=request.sampling,
+        )
 
     async def audit(self, query: AuditQuery) -> Findings:
+        """Check a receipt's tokens against the target, and its model, prompt and text against its own request."""
         self._engine.check_room(1)
-        receipt, info = query.receipt, self._engine.info
+        receipt = query.receipt
         await asyncio.to_thread(self._check, query)
         request = await self._request(receipt, query.cache_salt)
-        objections = [*verdicts.model_objections(receipt), *await self._prompt_objections(receipt)]
-        objections += await asyncio.to_thread(list, self._text_objections(receipt, request))
+        prompt_objections = await self._prompt_objections(receipt)
+        text_objections = await asyncio.to_thread(list, self._text_objections(receipt, request))
 
-        same = receipt.issued.fingerprint == info.fingerprint
-        usual = 0.0 if same and info.invariant else verdicts.DEFAULT_TOLERANCE
-        tolerance = usual if query.tolerance is None else query.tolerance
+        comparison = self._comparison(query)
         tokens = await self._replay(_as_audit(request, receipt))
         departures = [
-            self._departure(at, each.id, each.doubt, tolerance) for at, each in enumerate(tokens) if each.doubt
+            self._departure(position, token.id, token.doubt, comparison.tolerance)
+            for position, token in enumerate(tokens)
+            if token.doubt
         ]
-        reference = verdicts.Reference(self._target, same, same and info.invariant, tolerance)
-        objections = [*verdicts.token_objections(receipt, departures, len(tokens), reference), *objections]
+        objections = [
+            *verdicts.token_objections(receipt, departures, len(tokens), comparison),
+            *verdicts.model_objections(receipt),
+            *prompt_objections,
+            *text_objections,
+        ]
+        objections.sort(key=lambda objection: objection.verdict.value)  # Gravest first, and else in the order above.
+        return Findings(
+            verdict=objections[0].verdict if objections else Verdict.CONSISTENT,
+            reasons=[objection.reason for objection in objections],
+            departures=departures,
+            checked_tokens=len(tokens),
+            tolerance=comparison.tolerance,
+            target=self._target,
+            fingerprint=self._engine.info.fingerprint,
+        )
 
-        objections.sort(key=lambda objection: objection[0].value)
-        verdict = objections[0][0] if objections else Verdict.CONSISTENT
-        reasons = [reason for _, reason in objections]
-        return Findings(verdict, reasons, departures, len(tokens), tolerance, self._target, info.fingerprint)
+    def _comparison(self, query: AuditQuery) -> verdicts.Comparison:
+        info = self._engine.info
+        same_fingerprint = query.receipt.issued.fingerprint == info.fingerprint
+        exact = same_fingerprint and info.invariant
+        tolerance = query.tolerance
+        if tolerance is None:
+            tolerance = 0.0 if exact else verdicts.DEFAULT_TOLERANCE
+        return verdicts.Comparison(self._target, same_fingerprint, exact, tolerance)
 
     @cached_property
     def _tokenizer_digest(self) -> str:
@@ -64,6 +89,7 @@ class Auditor:
         return hashlib.sha256(b",".join(piece.hex().encode() for piece in pieces)).hexdigest()[:16]
 
     def _check(self, query: AuditQuery) -> None:
+        """Refuse a receipt that this server cannot judge at all, as opposed to one that it would find wrong."""
         receipt, issued, info = query.receipt, query.receipt.issued, self._engine.info
         if query.tolerance is not None and not 0 <= query.tolerance < inf:
             raise InvalidRequestError(f"tolerance must be finite and at least 0, not {query.tolerance}")
@@ -107,57 +133,75 @@ class Auditor:
         return replace(request, choice=receipt.index)
 
     async def _prompt_objections(self, receipt: Receipt) -> list[Objection]:
+        """Object if the receipt's prompt_ids are not what its request's input comes to here."""
         given, claimed = receipt.query.input, receipt.issued.prompt_ids
         ids = tuple(await self._intake.tokenize(given) if isinstance(given, str | Chat) else given)
         if ids == claimed:
             return []
-        at, spelled = _first_difference(ids, claimed), self._spell(*claimed)
+        at = _first_difference(ids, claimed)
         found, expected = (self._spell(*tokens[at : at + 12]) for tokens in (claimed, ids))
         where = f"from token {at} they read {found!r}, not {expected!r}"
-        if isinstance(given, Chat) and all(message["content"].strip() in spelled for message in given.messages):
+        spelled = self._spell(*claimed)
+        holds_messages = isinstance(given, Chat) and all(each["content"].strip() in spelled for each in given.messages)
+        if holds_messages:
             # Some templates write the day's date. A server that slips in words of its own looks just the same.
-            return [(Verdict.INCONCLUSIVE, f"prompt_ids hold the messages, but not in this chat template: {where}")]
-        return [(Verdict.INCONSISTENT, f"prompt_ids are not the request's input: {where}")]
+            return [
+                Objection(Verdict.INCONCLUSIVE, f"prompt_ids hold the messages, but not in this chat template: {where}")
+            ]
+        return [Objection(Verdict.INCONSISTENT, f"prompt_ids are not the request's input: {where}")]
 
     def _text_objections(self, receipt: Receipt, request: Request) -> Iterator[Objection]:
-        """Writes the reply again from its tokens, as `Reply` would."""
+        """Write the reply again from its tokens, as `Reply` would, and object to another text or another end."""
         tokens = _until_it_ends(receipt.token_ids, request)
         limit = min(receipt.issued.max_tokens, receipt.query.max_tokens or inf)
-        finish = Finish.STOP if tokens[-1] in request.end_tokens else Finish.LENGTH if len(tokens) >= limit else None
+        finish = None
+        if tokens[-1] in request.end_tokens:
+            finish = Finish.STOP
+        elif len(tokens) >= limit:
+            finish = Finish.LENGTH
         choice = Choice(replace(receipt.query, resume=None), request, self._tokenizer, Guarantee.SAME_TOKENS)
         chunk = choice.take(Delta(request.id, tuple(map(Token, tokens)), Stats(), finish))
-        if (length := min(len(chunk.token_ids), limit)) < len(receipt.token_ids):
-            yield (
+        length = min(len(chunk.token_ids), limit)
+        if length < len(receipt.token_ids):
+            yield Objection(
                 Verdict.INCONSISTENT,
                 f"the reply should have ended after {length} of its {len(receipt.token_ids)} tokens",
             )
         elif chunk.summary is None:
-            yield Verdict.INCONSISTENT, f"the reply ends after {length} tokens, where nothing ends it"
+            yield Objection(Verdict.INCONSISTENT, f"the reply ends after {length} tokens, where nothing ends it")
         elif chunk.summary.finish != receipt.finish:
-            yield Verdict.INCONSISTENT, f"finish_reason should be {chunk.summary.finish.value}"
+            yield Objection(Verdict.INCONSISTENT, f"finish_reason should be {chunk.summary.finish.value}")
         elif chunk.text != receipt.text:
             at = _first_difference(chunk.text, receipt.text)
             where = f"from character {at} it reads {receipt.text[at : at + 30]!r}, not {chunk.text[at : at + 30]!r}"
-            yield Verdict.INCONSISTENT, f"the text is not what token_ids spell: {where}"
+            yield Objection(Verdict.INCONSISTENT, f"the text is not what token_ids spell: {where}")
 
     async def _replay(self, request: Request) -> list[Token]:
         async with aclosing(self._engine.generate([request])) as deltas:
             return [token async for delta in deltas for token in delta.tokens]
 
     def _departure(self, position: int, token: int, doubt: Doubt, tolerance: float) -> Departure:
-        pick = (doubt.pick, "" if doubt.pick is None else self._spell(doubt.pick))
-        excuse = verdicts.excuse(doubt, tolerance)
-        return Departure(position, token, self._spell(token), *pick, doubt.margin, doubt.error, excuse)
+        return Departure(
+            position=position,
+            token_id=token,
+            token_text=self._spell(token),
+            pick_id=doubt.pick,
+            pick_text="" if doubt.pick is None else self._spell(doubt.pick),
+            margin=doubt.margin,
+            error=doubt.error,
+            excuse=verdicts.excuse(doubt, tolerance),
+        )
 
     def _spell(self, *tokens: int) -> str:
         return b"".join(map(self._tokenizer.token_bytes, tokens)).decode(errors="replace")
 
 
 def _as_audit(request: Request, receipt: Receipt) -> Request:
+    """The request that has the target judge the receipt's tokens, rather than pick its own."""
     tokens, speculation = _until_it_ends(receipt.token_ids, request), receipt.query.speculation
     # A correction is the target's own pick, except under rejection, which draws it from the residual.
-    loose = {Origin.RELAXED, Origin.CORRECTED} if speculation.rule == Rejection() else {Origin.RELAXED}
-    excused = frozenset(position for position, origin in enumerate(receipt.origins) if origin in loose)
+    by_rule = {Origin.RELAXED, Origin.CORRECTED} if speculation.rule == Rejection() else {Origin.RELAXED}
+    excused = frozenset(position for position, origin in enumerate(receipt.origins) if origin in by_rule)
     return replace(
         request,
         max_tokens=len(tokens),
@@ -167,9 +211,14 @@ def _as_audit(request: Request, receipt: Receipt) -> Request:
 
 
 def _until_it_ends(tokens: tuple[int, ...], request: Request) -> tuple[int, ...]:
-    return tokens[: next((at + 1 for at, token in enumerate(tokens) if token in request.end_tokens), None)]
+    """The tokens up to the first end token, which is included."""
+    for position, token in enumerate(tokens):
+        if token in request.end_tokens:
+            return tokens[: position + 1]
+    return tokens
 
 
 def _first_difference(one: Sequence[object], other: Sequence[object]) -> int:
+    """The first index at which they differ, or the shorter one's length."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((at for at, (left, right) in pairs if left != right), min(len(one), len(other)))

@@ -10,7 +10,10 @@ API_KEY_VARIABLE = "FOREDRAFT_API_KEY"
 
 
 class ApiKey:
-    """Keeps only a digest, so neither a log nor a pickle can give the key away, nor a comparison its length."""
+    """The key that calls must bring, if there is one.
+
+    Only its digest is kept, so neither a log nor a pickle can give the key away, nor a comparison its length.
+    """
 
     def __init__(self, key: str | None) -> None:
         self._digest = None if key is None else _digest(key)
@@ -32,6 +35,7 @@ class ApiKey:
         return self._digest is not None
 
     def admits(self, authorization_header: str | None) -> bool:
+        """Whether a call with this header may go on."""
         if self._digest is None:
             return True
         scheme, _, key = (authorization_header or "").partition(" ")

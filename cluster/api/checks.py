@@ -1,4 +1,4 @@
-"""What can be said against a query without tokenising or compiling anything."""
+"""The checks of a query that need nothing tokenised or compiled. Each raises `InvalidRequestError` or passes."""
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import PurePath
@@ -29,6 +29,7 @@ class UnknownModelError(InvalidRequestError):
 
 
 def check_options(query: Query, config: Config, vocab_size: int) -> None:
+    """Check everything in the query but its input, its constraint and what it resumes."""
     check_model(query.model, config)
     _check_range("n", query.n, Range(1, config.max_choices))
     _check_range("logprobs", query.logprobs, Range(0, min(limits.MAX_LOGPROBS, vocab_size)))
@@ -43,7 +44,7 @@ def check_options(query: Query, config: Config, vocab_size: int) -> None:
 
 
 def check_defaults(target: str, defaults: Mapping[str, Any]) -> None:
-    """A model's own sampling settings stand in for a caller's, and so have the same ranges."""
+    """Hold a model's own sampling settings to a caller's ranges. A fault there ends the start."""
     try:
         _check_sampling(defaults)
     except InvalidRequestError as error:
@@ -51,12 +52,13 @@ def check_defaults(target: str, defaults: Mapping[str, Any]) -> None:
 
 
 def check_model(name: str | None, config: Config) -> None:
+    """A call may name the target in full, by its last part, or not at all."""
     if name and name not in (config.target, PurePath(config.target).name):
         raise UnknownModelError(f"model {name[:100]!r} is not served here; this server has {config.target!r}")
 
 
-def measure_input(given: str | Chat) -> int:
-    """Checks a prompt or a chat, and returns its size in characters."""
+def check_text_input(given: str | Chat) -> int:
+    """Check a prompt or a chat, and return its size in characters."""
     if isinstance(given, str):
         name, texts = "the prompt", [given]
     else:
@@ -69,7 +71,9 @@ def measure_input(given: str | Chat) -> int:
 
 
 def check_token_ids(name: str, tokens: Collection[int], vocab_size: int) -> None:
-    for token in (min(tokens), max(tokens)) if tokens else ():
+    if not tokens:
+        return
+    for token in (min(tokens), max(tokens)):
         if not 0 <= token < vocab_size:
             raise InvalidRequestError(f"{name} has the token id {token}; ids run from 0 to {vocab_size - 1}")
 
@@ -101,6 +105,7 @@ def _check_chat(chat: Chat) -> None:
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """Every string within a JSON value, keys included. It does not recurse, since the caller chose the depth."""
     pending = [value]
     while pending:
         match pending.pop():
@@ -157,8 +162,9 @@ def _check_prediction(query: Query) -> None:
 
 
 def _check_drafts_exist(query: Query, config: Config) -> None:
+    """Refuse an option that would be ignored because nothing drafts."""
     speculation = query.speculation
-    if option := "prediction" if query.prediction else _option_that_needs_drafts(speculation):
+    if option := _option_that_needs_drafts(query):
         if speculation.mode is Mode.OFF:
             raise InvalidRequestError(f"{option} needs drafts, but the speculation mode is off")
         if config.drafter == NO_DRAFTER:
@@ -167,7 +173,10 @@ def _check_drafts_exist(query: Query, config: Config) -> None:
         raise InvalidRequestError("a rule other than exact needs a draft model, but this server has only ngram lookup")
 
 
-def _option_that_needs_drafts(speculation: Speculation) -> str | None:
+def _option_that_needs_drafts(query: Query) -> str | None:
+    speculation = query.speculation
+    if query.prediction:
+        return "prediction"
     if speculation.mode in (Mode.SERIAL, Mode.PIPELINED):
         return f"the {speculation.mode.value} mode"
     if speculation.needs_proposals:

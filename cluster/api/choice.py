@@ -13,7 +13,10 @@ from foredraft.text.tokenizer import Tokenizer
 
 
 class Choice:
-    """Takes tokens one at a time, so that the result does not depend on how they were grouped into deltas."""
+    """Turns one request's deltas into chunks.
+
+    It takes tokens one at a time, so that the result does not depend on how they were grouped into deltas.
+    """
 
     def __init__(self, query: Query, request: Request, tokenizer: Tokenizer, guarantee: Guarantee) -> None:
         self._request = request
@@ -21,15 +24,16 @@ class Choice:
         self._guarantee = guarantee
         continues_prompt = not isinstance(query.input, Chat) and any(map(tokenizer.text_bytes, request.prompt))
         # A grammar has matched every byte, so under one a first space is part of the text.
-        self._detokenizer = Detokenizer(tokenizer, starts_text=not continues_prompt and request.grammar is None)
+        starts_text = not continues_prompt and request.grammar is None
+        self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
         self._stops = StopScanner(query.stop)
         self._origins: Counter[Origin] = Counter()
-        self._earlier = Stats()  # Of the tokens that a resumed call brought.
+        self._resumed_stats = Stats()  # Of the tokens that a resumed call brought.
         if query.resume and request.output:
             self._catch_up(query.resume.choices[request.choice].origins)
 
     def take(self, delta: Delta) -> Chunk:
-        """A chunk with a summary is the last, whether or not `delta` was."""
+        """Return the chunk that `delta` adds. One with a summary is the last: a stop string can end the text early."""
         text, tokens, stopped = "", [], False
         for token in delta.tokens:
             tokens.append(token)
@@ -49,18 +53,24 @@ class Choice:
             token_ids=tuple(token.id for token in tokens),
             origins=tuple(token.origin for token in tokens),
             logprobs=self._logprobs(tokens),
-            summary=None if finish is None else self._summary(finish, self._earlier + delta.stats),
+            summary=None if finish is None else self._summary(finish, self._resumed_stats + delta.stats),
         )
 
     def _catch_up(self, origins: Sequence[Origin]) -> None:
-        """The caller has the text that this lets through. What it holds back, the lost replica held back too."""
+        """Take the tokens that another replica wrote, and drop their text, which the caller has.
+
+        What this holds back, as a possible start of a stop string, that replica held back too.
+        """
         request = self._request
-        if self.take(Delta(request.id, tuple(map(Token, request.output, origins)), Stats())).summary:
+        chunk = self.take(Delta(request.id, tuple(map(Token, request.output, origins)), Stats()))
+        if chunk.summary:
             raise InvalidRequestError(f"choice {request.choice} of resume has a stop string that would have ended it")
+        # The counts are estimated: a pass ends with a token of one of these two origins.
         alone, corrected = self._origins[Origin.ALONE], self._origins[Origin.CORRECTED]
-        self._earlier = Stats(target_passes=alone + corrected, drafted_tokens=len(origins) - alone)
+        self._resumed_stats = Stats(target_passes=alone + corrected, drafted_tokens=len(origins) - alone)
 
     def _scan(self, piece: str) -> tuple[str, bool]:
+        """Return the text that can be shown now, and whether a stop string has ended it."""
         # As with an end token, none of the first `min_tokens` tokens may end the text.
         shown, stop = self._stops.feed(piece, may_stop=self._origins.total() > self._request.min_tokens)
         return shown, stop is not None

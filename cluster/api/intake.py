@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from foredraft.cluster.api.bulky import BULKY
-from foredraft.cluster.api.checks import check_defaults, check_options, check_token_ids, check_unicode, measure_input
+from foredraft.cluster.api.checks import check_defaults, check_options, check_text_input, check_token_ids, check_unicode
+from foredraft.cluster.api.offload import LARGE_INPUT
 from foredraft.cluster.api.query import Chat, JsonSchema, Query, Regex
 from foredraft.cluster.config import Config
 from foredraft.decoding.errors import InvalidRequestError
@@ -23,29 +23,34 @@ _DRAWN_SEED_BITS = 53  # What a JSON number carries exactly.
 
 
 class Intake:
+    """Checks, tokenises and compiles. All that can take long runs in threads, off the replica's event loop."""
+
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         check_defaults(config.target, tokenizer.sampling_defaults)
         self._config = config
         self._tokenizer = tokenizer
-        # Bulky inputs queue among themselves, so that no number of them can take every thread from the others.
-        self._usual_lane = ThreadPoolExecutor(4, "intake")
-        self._bulky_lane = ThreadPoolExecutor(2, "intake-bulky")
-        self._grammar_lane = ThreadPoolExecutor(4, "intake-grammar")  # A grammar's size says little about its cost.
+        # Large inputs queue among themselves, so that no number of them can take every thread from the others.
+        self._small_pool = ThreadPoolExecutor(4, "intake")
+        self._large_pool = ThreadPoolExecutor(2, "intake-large")
+        self._grammar_pool = ThreadPoolExecutor(4, "intake-grammar")  # A grammar's size says little about its cost.
 
     async def requests(self, query: Query, vocab_size: int, context_length: int) -> list[Request]:
-        """One for each choice."""
+        """Return a request for each of the query's choices, or raise `InvalidRequestError`."""
         check_options(query, self._config, vocab_size)
         eos_ids = frozenset(token for token in self._tokenizer.eos_ids if 0 <= token < vocab_size)
         if query.constraint is not None and not eos_ids:
             raise InvalidRequestError("a constraint needs an EOS token to end on, and this model has none")
         prompt = await self._prompt(query.input, vocab_size, context_length)
+        end_tokens = frozenset(query.stop_token_ids)
+        if not query.ignore_eos:
+            end_tokens |= eos_ids
         request = Request(
             id=uuid.uuid4().hex,
             prompt=prompt,
             max_tokens=self._max_tokens(query, room=context_length - len(prompt)),
             sampling=self._sampling(query, vocab_size),
             speculation=query.speculation,
-            end_tokens=frozenset(query.stop_token_ids).union(() if query.ignore_eos else eos_ids),
+            end_tokens=end_tokens,
             min_tokens=query.min_tokens,
             logprobs=query.logprobs,
             grammar=await self._grammar(query.constraint),
@@ -55,15 +60,16 @@ class Intake:
         return [replace(request, id=f"{request.id}-{choice}", choice=choice) for choice in range(query.n or 1)]
 
     async def tokenize(self, given: str | Chat) -> list[int]:
-        return await self._encode(given, measure_input(given))
+        return await self._encode(given, check_text_input(given))
 
     async def _prompt(self, given: str | Sequence[int] | Chat, vocab_size: int, context_length: int) -> tuple[int, ...]:
         if not given:
             raise InvalidRequestError("the prompt is empty")
         limit = f"the context holds {context_length} tokens, the reply included"
         if isinstance(given, str | Chat):
-            size = measure_input(given)
-            if size > context_length * self._tokenizer.longest_token_bytes:
+            size = check_text_input(given)
+            cannot_fit = size > context_length * self._tokenizer.longest_token_bytes  # Known without tokenising.
+            if cannot_fit:
                 raise InvalidRequestError(f"the prompt is too long: it has {size} characters and {limit}")
             given = await self._encode(given, size)
             if not given:
@@ -76,37 +82,39 @@ class Intake:
     async def _prediction(self, text: str, vocab_size: int, context_length: int) -> tuple[int, ...]:
         if not text:
             return ()
-        tokens = await _run(self._lane(len(text)), lambda: self._tokenizer.encode_output(text))
+        tokens = await _run(self._pool_for(len(text)), lambda: self._tokenizer.encode_output(text))
         if len(tokens) > context_length:
             raise InvalidRequestError(f"prediction has {len(tokens)} tokens, and the context holds {context_length}")
         check_token_ids("prediction", tokens, vocab_size)
         return tuple(tokens)
 
-    def _lane(self, size: int) -> ThreadPoolExecutor:
-        return self._bulky_lane if size > BULKY else self._usual_lane
+    def _pool_for(self, size: int) -> ThreadPoolExecutor:
+        return self._large_pool if size > LARGE_INPUT else self._small_pool
 
     async def _encode(self, given: str | Chat, size: int) -> list[int]:
-        lane = self._lane(size)
+        pool = self._pool_for(size)
         if isinstance(given, str):
-            return await _run(lane, lambda: self._tokenizer.encode(given))
+            return await _run(pool, lambda: self._tokenizer.encode(given))
         # Templates paste or drop a role that they do not know, and "developer" is OpenAI's newer word for "system".
         messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in given.messages]
-        return await _run(lane, lambda: self._tokenizer.encode_chat(messages, given.tools))
+        return await _run(pool, lambda: self._tokenizer.encode_chat(messages, given.tools))
 
     async def _grammar(self, constraint: JsonSchema | Regex | None) -> str | None:
         match constraint:
             case JsonSchema(text):
                 check_unicode("json_schema", text)
-                return await _run(self._grammar_lane, lambda: json_schema_grammar(text))
+                return await _run(self._grammar_pool, lambda: json_schema_grammar(text))
             case Regex(pattern):
                 check_unicode("regex", pattern)
-                return await _run(self._grammar_lane, lambda: regex_grammar(pattern))
+                return await _run(self._grammar_pool, lambda: regex_grammar(pattern))
         return None
 
     def _max_tokens(self, query: Query, room: int) -> int:
+        """The caller's limit or the server's default, cut to the `room` that the prompt leaves in the context."""
         if query.min_tokens > room:
             raise InvalidRequestError(f"min_tokens is {query.min_tokens}, but the context has room for {room} more")
-        return min(query.max_tokens or max(self._config.default_max_tokens, query.min_tokens), room)
+        default = max(self._config.default_max_tokens, query.min_tokens)
+        return min(query.max_tokens or default, room)
 
     def _sampling(self, query: Query, vocab_size: int) -> Sampling:
         """The caller's settings, then the model's, then the neutral ones. A seed that is not given is drawn."""
@@ -117,5 +125,5 @@ class Intake:
         return replace(sampling, top_k=0) if keeps_every_token else sampling
 
 
-async def _run(lane: ThreadPoolExecutor, work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(lane, work)
+async def _run(pool: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(pool, work)

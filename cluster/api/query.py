@@ -39,9 +39,11 @@ class Progress:
 
 @dataclass(frozen=True)
 class Resume:
+    """A reply that another replica began. Its first message had the fingerprint and the digest."""
+
     fingerprint: str
     request_digest: str
-    choices: Mapping[int, Progress]
+    choices: Mapping[int, Progress]  # By index. One that is left out starts afresh.
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Query:
     ignore_eos: bool = False
     speculation: Speculation = field(default_factory=Speculation)
     prediction: str = ""
-    logprobs: int | None = None
+    logprobs: int | None = None  # How many alternatives to report for each token.
     constraint: JsonSchema | Regex | None = None
     cache_salt: str = ""
     resume: Resume | None = None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from foredraft.cluster.api.query import Query
 from foredraft.decoding.output import Finish, Origin
@@ -50,16 +51,24 @@ class Verdict(Enum):
 
 
 class Excuse(Enum):
+    """Why a token that is not the target's pick is no evidence against the receipt."""
+
     NONE = "none"
     RULE = "rule"
     ROUNDING = "rounding"
 
 
-Objection = tuple[Verdict, str]
+class Objection(NamedTuple):
+    """One reason why a receipt is not simply consistent."""
+
+    verdict: Verdict
+    reason: str
 
 
 @dataclass(frozen=True)
 class Departure:
+    """A token of the receipt that the target would not have picked. See `Doubt` for its margin and its error."""
+
     position: int
     token_id: int
     token_text: str

@@ -15,7 +15,10 @@ class ChangedModelError(ForedraftError):
 
 
 def request_digest(request: Request) -> str:
-    """Covers what a fingerprint does not: the work of the tokenizer, the chat template and the generation config."""
+    """Hash what decides the text besides the model: the prompt's ids, the settings and the grammar.
+
+    That covers what a fingerprint does not: the work of the tokenizer, the chat template and the generation config.
+    """
     # Neutral settings are left out, so that a version with one more setting resumes the replies of this one.
     settings = sorted(vars(request.sampling).items() - vars(Sampling()).items())
     parts = (request.prompt, settings, sorted(request.end_tokens), request.min_tokens, request.grammar)
@@ -23,6 +26,7 @@ def request_digest(request: Request) -> str:
 
 
 def check_resumable(query: Query, resume: Resume, fingerprint: str) -> None:
+    """Refuse, before any tokenising, a reply that this server could not go on with."""
     if "seed" not in query.sampling or not resume.fingerprint or not resume.request_digest:
         raise InvalidRequestError("resume needs the seed, the fingerprint and the request_digest of the first message")
     if resume.fingerprint != fingerprint:
@@ -33,15 +37,19 @@ def check_resumable(query: Query, resume: Resume, fingerprint: str) -> None:
 
 
 def resumed(requests: Sequence[Request], resume: Resume, vocab_size: int) -> list[Request]:
-    """The choices that are not finished, each with its output so far."""
+    """The requests of the choices that are not finished, each with its output so far."""
     if resume.request_digest != request_digest(requests[0]):
         raise ChangedModelError("the reply cannot be resumed: here the request comes to other prompt ids or settings")
     if stray := resume.choices.keys() - range(len(requests)):
         raise InvalidRequestError(f"resume has choice {min(stray)}, but n is {len(requests)}")
-    pairs = [(request, resume.choices.get(request.choice, Progress())) for request in requests]
-    if not (going := [_continued(*pair, vocab_size) for pair in pairs if not pair[1].finished]):
+    unfinished = []
+    for request in requests:
+        progress = resume.choices.get(request.choice, Progress())
+        if not progress.finished:
+            unfinished.append(_continued(request, progress, vocab_size))
+    if not unfinished:
         raise InvalidRequestError("resume has no choice that is not finished")
-    return going
+    return unfinished
 
 
 def _continued(request: Request, progress: Progress, vocab_size: int) -> Request:

@@ -23,9 +23,9 @@ class Reply:
     def __init__(self, query: Query, requests: Sequence[Request], tokenizer: Tokenizer, engine: TokenSource) -> None:
         self.seed = requests[0].sampling.seed
         self.fingerprint = engine.info.fingerprint
-        self.begun = frozenset(request.choice for request in requests if request.output)  # By another replica.
+        self.resumed_choices = frozenset(request.choice for request in requests if request.output)
         self.guarantee = query.speculation.guarantee(engine.info.invariant)
-        self.choices = len(requests)
+        self.choice_count = len(requests)
         self.issued: Issued | None = None  # The server's part of a receipt, if one was asked for.
         self._requests = requests
         self._engine = engine
@@ -40,7 +40,8 @@ class Reply:
         async with aclosing(self._engine.generate(self._requests)) as deltas:
             async for delta in deltas:
                 chunk = self._choices[delta.request_id].take(delta)
-                if chunk.summary is not None and delta.finish is None:
+                at_stop_string = chunk.summary is not None and delta.finish is None  # The target cannot see those.
+                if at_stop_string:
                     self._engine.complete(delta.request_id)
                 if chunk.token_ids or chunk.summary is not None:
                     yield chunk
@@ -55,6 +56,8 @@ class Reply:
 
 
 class Service:
+    """One replica's answers to calls, whichever front they came through."""
+
     def __init__(self, config: Config, tokenizer: Tokenizer, engine: TokenSource) -> None:
         self.config = config
         self.tokenizer = tokenizer
@@ -63,7 +66,7 @@ class Service:
         self.auditor = Auditor(config.target, tokenizer, self._intake, engine)
 
     async def open(self, query: Query) -> Reply:
-        """Does all the checking, so that a refusal comes before anything is streamed."""
+        """Check a query and return its reply, unread. So a refusal comes before anything is streamed."""
         self.engine.check_room(1)  # A full server spends nothing on tokenising.
         info = self.engine.info
         if query.resume:
@@ -75,7 +78,7 @@ class Service:
             reply = Reply(query, requests, self.tokenizer, self.engine)
         if query.receipt:
             reply.issued = await asyncio.to_thread(self.auditor.issue, requests[0])
-        self.engine.check_room(reply.choices)
+        self.engine.check_room(reply.choice_count)
         return reply
 
     async def tokenize(self, input: str | Chat) -> list[int]:

@@ -13,10 +13,10 @@ class TokenSource(Protocol):
     def info(self) -> TargetInfo: ...
 
     def check_room(self, count: int) -> None:
-        """Raises if that many more requests would be refused now."""
+        """Raise if that many more requests would be refused now."""
 
     def generate(self, requests: Sequence[Request]) -> AsyncGenerator[Delta, None]:
         """The deltas of all these requests, interleaved. Closing it cancels those that are left."""
 
     def complete(self, request_id: str) -> None:
-        """Ends one request at a stop string, and it then yields nothing more."""
+        """End one request at a stop string, and it then yields nothing more."""

@@ -15,54 +15,69 @@ _TOKENS_PER_TOLERANCE = 100
 
 
 @dataclass(frozen=True)
-class Reference:
+class Comparison:
     """How the auditing server stands to the one that wrote the receipt."""
 
-    target: str
+    target: str  # The auditing server's.
     same_fingerprint: bool
     exact: bool  # Its logits are bit for bit those that the receipt claims.
     tolerance: float
 
 
 def excuse(doubt: Doubt, tolerance: float) -> Excuse:
+    """What explains a doubted token: its rule, rounding, or nothing."""
     if doubt.allowed:
         return Excuse.RULE
-    return Excuse.ROUNDING if tolerance and doubt.error <= tolerance else Excuse.NONE  # A lost tie has no error.
+    # A token that lost a tie has an error of 0, and an exact check must not excuse even that.
+    within_tolerance = tolerance > 0 and doubt.error <= tolerance
+    return Excuse.ROUNDING if within_tolerance else Excuse.NONE
 
 
 def model_objections(receipt: Receipt) -> Iterator[Objection]:
+    """Object if the reply is from another model than the one that was asked for."""
     asked, served = receipt.query.model, receipt.issued.target
     if asked and asked not in (served, PurePath(served).name):
-        yield Verdict.INCONSISTENT, f"the request is for {asked[:200]!r}, but the reply is from {served[:200]!r}"
+        yield Objection(
+            Verdict.INCONSISTENT, f"the request is for {asked[:200]!r}, but the reply is from {served[:200]!r}"
+        )
 
 
 def token_objections(
-    receipt: Receipt, departures: Sequence[Departure], checked: int, reference: Reference
+    receipt: Receipt, departures: Sequence[Departure], checked: int, comparison: Comparison
 ) -> Iterator[Objection]:
+    """Object to the first departure that has no excuse, or else to excuses that do not hold up together."""
     by_excuse = {kind: [each for each in departures if each.excuse is kind] for kind in Excuse}
     if violations := by_excuse[Excuse.NONE]:
-        yield _violation(violations[0], receipt.issued.target, reference)
+        yield _violation(violations[0], receipt.issued.target, comparison)
         return
     relaxed = {position for position, origin in enumerate(receipt.origins[:checked]) if origin is Origin.RELAXED}
-    if reference.exact and (picks := relaxed - {each.position for each in departures}):
-        yield Verdict.INCONSISTENT, f"token {min(picks)} is marked as relaxed, but it is the target's own pick"
+    falsely_relaxed = relaxed - {each.position for each in departures}
+    if comparison.exact and falsely_relaxed:
+        yield Objection(
+            Verdict.INCONSISTENT, f"token {min(falsely_relaxed)} is marked as relaxed, but it is the target's own pick"
+        )
     total = sum(each.error for each in by_excuse[Excuse.ROUNDING])
-    if total > (budget := reference.tolerance * (2 + checked / _TOKENS_PER_TOLERANCE)):
-        yield (
+    budget = comparison.tolerance * (2 + checked / _TOKENS_PER_TOLERANCE)
+    if total > budget:
+        yield Objection(
             Verdict.INCONCLUSIVE,
             f"each token is within the tolerance, but their errors add up to {total:.3g}, and rounding explains "
             f"{budget:.3g}: the weights may be quantised, or near misses may have been accepted",
         )
     if receipt.query.speculation.rule == Rejection() and (drawn := by_excuse[Excuse.RULE]):
-        yield (
+        yield Objection(
             Verdict.INCONCLUSIVE,
             f"under the rejection rule, {len(drawn)} tokens depend on the drafter's distribution, which no receipt "
             "holds: the settings allow them, but nothing shows that they were drawn fairly",
         )
 
 
-def _violation(first: Departure, named: str, reference: Reference) -> Objection:
+def _violation(first: Departure, named: str, comparison: Comparison) -> Objection:
+    """An unexcused token is an accusation only if this server has the model that the receipt names."""
     reason = f"token {first.position} is {first.token_text!r}, where the target picks {first.pick_text!r}"
-    if reference.same_fingerprint or PurePath(named).name == PurePath(reference.target).name:
-        return Verdict.INCONSISTENT, reason
-    return Verdict.INCONCLUSIVE, f"{reason}; but the receipt names {named[:200]!r}, and this is {reference.target!r}"
+    same_name = PurePath(named).name == PurePath(comparison.target).name
+    if comparison.same_fingerprint or same_name:
+        return Objection(Verdict.INCONSISTENT, reason)
+    return Objection(
+        Verdict.INCONCLUSIVE, f"{reason}; but the receipt names {named[:200]!r}, and this is {comparison.target!r}"
+    )

@@ -13,7 +13,7 @@ from ray.serve.grpc_util import RayServegRPCContext as Context
 
 from foredraft.cluster import limits
 from foredraft.cluster.api.auth import ApiKey
-from foredraft.cluster.api.bulky import translate
+from foredraft.cluster.api.offload import read_without_blocking
 from foredraft.cluster.api.query import Chunk
 from foredraft.cluster.grpc.messages import parse, read_query, read_tokenize_input, refuse_unknown_fields, write_chunk
 from foredraft.cluster.grpc.receipts import read_audit, write_findings, write_issued
@@ -35,38 +35,37 @@ class GrpcFront:
         self._service = service
         self._engine = engine
         self._api_key = api_key
-        self._drained = False
+        self._watches_end = False
 
     async def Generate(self, wire: bytes, grpc_context: Context) -> pb.GenerateResponse:
         self._admit(wire, grpc_context)
         with reporting_errors(grpc_context):
-            reply = await self._service.open(await translate(read_query, wire))
-            first, *others = (_stamped(_written(choice, reply), reply) for choice in await reply.collect())
+            reply = await self._service.open(await read_without_blocking(read_query, wire))
+            first, *others = (_response(chunk, reply, opens_choice=True) for chunk in await reply.collect())
             first.other_choices.extend(others)
             return first
 
     async def GenerateStream(self, wire: bytes, grpc_context: Context) -> AsyncIterator[pb.GenerateResponse]:
         self._admit(wire, grpc_context)
         with reporting_errors(grpc_context):
-            reply = await self._service.open(await translate(read_query, wire))
+            reply = await self._service.open(await read_without_blocking(read_query, wire))
             begun: set[int] = set()
             async with aclosing(reply.chunks()) as chunks:
                 async for chunk in chunks:
-                    response = _written(chunk, reply)
-                    yield response if chunk.index in begun else _stamped(response, reply)
+                    yield _response(chunk, reply, opens_choice=chunk.index not in begun)
                     begun.add(chunk.index)
 
     async def Audit(self, wire: bytes, grpc_context: Context) -> pb.AuditResponse:
         self._admit(wire, grpc_context)
         with reporting_errors(grpc_context):
-            return write_findings(await self._service.auditor.audit(await translate(read_audit, wire)))
+            query = await read_without_blocking(read_audit, wire)
+            return write_findings(await self._service.auditor.audit(query))
 
     async def Tokenize(self, wire: bytes, grpc_context: Context) -> pb.TokenizeResponse:
         self._admit(wire, grpc_context)
         with reporting_errors(grpc_context):
-            return pb.TokenizeResponse(
-                token_ids=await self._service.tokenize(await translate(read_tokenize_input, wire))
-            )
+            given = await read_without_blocking(read_tokenize_input, wire)
+            return pb.TokenizeResponse(token_ids=await self._service.tokenize(given))
 
     async def GetModelInfo(self, wire: bytes, grpc_context: Context) -> pb.GetModelInfoResponse:
         self._admit(wire, grpc_context)
@@ -118,14 +117,18 @@ class GrpcFront:
             if (health := self._health(name)) != reported:
                 reported = health
                 yield health
-            elif self._drained:
+            elif self._watches_end:
                 return
             await asyncio.sleep(_WATCH_PERIOD_SECONDS)
 
     async def drain(self) -> None:
-        """Lets open requests finish, then ends the health watches, which would keep the server from stopping."""
+        """Let open requests finish, then end the health watches, which would keep the server from stopping."""
         await self._engine.drain(self._service.config.drain_seconds)
-        self._drained = True
+        self._end_health_watches()
+
+    def _end_health_watches(self) -> None:
+        """Have each watch end once it has reported the present status."""
+        self._watches_end = True
 
     def _health(self, name: str) -> Health:
         if name not in _HEALTH_NAMES:
@@ -133,6 +136,7 @@ class GrpcFront:
         return Health(status=Health.SERVING if self._engine.serving else Health.NOT_SERVING)
 
     def _admit(self, wire: bytes, context: Context) -> None:
+        """Refuse a call that lacks the key or is too large, before it is parsed."""
         if not self._api_key.admits(dict(context.invocation_metadata()).get("authorization")):
             raise abort(context, StatusCode.UNAUTHENTICATED, "the API key is missing or wrong")
         if len(wire) > limits.MAX_MESSAGE_BYTES:  # In gRPC's own words, since a proxy that has the limit uses them.
@@ -140,15 +144,12 @@ class GrpcFront:
             raise abort(context, StatusCode.RESOURCE_EXHAUSTED, details)
 
 
-def _written(chunk: Chunk, reply: "Reply") -> pb.GenerateResponse:
+def _response(chunk: Chunk, reply: "Reply", opens_choice: bool) -> pb.GenerateResponse:
+    """A chunk as a message. A choice's first has what it takes to resume it, and its last the receipt."""
     response = write_chunk(chunk)
-    if chunk.summary and reply.issued:
-        response.receipt.CopyFrom(write_issued(reply.issued))
-    return response
-
-
-def _stamped(response: pb.GenerateResponse, reply: "Reply") -> pb.GenerateResponse:
-    if response.index not in reply.begun:
+    if opens_choice and chunk.index not in reply.resumed_choices:
         response.seed, response.fingerprint = reply.seed, reply.fingerprint
         response.request_digest = reply.request_digest
+    if chunk.summary and reply.issued:
+        response.receipt.CopyFrom(write_issued(reply.issued))
     return response

@@ -81,16 +81,18 @@ def read_tokenize_input(wire: bytes) -> str | Chat:
 
 
 def refuse_unknown_fields(message: Message) -> None:
-    """A newer client may ask for something that this server would otherwise ignore."""
+    """Refuse a field that this server does not know, at any depth, rather than ignore what a newer client asks."""
     if unknown := UnknownFieldSet(message):
         raise InvalidRequestError(f"{message.DESCRIPTOR.name} has no field {unknown[0].field_number} on this server")
     for field, value in message.ListFields():
-        if field.message_type and not field.message_type.GetOptions().map_entry:
+        holds_messages = field.message_type and not field.message_type.GetOptions().map_entry
+        if holds_messages:
             for child in value if field.is_repeated else [value]:
                 refuse_unknown_fields(child)
 
 
 def _optional(message: Message, name: str) -> Any:
+    """The field's value, or None if it is unset, which differs from 0."""
     return getattr(message, name) if message.HasField(name) else None
 
 
@@ -104,6 +106,7 @@ def _text_or_chat(request: pb.GenerateRequest | pb.TokenizeRequest) -> str | Cha
 
 
 def _message(message: pb.ChatMessage) -> dict[str, Any]:
+    """A message in the shape that chat templates take."""
     calls = [
         {
             "id": call.id,
@@ -193,6 +196,7 @@ def _logprobs(logprobs: Sequence[Logprob]) -> list[pb.Logprob]:
 
 
 def _ending(summary: Summary) -> dict[str, Any]:
+    """The fields of a choice's last message. `Summary` has each count under its name in the .proto."""
     counts = asdict(summary)
     return {
         "finish_reason": FINISH_REASONS[summary.finish],

@@ -28,6 +28,7 @@ class Abort(Exception):
 
 
 def abort(context: RayServegRPCContext, code: StatusCode, details: str) -> Abort:
+    """Set the call's status, and return the exception that the caller must raise to end it."""
     context.set_code(code)
     context.set_details(_OUR_FAILURE + details if code is StatusCode.INTERNAL else details)
     return Abort(code.name)
@@ -35,7 +36,7 @@ def abort(context: RayServegRPCContext, code: StatusCode, details: str) -> Abort
 
 @contextlib.contextmanager
 def reporting_errors(context: RayServegRPCContext) -> Iterator[None]:
-    """Left to itself, Serve would send the client INTERNAL and a traceback."""
+    """Turn each exception into its status. Left to itself, Serve would send the client INTERNAL and a traceback."""
     try:
         yield
     except ForedraftError as error:
@@ -47,7 +48,7 @@ def reporting_errors(context: RayServegRPCContext) -> Iterator[None]:
 
 
 def keep_aborts_out_of_the_log() -> None:
-    """Serve's replica and proxy would each log a traceback for every bad request."""
+    """Filter Serve's log, where its replica and its proxy would each write a traceback for every bad request."""
 
     def is_worth_logging(record: logging.LogRecord) -> bool:
         error = record.exc_info[1] if record.exc_info else None

@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException as AnyHttpException
 from starlette.requests import ClientDisconnect
 
 from foredraft.cluster.api.auth import ApiKey
-from foredraft.cluster.api.bulky import translate
 from foredraft.cluster.api.checks import check_model
+from foredraft.cluster.api.offload import read_without_blocking
 from foredraft.cluster.api.query import Query
 from foredraft.cluster.api.service import Service
 from foredraft.cluster.http.bodies import ChatBody, CompletionBody, GenerationBody
@@ -24,6 +24,7 @@ from foredraft.decoding.errors import ForedraftError
 
 
 def build_app(service: Service, api_key: ApiKey) -> FastAPI:
+    """The ASGI app with every route under /v1."""
     started = int(time.time())
 
     async def authorize(request: Request) -> None:
@@ -39,12 +40,12 @@ def build_app(service: Service, api_key: ApiKey) -> FastAPI:
 
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        body, tools, query = await translate(read_chat, await read_body(request))
+        body, tools, query = await read_without_blocking(read_chat, await read_body(request))
         return await _answer(request, service, body, query, lambda: ChatChoice(tools))
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
-        body = await translate(CompletionBody.parse, await read_body(request))
+        body = await read_without_blocking(CompletionBody.parse, await read_body(request))
         return await _answer(request, service, body, completion_query(body), lambda: TextChoice(service.tokenizer))
 
     @v1.get("/models")
@@ -71,6 +72,8 @@ async def _answer(
     query: Query,
     new_choice: Callable[[], ChatChoice | TextChoice],
 ) -> Response:
+    """Answer a query whole or as a stream. If the client hangs up, its requests are cancelled."""
+
     async def respond() -> Response:
         completion = Completion(await service.open(query), service.config.target, new_choice)
         if body.stream:

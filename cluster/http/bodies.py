@@ -22,7 +22,10 @@ class FieldError(InvalidRequestError):
 
 
 class Body(BaseModel):
-    """A null is the same as no value. Any other field that we do not act on is refused, but for these two kinds."""
+    """A JSON object of a request. A null is the same as no value.
+
+    Any other field that we do not act on is refused, but for the two kinds below.
+    """
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -42,6 +45,7 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        """Read a body, or raise `InvalidRequestError` with its first fault."""
         try:
             fields = from_json(raw, allow_inf_nan=False)
         except ValueError as error:
@@ -205,11 +209,14 @@ class ChatBody(GenerationBody):
 
 
 def _one_prompt(prompt: Any) -> Any:
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+    """A string or a list of token ids, which may come as a batch of one."""
+    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    if is_batch:
         if len(prompt) > 1:
             raise ValueError("a batch of prompts is not supported; send one request for each")
         prompt = prompt[0]
-    if isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
+    is_token_ids = isinstance(prompt, list) and set(map(type, prompt)) <= {int}  # A bool would pass `isinstance`.
+    if isinstance(prompt, str) or is_token_ids:
         return prompt
     raise ValueError("Input should be a string or a list of token ids")
 

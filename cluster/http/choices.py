@@ -18,6 +18,8 @@ _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
 class TextChoice:
+    """A choice of /v1/completions. `streamed` returns None for a chunk that has nothing to show."""
+
     id_prefix = "cmpl"
     whole_object = streamed_object = "text_completion"
 
@@ -50,13 +52,15 @@ class TextChoice:
 
 
 class ChatChoice:
+    """A choice of /v1/chat/completions, whose text may hold tool calls."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     streamed_object = "chat.completion.chunk"
 
     def __init__(self, tools: ToolUse | None) -> None:
         self._parser = ToolCallParser(tools.syntax, tools.callable_names) if tools else None
-        self._most_calls = tools.most_calls if tools else None
+        self._max_calls = tools.max_calls if tools else None
         self._begun = False
 
     def whole(self, chunk: Chunk) -> Json:
@@ -79,20 +83,24 @@ class ChatChoice:
         return {"delta": delta} | _chat_fields(chunk, called=bool(calls))
 
     def _split(self, chunk: Chunk) -> tuple[str, list[ToolCall]]:
+        """Return the chunk's content, and with the last chunk all the tool calls."""
         if self._parser is None:
             return chunk.text, []
         content = self._parser.feed(chunk.text)
         rest, calls = self._parser.finish() if chunk.summary else ("", [])
-        return content + rest, calls[: self._most_calls]
+        return content + rest, calls[: self._max_calls]
 
 
 def _chat_fields(chunk: Chunk, called: bool) -> Json:
-    finish = chunk.summary.finish if chunk.summary else None
+    finish_reason = None
+    if chunk.summary:
+        finish = chunk.summary.finish
+        finish_reason = "tool_calls" if called and finish is Finish.STOP else finish.value
     entries = [_entry(entry) | {"top_logprobs": [_entry(top) for top in entry.top]} for entry in chunk.logprobs]
     return {
         "index": chunk.index,
         "logprobs": {"content": entries, "refusal": None} if entries else None,
-        "finish_reason": "tool_calls" if called and finish is Finish.STOP else finish and finish.value,
+        "finish_reason": finish_reason,
     }
 
 
@@ -107,6 +115,7 @@ def _entry(entry: Logprob) -> Json:
 
 
 def _spelling(entry: Logprob) -> str:
+    """The token as text, or as escaped bytes where it is only a part of a character."""
     try:
         return entry.piece.decode()
     except UnicodeDecodeError:

@@ -25,11 +25,11 @@ _SPECULATION_COUNTS = (
 class Completion:
     def __init__(self, reply: Reply, model: str, new_choice: Callable[[], ChatChoice | TextChoice]) -> None:
         self._reply = reply
-        self._choices = [new_choice() for _ in range(reply.choices)]
-        self._shape = self._choices[0]
+        self._choices = [new_choice() for _ in range(reply.choice_count)]
+        self._endpoint = type(self._choices[0])  # For the names that differ between the two.
         # Every event repeats these, so that even a broken stream can be reproduced.
         self._header = {
-            "id": f"{self._shape.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self._endpoint.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
             "seed": reply.seed,
@@ -38,17 +38,19 @@ class Completion:
         }
 
     async def whole(self) -> Json:
+        """The completion object, once every choice has ended."""
         chunks = await self._reply.collect()
         summaries = [chunk.summary for chunk in chunks if chunk.summary]
         return self._header | {
-            "object": self._shape.whole_object,
+            "object": self._endpoint.whole_object,
             "choices": [self._choices[chunk.index].whole(chunk) for chunk in chunks],
             "usage": _usage(summaries),
             "speculation": _speculation(summaries),
         }
 
     async def events(self, include_usage: bool) -> AsyncGenerator[str, None]:
-        header: Json = self._header | {"object": self._shape.streamed_object}
+        """The server-sent events. The one that ends the last choice has the speculation counts of all."""
+        header: Json = self._header | {"object": self._endpoint.streamed_object}
         if include_usage:
             header["usage"] = None
         summaries: list[Summary] = []
@@ -58,9 +60,8 @@ class Completion:
                     if chunk.summary:
                         summaries.append(chunk.summary)
                     if choice := self._choices[chunk.index].streamed(chunk):
-                        totals = (
-                            {"speculation": _speculation(summaries)} if len(summaries) == self._reply.choices else {}
-                        )
+                        all_ended = len(summaries) == self._reply.choice_count
+                        totals = {"speculation": _speculation(summaries)} if all_ended else {}
                         yield _event(header | {"choices": [choice]} | totals)
         except ForedraftError as error:  # The status line is gone, so the error is an event.
             yield _event(describe(error).body)

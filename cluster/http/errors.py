@@ -26,11 +26,13 @@ class Failure:
 
     @property
     def body(self) -> dict[str, Any]:
-        kind = "invalid_request_error" if self.status < 500 and self.status != 429 else "server_error"
+        callers_fault = self.status < 500 and self.status != 429
+        kind = "invalid_request_error" if callers_fault else "server_error"
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
 def describe(error: Exception) -> Failure:
+    """The status and the message for an exception. What is unexpected gives nothing away."""
     match error:
         case UnknownModelError():
             return Failure(404, str(error), "model_not_found", "model")

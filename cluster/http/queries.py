@@ -83,6 +83,7 @@ def _prediction(body: GenerationBody) -> str:
 
 
 def _message(field: str, message: Message) -> dict[str, Any]:
+    """A message as chat templates take it. `field` is its path in the body, for refusals."""
     if message.content is None and message.role != "assistant":
         raise FieldError(f"{field}.content", "Field required")
     if message.tool_calls and message.role != "assistant":
@@ -97,7 +98,7 @@ def _message(field: str, message: Message) -> dict[str, Any]:
 
 
 def _call(field: str, call: PastToolCall) -> dict[str, Any]:
-    """Chat templates take the arguments as an object, where OpenAI has a string."""
+    """A past tool call as chat templates take it: its arguments are an object, where OpenAI has a string."""
     try:
         arguments = from_json(call.function.arguments or "{}", allow_inf_nan=False)
     except ValueError:
@@ -129,5 +130,6 @@ def _speculation(options: SpeculationOptions) -> Speculation:
 
 
 def _check_goes_with(field: str, value: object, selector: str, selected: str, owner: str) -> None:
+    """`field` must be given if the sibling field `selector` has the value `owner`, and only then."""
     if (value is not None) != (selected == owner):
         raise FieldError(field, f"the {selector} {owner!r} needs it, and no other takes it")

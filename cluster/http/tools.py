@@ -16,11 +16,11 @@ class ToolUse:
     callable_names: frozenset[str]
     syntax: ToolSyntax  # In which the reply's calls will be.
     constraint: JsonSchema | None  # Forces one call.
-    most_calls: int | None
+    max_calls: int | None  # Any beyond these are dropped from the reply.
 
 
 def tool_use(body: ChatBody, tokenizer: Tokenizer) -> ToolUse | None:
-    """None if the model is to see no tools and call none."""
+    """Check the body's tools, and return how they are to be used, or None if the model is to see none."""
     choice = body.tool_choice
     if (choice.function is not None) != (choice.type == "function"):
         raise FieldError("tool_choice.function", "the type 'function' needs it, and no other takes it")
@@ -42,11 +42,13 @@ def tool_use(body: ChatBody, tokenizer: Tokenizer) -> ToolUse | None:
     if not forced:
         if any(function.strict for function in functions.values()):
             raise FieldError("tools", "strict is enforced only when tool_choice is 'required' or names a tool")
-        return ToolUse(definitions, frozenset(functions), syntax, None, None if body.parallel_tool_calls else 1)
+        max_calls = None if body.parallel_tool_calls else 1
+        return ToolUse(definitions, frozenset(functions), syntax, constraint=None, max_calls=max_calls)
 
     if choice.function is not None:
         if choice.function.name not in functions:
             raise FieldError("tool_choice", "names a function that is not among the tools")
         functions = {choice.function.name: functions[choice.function.name]}
     schema = call_schema({name: {"type": "object"} | function.parameters for name, function in functions.items()})
-    return ToolUse(definitions, frozenset(functions), BARE, JsonSchema(json.dumps(schema, ensure_ascii=False)), 1)
+    constraint = JsonSchema(json.dumps(schema, ensure_ascii=False))
+    return ToolUse(definitions, frozenset(functions), BARE, constraint, max_calls=1)

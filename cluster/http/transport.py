@@ -25,7 +25,7 @@ async def read_body(request: Request) -> bytes:
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Cancels `work` and raises ClientDisconnect if the client goes first. The body must have been read."""
+    """Await `work`, or cancel it and raise ClientDisconnect if the client goes first. The body must have been read."""
     working = asyncio.create_task(work)
     watching = asyncio.create_task(_disconnection(receive))
     try:
@@ -45,7 +45,10 @@ async def _disconnection(receive: Receive) -> None:
 
 
 class EventStream(StreamingResponse):
-    """Starlette leaves an abandoned generator to the garbage collector; this closes it, which cancels the call."""
+    """A response of server-sent events that cancels its call when the client goes.
+
+    Starlette would leave the abandoned generator to the garbage collector.
+    """
 
     def __init__(self, events: AsyncGenerator[str, None]) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from foredraft.cluster import loopback
+from foredraft.cluster import addresses, loopback
 from foredraft.cluster.config import CLUSTER_SETTINGS, Config
 from foredraft.cluster.launch import head
 from foredraft.cluster.setting_errors import SettingError
@@ -32,12 +32,15 @@ _LONGEST_TEMP_DIR = 20  # Ray puts Unix sockets some 80 characters deeper, and t
 
 
 class EmbeddedServer:
-    """A context manager: it answers once entered, and has left nothing behind once exited."""
+    """A server as a context manager: it answers once entered, and has left nothing behind once exited."""
 
     def __init__(self, config: Config, progress: Callable[[str], None] = logger.info) -> None:
-        if name := config.first_changed(n for n in CLUSTER_SETTINGS if n != "max_replicas" or config.autoscales):
+        cluster_settings = list(CLUSTER_SETTINGS)
+        if not config.autoscales:  # A max_replicas of 1 asks for nothing.
+            cluster_settings.remove("max_replicas")
+        if name := config.first_changed(cluster_settings):
             raise SettingError(name, "is for a Ray cluster, which --address joins: an embedded server is one replica")
-        self._config = config.model_copy(update={"host": loopback.resolve(config.host)})
+        self._config = config.model_copy(update={"host": addresses.resolve(config.host)})
         self._progress = progress
         self._cleanup = contextlib.ExitStack()
 
@@ -86,17 +89,19 @@ class EmbeddedServer:
         return self._ask(head.Command.TIMELINE)
 
     def _address(self, port: int) -> str:
+        """Where a client on this machine reaches that port."""
         host = ipaddress.ip_address(self._config.host)
         if host.is_unspecified:
-            return loopback.address("127.0.0.1" if host.version == 4 else "::1", port)
-        return loopback.address(str(host), port)
+            return addresses.join_address("127.0.0.1" if host.version == 4 else "::1", port)
+        return addresses.join_address(str(host), port)
 
     def _reserve_ports(self, cleanup: contextlib.ExitStack) -> None:
         config = self._config
         for port in filter(None, (config.grpc_port, config.http_port, config.metrics_port)):
-            cleanup.enter_context(loopback.reserve_port(config.host, port))
+            cleanup.enter_context(addresses.reserve_port(config.host, port))
 
     def _spawn_head(self, cleanup: contextlib.ExitStack) -> None:
+        """Start the head's process in a private home. It does nothing until it is asked."""
         parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
         home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="foredraft-", dir=parent)))
         self._head_output = home / "head.log"
@@ -138,6 +143,7 @@ class EmbeddedServer:
         cleanup.callback(os.close, held_open)
 
     def _ask(self, command: head.Command, *arguments: object) -> Any:
+        """Have the head carry out a command, and return its answer or raise its error."""
         try:
             self._connection.send((command, arguments))
             answered = None
@@ -150,7 +156,8 @@ class EmbeddedServer:
         return answer
 
     def _lost(self) -> UnavailableError:
+        """Wait for the head to end, and return the error that says how it did."""
         status = self._head.wait()
-        last_words = self._head_output.read_text(errors="replace").strip().rpartition("\n")[2]
-        cause = f"signal {-status}" if status < 0 else last_words or f"exit status {status}"
+        last_line = self._head_output.read_text(errors="replace").strip().rpartition("\n")[2]
+        cause = f"signal {-status}" if status < 0 else (last_line or f"exit status {status}")
         return UnavailableError(f"the server's Ray stopped unexpectedly: {cause}")

@@ -36,7 +36,7 @@ class Command(Enum):
 
 
 def start_ray(metrics: bool = False) -> None:
-    """Only ever in `loopback.private_environment`, without which Ray would reach out to the network."""
+    """Start a Ray of one node. Do so only in `loopback.private_environment`, or it would reach out to the network."""
     import ray
 
     from foredraft.cluster import ray_internals
@@ -53,7 +53,10 @@ def start_ray(metrics: bool = False) -> None:
 
 
 class _Head:
-    """Ray is imported late, since it reads its settings on import and the parent imports this module too."""
+    """Carries out the parent's commands.
+
+    Ray is imported late, since it reads its settings on import and the parent imports this module too.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.Runner()  # A handle stays bound to the loop that first used it.
@@ -96,6 +99,7 @@ class _Head:
 
 
 def main(descriptor: int) -> None:
+    """Answer the commands that come over the pipe with this file descriptor, until the parent goes."""
     connection = Connection(descriptor)
     commands: queue.SimpleQueue[tuple[Command, tuple[object, ...]]] = queue.SimpleQueue()
     threading.Thread(target=_follow_parent, args=(connection, commands), daemon=True).start()

@@ -14,7 +14,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from foredraft.cluster import app, loopback, ray_internals
+from foredraft.cluster import addresses, app, ray_internals
 from foredraft.cluster.api.auth import API_KEY_VARIABLE, ApiKey
 from foredraft.cluster.config import Config
 from foredraft.cluster.setting_errors import SettingError
@@ -28,7 +28,7 @@ _POLL_SECONDS = 1.0
 
 
 class JoinedServer:
-    """A context manager: it answers once entered, and exiting asks Serve to drain and remove it.
+    """A server as a context manager: it answers once entered, and exiting asks Serve to drain and remove it.
 
     If another such server is deployed over it, that is a rolling update, and the application is the newcomer's.
     """
@@ -71,8 +71,8 @@ class JoinedServer:
         self._version = _deployed_version()
         if host == _EVERY_INTERFACE:  # The head always has a proxy.
             host = ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]")
-        self.grpc_address = loopback.address(host, grpc_port)
-        self.http_url = f"http://{loopback.address(host, http_port)}"
+        self.grpc_address = addresses.join_address(host, grpc_port)
+        self.http_url = f"http://{addresses.join_address(host, http_port)}"
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -115,7 +115,7 @@ def listeners(config: Config, running: dict[str, Any] | None) -> tuple[str, int,
 
 
 def check_applications(applications: dict[str, Any]) -> bool:
-    """Returns whether there is one of ours to update."""
+    """Refuse a cluster whose applications rule out ours, and return whether there is one of ours to update."""
     for name, details in applications.items():
         if name != app.NAME:  # With two, Serve's proxy wants each gRPC call to name its application.
             raise StartupError(f"the cluster already serves the application {name!r}, and Foredraft must be alone")
@@ -127,11 +127,11 @@ def check_applications(applications: dict[str, Any]) -> bool:
 
 
 def _connect(address: str) -> None:
-    """Never starts a Ray, as `ray.init` would for some addresses."""
+    """Join a running cluster as a driver. It never starts a Ray, as `ray.init` would for some addresses."""
     if address == "auto":
         address = os.environ.get("RAY_ADDRESS") or address
     if address != "auto":
-        if not (head := loopback.split_address(address)):
+        if not (head := addresses.split_address(address)):
             raise StartupError(f"the cluster's address must be auto or its head's HOST:PORT, not {address!r}")
         try:  # Ray would keep trying for minutes.
             socket.create_connection(head, _CONNECT_SECONDS).close()
@@ -156,7 +156,7 @@ def _start_serve(host: str, grpc_port: int, http_port: int) -> None:
 
 
 def _application() -> dict[str, Any]:
-    """Serve's details of it, or nothing if there is none."""
+    """Serve's details of our application, which are empty if there is none."""
     try:
         running = ray_internals.serve_details()
     except RayError as error:
@@ -165,5 +165,5 @@ def _application() -> dict[str, Any]:
 
 
 def _deployed_version() -> str | None:
-    """Each deployment draws a new one, so it tells whose the application is."""
+    """The version that Serve is running. Each deployment draws a new one, so it tells whose the application is."""
     return next((each["target_version"] for each in _application().get("deployments", {}).values()), None)

@@ -22,16 +22,18 @@ class Layout:
     shared: bool = False  # Whether the drafter is on the first rank's.
 
     def fits(self, nodes: Sequence[Node], one_node: bool = False) -> bool:
+        """Whether the nodes have these GPUs, free or not."""
         if one_node:
             return any(self.fits([node]) for node in nodes)
         have = _count(nodes)
-        return len(self.gpus) <= have.total() and Counter(filter(None, self.gpus)) <= have
+        of_named_types = Counter(kind for kind in self.gpus if kind)
+        return len(self.gpus) <= have.total() and of_named_types <= have
 
 
 def layouts(config: Config, nodes: Sequence[Node]) -> list[Layout]:
-    """What to ask for, best first. None at all means the CPU."""
-    required = config.device == "cuda" or config.target_gpu_type or config.drafter_gpu_type
-    if config.device == "cpu" or not (required or any(node.gpus for node in nodes)):
+    """The layouts to ask for, best first. An empty list means the CPU."""
+    needs_gpus = config.device == "cuda" or config.target_gpu_type or config.drafter_gpu_type
+    if config.device == "cpu" or not (needs_gpus or any(node.gpus for node in nodes)):
         return []
     target = (config.target_gpu_type,) * config.tensor_parallel
     if not config.draft_model:
@@ -40,14 +42,17 @@ def layouts(config: Config, nodes: Sequence[Node]) -> list[Layout]:
     if config.drafter_gpu_type:
         return [apart]
     # Where neither fits, an autoscaler is about to add nodes, and should add enough for the better one.
-    if config.share_gpu or (together.fits(nodes, config.one_node) and not apart.fits(nodes, config.one_node)):
+    only_together_fits = together.fits(nodes, config.one_node) and not apart.fits(nodes, config.one_node)
+    if config.share_gpu or only_together_fits:
         return [together]
     return [apart, together]
 
 
 def shortage(config: Config, layout: Layout, nodes: Sequence[Node]) -> str:
     """Why a replica did not get `layout`."""
-    needed = _describe(Counter(layout.gpus)) + " on one node" * (config.one_node and len(layout.gpus) > 1)
+    needed = _describe(Counter(layout.gpus))
+    if config.one_node and len(layout.gpus) > 1:
+        needed += " on one node"
     have = _describe(_count(nodes))
     if layout.fits(nodes, config.one_node):
         problem = f"too few of the cluster's {have} are free"
@@ -63,5 +68,9 @@ def _count(nodes: Sequence[Node]) -> Counter[str | None]:
 
 
 def _describe(gpus: Counter[str | None]) -> str:
-    kinds = [f"{count} GPU{'s' * (count > 1)}" + f" of type {kind}" * bool(kind) for kind, count in gpus.items()]
-    return " and ".join(kinds) or "no GPU"
+    """Such as "2 GPUs of type H100 and 1 GPU"."""
+    parts = []
+    for kind, count in gpus.items():
+        counted = f"{count} GPUs" if count > 1 else f"{count} GPU"
+        parts.append(f"{counted} of type {kind}" if kind else counted)
+    return " and ".join(parts) or "no GPU"

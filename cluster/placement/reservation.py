@@ -6,7 +6,6 @@ is missing where Serve would wait for ever. Ray removes a group when its maker d
 
 import asyncio
 import logging
-import os
 import uuid
 from typing import Any
 
@@ -15,7 +14,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from foredraft.cluster.config import Config
-from foredraft.cluster.loopback import HOST_VARIABLE
+from foredraft.cluster.loopback import is_embedded
 from foredraft.cluster.placement.layout import Layout, Node, layouts, shortage
 from foredraft.decoding.errors import StartupError
 
@@ -37,7 +36,7 @@ class Reservation:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._here = ray.get_runtime_context().get_node_id()
+        self._here = ray.get_runtime_context().get_node_id()  # The replica's own node.
         self._group: PlacementGroup | None = None
 
     async def acquire(self) -> None:
@@ -69,7 +68,7 @@ class Reservation:
     async def _acquire_gpus(self, choices: list[Layout]) -> None:
         """Take the first of these layouts that Ray grants in time."""
         config, best = self._config, choices[0]
-        can_grow = HOST_VARIABLE not in os.environ or len(_nodes()) > 1  # An embedded Ray is one node, for good.
+        can_grow = not is_embedded() or len(_nodes()) > 1  # An embedded Ray is one node, for good.
         for layout in choices:
             # Only a pending group makes an autoscaler add nodes, so the best is asked for even if it does not fit.
             seconds_to_grow = config.placement_seconds if layout is best and can_grow else 0
@@ -98,7 +97,8 @@ class Reservation:
     async def _granted(self, layout: Layout, seconds: float) -> bool:
         """Ask for a layout, and return whether Ray granted it in time. If not, the request is withdrawn."""
         selectors = [{_GPU_TYPE_LABEL: kind} if kind else {} for kind in layout.gpus]
-        if self._config.one_node and layout.fits([node for node in _nodes() if node.id == self._here]):
+        fits_here = layout.fits([node for node in _nodes() if node.id == self._here])
+        if self._config.one_node and fits_here:
             # Beside the replica, whose node has a proxy. KubeRay counts no pod without one as ready.
             selectors = [selector | {_NODE_LABEL: self._here} for selector in selectors]
         group = self._request(_GPU_GROUP, [{"GPU": 1} for _ in layout.gpus], selectors)
@@ -110,7 +110,8 @@ class Reservation:
         return self._group is not None
 
     def _request(self, prefix: str, bundles: list[dict[str, float]], selectors: list[dict[str, str]]) -> PlacementGroup:
-        strategy, name = "STRICT_PACK" if self._config.one_node else "PACK", prefix + uuid.uuid4().hex
+        strategy = "STRICT_PACK" if self._config.one_node else "PACK"
+        name = prefix + uuid.uuid4().hex
         self._group = group = ray.util.placement_group(bundles, strategy, name, bundle_label_selector=selectors)
         return group
 

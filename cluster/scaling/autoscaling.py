@@ -18,7 +18,7 @@ _SHORTEST_REPORT_SECONDS, _LONGEST_REPORT_SECONDS = 0.5, 10.0
 
 
 def scaling_options(config: Config) -> dict[str, Any]:
-    """Options of the deployment."""
+    """The options of the deployment that set the number of replicas."""
     if not config.autoscales:
         return {"num_replicas": config.min_replicas}
     delay = min(config.scale_up_seconds, config.scale_down_seconds)
@@ -41,12 +41,15 @@ def scaling_options(config: Config) -> dict[str, Any]:
 
 
 def report(load: "Load") -> dict[str, float]:
-    """Open requests are those that run and those that wait. Pages that only the prefix cache holds are not in use."""
+    """The figures that a replica gives the policy.
+
+    Open requests are those that run and those that wait. Pages that only the prefix cache holds are not in use.
+    """
     return {"requests": load.open_requests, "kv_share": load.target_pages_used / load.target_pages}
 
 
 class Policy:
-    """Enough replicas that their mean is within both limits. Serve rounds up, and applies the bounds and the delays."""
+    """Asks for enough replicas that their mean is within both limits. Serve rounds up, bounds and delays that."""
 
     def __init__(self, requests: float, kv_share: float) -> None:
         self._requests, self._kv_share = requests, kv_share

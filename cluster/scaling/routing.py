@@ -16,12 +16,12 @@ def router_config() -> RequestRouterConfig:
 
 
 def report(serving: bool, has_room: bool) -> dict[str, bool]:
-    """Only switches, because Serve tells every proxy of each change."""
+    """What a replica tells the routers. It has only switches, because Serve tells every proxy of each change."""
     return {"serving": serving, "has_room": has_room}
 
 
 class Router(ConsistentHashRouter):
-    """A call with a session goes to that session's replica, and any other to the less busy of two.
+    """Sends a call with a session to that session's replica, and any other to the less busy of two.
 
     Both pass over a replica that is reloading its target or has a full queue, unless no other is better off. So a
     health check says SERVING for as long as any replica does.
@@ -37,9 +37,11 @@ class Router(ConsistentHashRouter):
         any_two = random.sample(fit, min(len(fit), 2))
         if pending_request is None or not pending_request.metadata.session_id:
             return [any_two]
-        return [*([replica] for (replica,) in ring if _fitness(replica) == best), any_two]
+        in_sessions_order = [[replica] for (replica,) in ring if _fitness(replica) == best]
+        return [*in_sessions_order, any_two]
 
 
 def _fitness(replica: RunningReplica) -> tuple[bool, bool]:
+    """Higher is better: serving matters most, and then having room."""
     stats = replica.routing_stats  # Empty until its first report.
     return stats.get("serving", True), stats.get("has_room", True)

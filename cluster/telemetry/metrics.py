@@ -12,7 +12,7 @@ from ray.serve import metrics
 
 from foredraft.actors.reports import Report
 from foredraft.cluster import ray_internals
-from foredraft.cluster.telemetry.request_log import Account, Outcome, call_id, log_refusal, log_request
+from foredraft.cluster.telemetry.request_log import Outcome, RequestRecord, call_id, log_refusal, log_request
 from foredraft.decoding.output import Delta, Origin
 from foredraft.decoding.request import Request
 
@@ -25,6 +25,8 @@ _TOKEN_BUCKETS = [round(step * decade, 4) for decade in (0.001, 0.01, 0.1, 1) fo
 
 
 class Actor(Protocol):
+    """What the metrics read of a `Child`."""
+
     role: str
     up: bool
     incarnation: int
@@ -49,9 +51,11 @@ class _Tally(metrics.Counter):
 
 
 class Metrics:
+    """Follows each request from `open` through its deltas to `close`, for the metrics and for the request log."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._accounts: dict[str, Account] = {}
+        self._records: dict[str, RequestRecord] = {}
         self._reports: dict[str, tuple[int, Report]] = {}  # By role: the incarnation and report last counted.
 
         self._requests = _Tally("requests", "Requests that have ended.", "outcome", [each.value for each in Outcome])
@@ -90,41 +94,42 @@ class Metrics:
         log_refusal(reason)
 
     def open(self, request: Request) -> None:
-        self._accounts[request.id] = Account(request, call_id(), self._clock())
+        self._records[request.id] = RequestRecord(request, call_id(), self._clock())
 
     def absorb(self, delta: Delta) -> None:
-        if (account := self._accounts.get(delta.request_id)) is None:
+        if (record := self._records.get(delta.request_id)) is None:
             return
-        before, had_tokens = account.stats, account.tokens
-        account.absorb(delta, self._clock())
-        if not had_tokens and (seconds := account.time_to_first_token) is not None:
+        before, had_tokens = record.stats, record.tokens > 0
+        record.absorb(delta, self._clock())
+        if not had_tokens and (seconds := record.time_to_first_token) is not None:
             self._first_token.observe(seconds)
-            self._prompt.add(len(account.request.prompt))
-            self._cached.add(account.cached_tokens)
-        if account.request.claim:
+            self._prompt.add(len(record.request.prompt))
+            self._cached.add(record.cached_tokens)
+        if record.request.claim:
             self._audited.add(len(delta.tokens))
         else:
             for token in delta.tokens:
                 self._generated.add(1, token.origin.value)
-        self._drafted.add(account.stats.drafted_tokens - before.drafted_tokens)
-        self._passes.add(account.stats.target_passes - before.target_passes)
-        self._ready.add(account.stats.ready_windows - before.ready_windows)
+        self._drafted.add(record.stats.drafted_tokens - before.drafted_tokens)
+        self._passes.add(record.stats.target_passes - before.target_passes)
+        self._ready.add(record.stats.ready_windows - before.ready_windows)
         if delta.finish:  # An error is a failure only if no stop string came before it, which is not known yet.
             self.close(delta.request_id, Outcome.COMPLETED)
 
     def close(self, request_id: str, outcome: Outcome) -> None:
-        """The first outcome of a request is the one that counts."""
-        if (account := self._accounts.pop(request_id, None)) is None:
+        """Count and log the end of a request. Only its first outcome counts."""
+        if (record := self._records.pop(request_id, None)) is None:
             return
         now = self._clock()
         self._requests.add(1, outcome.value)
-        if outcome == Outcome.COMPLETED and not account.request.claim:
-            self._duration.observe(now - account.opened)
-        if (seconds := account.time_per_output_token) is not None:
+        if outcome == Outcome.COMPLETED and not record.request.claim:
+            self._duration.observe(now - record.opened)
+        if (seconds := record.time_per_output_token) is not None:
             self._per_token.observe(seconds)
-        log_request(account, outcome, now)
+        log_request(record, outcome, now)
 
     def publish(self, target: Actor, drafter: Actor | None, pages: int, running: int, queued: int) -> None:
+        """Hand Ray the gauges, and all that was tallied since the last call."""
         for actor in filter(None, (target, drafter)):
             self._count_work(actor)
             self._up.set(int(actor.up), {"actor": actor.role})
@@ -136,6 +141,7 @@ class Metrics:
             tally.publish()
 
     def _count_work(self, actor: Actor) -> None:
+        """Tally what an actor's totals have gained since they were last counted."""
         incarnation, before = self._reports.get(actor.role, (0, Report()))
         self._restarts.add(actor.incarnation - incarnation, actor.role)
         if actor.incarnation != incarnation:  # Its totals began again.
@@ -143,6 +149,10 @@ class Metrics:
         report = actor.report
         self._reports[actor.role] = actor.incarnation, report
         self._busy.add(report.busy_seconds - before.busy_seconds, actor.role)
-        for tally, new, old in (self._judged, report.judged, before.judged), (self._kept, report.kept, before.kept):
-            for position, (total, counted) in enumerate(zip_longest(new, old, fillvalue=0), 1):
-                tally.add(total - counted, str(position))
+        _add_by_position(self._judged, report.judged, before.judged)
+        _add_by_position(self._kept, report.kept, before.kept)
+
+
+def _add_by_position(tally: _Tally, totals: tuple[int, ...], counted: tuple[int, ...]) -> None:
+    for position, (total, earlier) in enumerate(zip_longest(totals, counted, fillvalue=0), 1):
+        tally.add(total - earlier, str(position))

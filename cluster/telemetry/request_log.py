@@ -24,7 +24,7 @@ class Outcome(Enum):
 
 
 @dataclass
-class Account:
+class RequestRecord:
     """What one request has had from this replica. The times are seconds on one clock."""
 
     request: Request
@@ -69,21 +69,21 @@ def call_id() -> str:
     return quote(ray_internals.request_id()[:_LONGEST_ID], safe=":", errors="backslashreplace")
 
 
-def log_request(account: Account, outcome: Outcome, now: float) -> None:
+def log_request(record: RequestRecord, outcome: Outcome, now: float) -> None:
     _log(
-        request_id=account.call_id,
-        choice=account.request.choice,
+        request_id=record.call_id,
+        choice=record.request.choice,
         outcome=outcome.value,
-        prompt_tokens=len(account.request.prompt),
-        cached_tokens=account.cached_tokens,
-        resumed_tokens=len(account.request.output),
-        generated_tokens=account.tokens,
-        drafted_tokens=account.stats.drafted_tokens,
-        accepted_tokens=account.accepted_tokens,
-        target_passes=account.stats.target_passes,
-        audited_tokens=account.audited_tokens if account.request.claim else None,
-        time_to_first_token_seconds=account.time_to_first_token,
-        duration_seconds=now - account.opened,
+        prompt_tokens=len(record.request.prompt),
+        cached_tokens=record.cached_tokens,
+        resumed_tokens=len(record.request.output),
+        generated_tokens=record.tokens,
+        drafted_tokens=record.stats.drafted_tokens,
+        accepted_tokens=record.accepted_tokens,
+        target_passes=record.stats.target_passes,
+        audited_tokens=record.audited_tokens if record.request.claim else None,
+        time_to_first_token_seconds=record.time_to_first_token,
+        duration_seconds=now - record.opened,
     )
 
 

@@ -25,7 +25,7 @@ def relay(host: str, port: int, exporter_port: int) -> None:
 
 
 class _Relay(ThreadingTCPServer):
-    allow_reuse_address = allow_reuse_port = daemon_threads = True  # `loopback.reserve_port` holds the port.
+    allow_reuse_address = allow_reuse_port = daemon_threads = True  # `addresses.reserve_port` holds the port.
 
     def __init__(self, host: str, port: int, exporter_port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET

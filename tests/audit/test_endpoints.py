@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from foredraft.cluster.loopback import free_ports
+from foredraft.cluster.addresses import free_ports
 from foredraft.tools.audit.formats import TASKS
 
 FEW = ("--requests", 6, "--max-tokens", 4, "--save", "samples.jsonl")

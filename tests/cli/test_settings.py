@@ -6,7 +6,7 @@ import pytest
 
 from foredraft.cli import settings
 from foredraft.cli.main import build_parser
-from foredraft.cluster import loopback
+from foredraft.cluster import addresses
 from foredraft.cluster.config import DEFAULT_DRAFTER, Config
 from foredraft.decoding.errors import StartupError
 from foredraft.tools.usage import flag
@@ -17,7 +17,7 @@ def read(*flags):
 
 
 def ports():
-    grpc_port, http_port = loopback.free_ports(2)
+    grpc_port, http_port = addresses.free_ports(2)
     return "--grpc-port", grpc_port, "--http-port", http_port
 
 
@@ -124,9 +124,9 @@ def test_a_cluster_that_is_not_there(foredraft):
 
 
 def test_a_port_is_held_while_its_server_starts():
-    (port,) = loopback.free_ports(1)
-    with loopback.reserve_port("127.0.0.1", port), pytest.raises(StartupError, match="already in use"):
-        loopback.reserve_port("127.0.0.1", port)
+    (port,) = addresses.free_ports(1)
+    with addresses.reserve_port("127.0.0.1", port), pytest.raises(StartupError, match="already in use"):
+        addresses.reserve_port("127.0.0.1", port)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, H
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from foredraft import client
+from foredraft.cluster.addresses import free_ports
 from foredraft.cluster.limits import MAX_MESSAGE_BYTES
-from foredraft.cluster.loopback import free_ports
 from foredraft.decoding import errors
 from foredraft.protos import decoder_pb2 as pb
 from support.scripted_front import scripted_front

@@ -77,9 +77,9 @@ def test_serve_is_told_of_the_cores_that_a_replica_takes(monkeypatch):
 
 
 def test_the_ranks_divide_the_targets_cores():
-    assert divide_cores(Config(), 2) == Threads(2, 2, overlap=True)
-    assert divide_cores(Config(tensor_parallel=4), 2) == Threads(1, 2, overlap=True)
-    assert divide_cores(Config(tensor_parallel=2), 16) == Threads(6, 4, overlap=False)
+    assert divide_cores(Config(), 2) == Threads(2, 2, oversubscribed=True)
+    assert divide_cores(Config(tensor_parallel=4), 2) == Threads(1, 2, oversubscribed=True)
+    assert divide_cores(Config(tensor_parallel=2), 16) == Threads(6, 4, oversubscribed=False)
 
 
 def site(node="a", gpu=None, problem=None):
@@ -96,7 +96,7 @@ def test_one_unusable_gpu_moves_all_ranks_to_the_cpu_unless_cuda_was_asked_for(c
 
 
 @pytest.mark.parametrize(
-    ("target", "drafter", "overlap", "shared"),
+    ("target", "drafter", "oversubscribed", "shared"),
     [
         (site(), site(), True, True),
         (site(), site(), False, False),
@@ -107,5 +107,5 @@ def test_one_unusable_gpu_moves_all_ranks_to_the_cpu_unless_cuda_was_asked_for(c
         (site(gpu="0", problem="no driver"), site(gpu="1", problem="no driver"), True, True),
     ],
 )
-def test_the_controller_learns_whether_the_models_compete(target, drafter, overlap, shared):
-    assert shares_device([target], [drafter], Threads(1, 1, overlap)) == shared
+def test_the_controller_learns_whether_the_models_compete(target, drafter, oversubscribed, shared):
+    assert shares_device([target], [drafter], Threads(1, 1, oversubscribed)) == shared

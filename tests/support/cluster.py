@@ -17,7 +17,7 @@ import psutil
 import yaml
 
 from foredraft.client import Client
-from foredraft.cluster import loopback
+from foredraft.cluster import addresses, loopback
 from foredraft.cluster.launch.head import kill_session
 from support import ray_node
 from support.server import scrape, wait_until
@@ -73,7 +73,7 @@ class Node:
 
 class Cluster:
     def __init__(self):
-        self.grpc_port, self.http_port = loopback.free_ports(2)
+        self.grpc_port, self.http_port = addresses.free_ports(2)
         self.grpc_address = f"127.0.0.1:{self.grpc_port}"
         self.http_url = f"http://127.0.0.1:{self.http_port}"
         self.workers = []
@@ -84,7 +84,7 @@ class Cluster:
             self.environment = loopback.private_environment(self.home, "127.0.0.1", metrics=True) | HASTE
             self.environment.pop("FOREDRAFT_API_KEY", None)
             for port in (self.grpc_port, self.http_port):
-                cleanup.enter_context(loopback.reserve_port("127.0.0.1", port))
+                cleanup.enter_context(addresses.reserve_port("127.0.0.1", port))
             self.head = Node(self.environment, self.home / "nodes.log")
             cleanup.callback(self.head.kill)
             cleanup.callback(lambda: [node.kill() for node in self.workers])

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from foredraft.client import Client
-from foredraft.cluster.loopback import free_ports
+from foredraft.cluster.addresses import free_ports
 
 
 def wait_until(condition, what, seconds=180):

@@ -113,9 +113,9 @@ def http_replies():
 
 
 def log_keys():
-    account = request_log.Account(Request("", (0,), 1), "", opened=0.0)
+    record = request_log.RequestRecord(Request("", (0,), 1), "", opened=0.0)
     with mock.patch.object(request_log, "_log") as log:
-        request_log.log_request(account, request_log.Outcome.COMPLETED, now=1.0)
+        request_log.log_request(record, request_log.Outcome.COMPLETED, now=1.0)
         request_log.log_refusal("overloaded")
     yield from (f"log {key}" for call in log.call_args_list for key in call.kwargs)
 

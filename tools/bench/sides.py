@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from foredraft.cluster.loopback import split_address
+from foredraft.cluster.addresses import split_address
 from foredraft.tools.endpoints import base_url
 from foredraft.tools.usage import UsageError
 
