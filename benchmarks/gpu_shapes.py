@@ -1,7 +1,14 @@
-"""Real models' shapes, with random weights, for the GPU's checks and timings."""
+"""Real models' shapes, with random weights, for the GPU's checks and timings.
+
+    python benchmarks/gpu_shapes.py llama-8b FOLDER
+
+saves one as a checkpoint that a server can load. Its text is nonsense, and no drafter can guess it.
+"""
+
+import argparse
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from foredraft.models.families.registry import build_program
 from foredraft.models.weights.tensors import Tensors
@@ -34,3 +41,13 @@ def random_model(shape, device, dtype=torch.bfloat16, **changes):
 
 def program_of(model):
     return build_program(model.config, Tensors("a random model", model.state_dict(), model.dtype))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = parser.parse_args()
+    random_model(options.shape, "cuda" if torch.cuda.is_available() else "cpu").save_pretrained(options.folder)
+    AutoTokenizer.from_pretrained(options.tokenizer).save_pretrained(options.folder)

@@ -5,6 +5,7 @@ python benchmarks/identity.py PROMPTS.jsonl
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -19,12 +20,13 @@ def main() -> None:
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--server", default="127.0.0.1:9000")
     parser.add_argument("--max-tokens", type=int, default=32)
+    parser.add_argument("--near-tie", type=float, default=1e-3, help="how far below its best a greedy token may be")
     arguments = parser.parse_args()
     client = Client(arguments.server)
     prompts = [client.tokenize([{"role": "user", "content": p.text}]) for p in read_prompts(arguments.prompts)]
 
-    def ask(temperature: float, mode: str, at_once: int) -> list[Reply]:
-        options = {"temperature": temperature, "mode": mode, "max_tokens": arguments.max_tokens, "logprobs": 0}
+    def ask(temperature: float, mode: str, at_once: int, logprobs: int | None) -> list[Reply]:
+        options = {"temperature": temperature, "mode": mode, "max_tokens": arguments.max_tokens, "logprobs": logprobs}
         with ThreadPoolExecutor(at_once) as pool:
             return list(
                 pool.map(lambda seed: client.generate(prompts[seed], seed=seed, **options), range(len(prompts)))
@@ -33,15 +35,18 @@ def main() -> None:
     differing, references = 0, {}
     for temperature in (0, 0.7, 1):
         for mode in ("off", "serial", "pipelined", "auto"):
-            for at_once in (1, len(prompts)):
-                replies = ask(temperature, mode, at_once)
+            # A GPU samples a row itself only if no logprobs are wanted.
+            for at_once, logprobs in product((1, len(prompts)), (0, None)):
+                replies = ask(temperature, mode, at_once, logprobs)
                 pairs = zip(replies, references.setdefault(temperature, replies), strict=True)
-                same = sum((a.token_ids, a.logprobs) == (b.token_ids, b.logprobs) for a, b in pairs)
+                same = sum(
+                    a.token_ids == b.token_ids and (logprobs is None or a.logprobs == b.logprobs) for a, b in pairs
+                )
                 differing += len(replies) - same
                 accepted = sum(reply.speculation.accepted_tokens for reply in replies)
                 tokens = sum(len(reply.token_ids) for reply in replies)
-                setting = f"temperature {temperature}, {mode}, {at_once} at once"
-                print(f"{setting}: {same} of {len(replies)} with equal ids and logprobs, {accepted}/{tokens} accepted")
+                setting = f"temperature {temperature}, {mode}, {at_once} at once, logprobs {logprobs}"
+                print(f"{setting}: {same} of {len(replies)} equal, {accepted}/{tokens} accepted")
 
     stock = AutoModelForCausalLM.from_pretrained(client.info().target, dtype=torch.float32)
     margins = []  # How far below transformers' best logit each of our greedy tokens is.
@@ -52,7 +57,7 @@ def main() -> None:
     print(
         f"greedy: {margins.count(0)} of {len(margins)} tokens are transformers' picks; worst margin {max(margins):.2g}"
     )
-    if differing or max(margins) > 1e-3:
+    if differing or max(margins) > arguments.near_tie:
         raise SystemExit("the texts differ")
 
 
