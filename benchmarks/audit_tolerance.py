@@ -8,12 +8,14 @@ positions and picks there, under several settings and seeds, and the audit's own
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from record_traces import generate
+from transformers import AutoModelForCausalLM
 
 from foredraft.cluster.api.verdicts import DEFAULT_TOLERANCE
 from foredraft.decoding.batch import Segment, pages_for
@@ -35,17 +37,31 @@ SETTINGS = {
 }
 
 
-def logits(runner: Runner, requests: list[Request], texts: list[list[int]]) -> list[np.ndarray]:
-    runner.reserve(pages := pages_for(max(map(len, texts))))
-    outputs = [len(text) - len(request.prompt) for request, text in zip(requests, texts, strict=True)]
-    return [forward(runner, [Segment(t[:-1], 0, range(pages), n)]) for t, n in zip(texts, outputs, strict=True)]
+Model = Callable[[list[int]], np.ndarray]  # From a text to the logits after each of its tokens.
 
 
-def variants(target: str, other: str) -> Iterator[tuple[str, Runner]]:
+def of_runner(runner: Runner) -> Model:
+    def run(tokens: list[int]) -> np.ndarray:
+        runner.reserve(pages := pages_for(len(tokens)))
+        return forward(runner, [Segment(tokens, 0, range(pages), len(tokens))])
+
+    return run
+
+
+def of_transformers(name: str, dtype: str) -> Model:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).requires_grad_(False)
+    return lambda tokens: model(torch.tensor([tokens])).logits[0].float().numpy()
+
+
+def logits(model: Model, requests: list[Request], texts: list[list[int]]) -> list[np.ndarray]:
+    return [model(text[:-1])[len(request.prompt) - 1 :] for request, text in zip(requests, texts, strict=True)]
+
+
+def variants(target: str, other: str) -> Iterator[tuple[str, Model]]:
     for dtype in ("float32", "float16", "bfloat16"):
-        yield f"torch, {dtype}", load_target(target, dtype=dtype, kernels="vendor").runner
-    yield "8-bit weights", load_drafter(target)
-    yield other, load_target(other).runner
+        yield f"transformers, {dtype}", of_transformers(target, dtype)
+    yield "8-bit weights", of_runner(load_drafter(target))
+    yield other, of_runner(load_target(other).runner)
 
 
 def doubts(sampling: Sampling, seeds: int, ours: np.ndarray, theirs: np.ndarray) -> Iterator[Doubt | None]:
@@ -82,9 +98,9 @@ def main() -> None:
         requests.append(Request("", tuple(prompt), arguments.tokens, Sampling(1, 0.8), end_tokens=tokenizer.eos_ids))
     runner = load_target(arguments.target).runner
     texts = generate(runner, requests)
-    ours = np.concatenate(logits(runner, requests, texts))
-    for name, runner in variants(arguments.target, arguments.other):
-        theirs = np.concatenate(logits(runner, requests, texts))
+    ours = np.concatenate(logits(of_runner(runner), requests, texts))
+    for name, model in variants(arguments.target, arguments.other):
+        theirs = np.concatenate(logits(model, requests, texts))
         found = {label: list(doubts(each, arguments.seeds, ours, theirs)) for label, each in SETTINGS.items()}
         found["all"] = [doubt for some in found.values() for doubt in some]
         print(name)
