@@ -24,6 +24,7 @@ class ModelChoice:
     dtype: str
     threads: int
     kernels: str
+    context_length: int | None
 
 
 @dataclass(frozen=True)

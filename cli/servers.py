@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # All that matters to a server with one caller. A config file can set the rest.
 _MODEL_SETTINGS = (
     *("target", "drafter", "device", "kernels", "dtype", "tensor_parallel", "share_gpu"),
-    *("target_threads", "drafter_threads", "kv_cache_tokens"),
+    *("target_threads", "drafter_threads", "context_length", "kv_cache_tokens"),
 )
 
 

@@ -58,6 +58,9 @@ class Config(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="the type of the target's weights; 'auto' keeps the checkpoint's and rounds nothing"
     )
+    context_length: int | None = Field(
+        None, ge=32, description="the most tokens of a request; it also picks longrope's factors (default: the model's)"
+    )
     target_threads: int | None = Field(
         None, ge=1, description="CPU threads of each rank of the target (default: from the cores)"
     )

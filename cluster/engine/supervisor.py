@@ -105,7 +105,8 @@ class Supervisor:
         config, target = self._config, self.target
         sites = await target.spawn(placement_seconds)
         device = choose_device(config, "target", sites)
-        choice = ModelChoice(config.target, device, config.dtype, self._threads.target, config.kernels)
+        threads = self._threads.target
+        choice = ModelChoice(config.target, device, config.dtype, threads, config.kernels, config.context_length)
         meeting = None
         if len(sites) > 1:
             on_one_node = len({site.node for site in sites}) == 1  # Then the ranks open no port to the network.

@@ -14,7 +14,7 @@ import torch
 
 from foredraft.decoding.errors import StartupError
 from foredraft.models.program.operations import Activate, Attention, JoinRanks, Linear, Operation, SumRanks
-from foredraft.models.program.program import Program
+from foredraft.models.program.program import Program, readers
 from foredraft.models.weights.matrix import Matrix, joined_rows
 
 _UNITS_PER_BLOCK = 128  # An MLP is cut at multiples of this where it can be, which keeps the kernels' tiles full.
@@ -30,8 +30,7 @@ class _Share(NamedTuple):
 
 def shard(name: str, program: Program, rank: int, ranks: int) -> Program:
     """The program of `rank`. All ranks run theirs together, and each gets the whole model's output."""
-    if (fewest := min(attention.heads.queries for attention in program.attentions)) < ranks:
-        reason = f"it has only {fewest} attention heads"
+    if reason := _obstacle(program, ranks):
         raise StartupError(f"tensor_parallel is {ranks}, but {name} cannot be divided so: {reason}")
     shares: dict[Operation, _Share] = {}
     for operation in program.operations:
@@ -58,6 +57,20 @@ def shard(name: str, program: Program, rank: int, ranks: int) -> Program:
         return [new]
 
     return program.rewrite(substitute)
+
+
+def _obstacle(program: Program, ranks: int) -> str | None:
+    """Why the program cannot be divided among so many ranks, if it cannot."""
+    if (fewest := min(attention.heads.queries for attention in program.attentions)) < ranks:
+        return f"it has only {fewest} attention heads"
+    read_by = readers(program.operations)
+    for operation in program.operations:
+        if isinstance(operation, Attention | Activate):
+            (source,) = operation.inputs
+            between_products = all(isinstance(neighbour, Linear) for neighbour in (source, *read_by[operation]))
+            if not between_products or len(read_by[source]) > 1:
+                return f"its {type(operation).__name__} does not stand alone between two matrix products"
+    return None
 
 
 def _share_of_heads(attention: Attention, rank: int, ranks: int) -> _Share:

@@ -23,7 +23,9 @@ from foredraft.models.reference import Reference
 from foredraft.models.runner import forward
 from foredraft.models.weights import checkpoint
 from foredraft.models.weights.checkpoint import Checkpoint
-from support import tiny
+from foredraft.models.program.builder import Builder
+from foredraft.models.program.operations import Heads
+from support import operations, tiny
 
 TOKENS = list(range(5, 26))
 
@@ -166,3 +168,11 @@ def test_what_cannot_be_divided_is_refused_with_the_reason(tmp_path, family, ove
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(StartupError, match=reason):
         load_target(str(config.parent), group=FirstOf(size))
+
+
+def test_a_program_with_more_than_attention_between_two_products_is_refused():
+    b = Builder(operations.SHAPE, torch.float32)
+    qkv = b.scale(b.multiply(b.embed(operations.matrix(50, 8)), operations.matrix(24, 8)), 2.0)
+    b.wanted(b.multiply(b.attention(qkv, Heads(2, 2, 4), rope=None), operations.matrix(8, 8)))
+    with pytest.raises(StartupError, match="its Attention does not stand alone between two matrix products"):
+        shard("it", b.finish(), 0, 2)

@@ -51,7 +51,8 @@ class Reference:
     def load(cls, config: Config) -> "Reference":
         device = resolve_device(config.device)
         threads = config.target_threads or usable_cores()
-        return cls(Tokenizer.load(config.target), load_target(config.target, device, config.dtype, threads).runner)
+        target = load_target(config.target, device, config.dtype, threads, context_length=config.context_length)
+        return cls(Tokenizer.load(config.target), target.runner)
 
     def read(self, samples: Sequence[Sample]) -> list[Reading]:
         may_trim = not any(sample.text[:1].isspace() for sample in samples)
