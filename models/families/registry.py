@@ -6,7 +6,7 @@ from collections.abc import Collection
 import transformers
 
 from foredraft.decoding.errors import StartupError
-from foredraft.models.families import gemma, gpt2, granite, llama, mistral, phi3, qwen, smollm3
+from foredraft.models.families import exaone4, gemma, gpt2, granite, llama, mistral, phi3, qwen, smollm3
 from foredraft.models.families.blocks import Config, Family
 from foredraft.models.families.rope import ROPE_TYPES
 from foredraft.models.program.builder import Builder
@@ -17,6 +17,7 @@ from foredraft.models.weights.tensors import Tensors, Weights
 
 # By the `model_type` of config.json.
 FAMILIES: dict[str, Family] = {
+    "exaone4": exaone4.exaone4,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gpt2": gpt2.gpt2,

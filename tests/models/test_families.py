@@ -56,6 +56,8 @@ ARCHITECTURES = {
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 1.5}),
     "gemma3": ("gemma3_text", GEMMA),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "exaone4": ("exaone4", {"sliding_window": 9, "layer_types": MIXED_LAYERS}),
+    "exaone4, no window": ("exaone4", {"sliding_window": None, "layer_types": ["full_attention"] * 2}),
 }
 
 
