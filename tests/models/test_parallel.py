@@ -15,6 +15,8 @@ from foredraft.models import memory, selfcheck
 from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.loading import load_target
+from foredraft.models.program.builder import Builder
+from foredraft.models.program.operations import Heads
 from foredraft.models.program.sharding import shard
 from foredraft.models.ranks.mirror import Leader, obey
 from foredraft.models.ranks.ranks import Ranks
@@ -23,8 +25,6 @@ from foredraft.models.reference import Reference
 from foredraft.models.runner import forward
 from foredraft.models.weights import checkpoint
 from foredraft.models.weights.checkpoint import Checkpoint
-from foredraft.models.program.builder import Builder
-from foredraft.models.program.operations import Heads
 from support import operations, tiny
 
 TOKENS = list(range(5, 26))
