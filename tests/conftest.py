@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -65,6 +67,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.cluster)
     places = {group: place for place, group in enumerate(SLOWEST_FIRST)}
     items.sort(key=lambda item: places.get(group_of(item), len(places)))
+
+
+def pytest_collection_finish():
+    """Loading a model collects garbage, which would otherwise walk all of torch and transformers each time."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
