@@ -4,10 +4,12 @@ import ctypes
 import gc
 import hashlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import distributions
+from typing import Any
 
 import numpy as np
 import torch
@@ -69,16 +71,19 @@ def load_target(
     with loading(name, threads):
         checkpoint = Checkpoint(name)
         config = read_config(checkpoint)
-        served = None if dtype == "auto" else getattr(torch, dtype)
-        program = build_program(config, checkpoint.tensors(served), context_length)
+        tensors = checkpoint.tensors(None if dtype == "auto" else getattr(torch, dtype))
+        program = build_program(config, tensors, context_length)
         if group:
             program = shard(name, program, group.rank, group.size)
         if taps:
             program = tap(program, taps)
         backends = target_backends(device, kernels, program.dtype, threads)
-        runner, backend, problem = _choose_checked(checkpoint, config, program, backends, device, group)
+        stored = tensors.stored_dtypes
+        uncopied = stored.pop() if len(stored) == 1 else program.dtype
+        load_stock = partial(load_transformers_model, checkpoint.folder, config, uncopied, program.shape.context_length)
+        runner, backend, problem = _choose_checked(name, program, backends, load_stock, device, group)
         dtype = str(program.dtype).removeprefix("torch.")
-        del program  # It keeps the files mapped.
+        del program, tensors  # They keep the files mapped.
         fingerprint = _fingerprint(checkpoint, config, runner, dtype, device, group)
     warning = problem and f"{problem}: decoding is slower and not repeatable"
     return Target(runner, dtype, backend.invariant, fingerprint, warning)
@@ -103,20 +108,23 @@ def choose_unchecked(name: str, program: Program, backends: Sequence[Backend]) -
 
 
 def _choose_checked(
-    checkpoint: Checkpoint, config: Config, program: Program, backends: list[Backend], device: str, group: Group | None
+    name: str,
+    program: Program,
+    backends: list[Backend],
+    load_stock: Callable[[], Any],
+    device: str,
+    group: Group | None,
 ) -> Chosen:
-    length = selfcheck.probe_length(program.shape, device)
-
-    def reference_for(backend: Backend) -> Reference:
-        model = load_transformers_model(checkpoint, config, program.shape.context_length)
-        probe = selfcheck.probe_tokens(program.shape.vocab_size, length)
-        return Reference.of(model, probe, program.dtype, device, backend.rounds_activations)
+    """A target's runner. `load_stock` gives transformers' model, which is let go before a back end takes memory."""
+    probe = selfcheck.probe_tokens(program.shape.vocab_size, selfcheck.probe_length(program.shape, device))
 
     def attempt(backend: Backend) -> Runner | str:
-        is_follower = group and group.rank > 0
-        return try_checked(backend, program, length, None if is_follower else reference_for(backend), group)
+        reference = None
+        if not group or group.rank == 0:
+            reference = Reference.of(load_stock(), probe, program.dtype, device, backend.rounds_activations)
+        return try_checked(backend, program, len(probe), reference, group)
 
-    return first_that_passes(checkpoint.name, backends, attempt)
+    return first_that_passes(name, backends, attempt)
 
 
 def _fingerprint(

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,6 @@ import transformers
 from foredraft.models.families.blocks import Config
 from foredraft.models.families.registry import MULTIMODAL
 from foredraft.models.families.rope import takes_long_factors
-from foredraft.models.weights.checkpoint import Checkpoint
 
 TOLERANCE = 0.01  # Of the logits' standard deviation. Rounding in float32 stays a hundred times below it.
 
@@ -47,8 +47,8 @@ class Reference(NamedTuple):
         return bool(errors.mean() <= 2 * self.rounding.mean() and errors.max() <= 4 * self.rounding.max())
 
 
-def load_transformers_model(checkpoint: Checkpoint, config: Config, context_length: int) -> Any:
-    """Its weights stay in the mapped files, in the type that they are stored in."""
+def load_transformers_model(folder: Path, config: Config, dtype: torch.dtype, context_length: int) -> Any:
+    """The weights that are stored in `dtype` stay in the mapped files. Any others are copied."""
     config = copy.deepcopy(config)
     if takes_long_factors(config.get_text_config(), context_length):  # transformers would go by the probe's length.
         rope = config.get_text_config().rope_parameters
@@ -58,8 +58,7 @@ def load_transformers_model(checkpoint: Checkpoint, config: Config, context_leng
     multimodal = config.model_type in MULTIMODAL
     loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     # Its other kinds of attention leave out soft caps.
-    options = {"config": config, "dtype": checkpoint.tensors().dtype, "attn_implementation": "eager"}
-    return loader.from_pretrained(checkpoint.folder, **options).eval()
+    return loader.from_pretrained(folder, config=config, dtype=dtype, attn_implementation="eager").eval()
 
 
 def _row_errors(logits: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -10,10 +10,10 @@ from foredraft.models.runner import Batch, Runner, Shape, TopTokens, forward
 from foredraft.models.sampling.sampler import Sampler
 
 # One pass for each of these lengths, with a batch mate from the third on. They reach every tile height and a page
-# boundary; on a GPU also every graph, every strand of keys and its second tile, and a pass too long for one graph.
-_CHUNKS = (1, 2, 2, 3, 4, 5, 1, 6, 7)
-_GPU_CHUNKS = (*_CHUNKS, 10, 20, 40, 100, 200, 300, 400)
-_LENGTH = sum(_CHUNKS)
+# boundary; on a GPU also every graph, every split of keys and its second tile, and a pass too long for one graph.
+_CPU_CHUNKS = (1, 2, 2, 3, 4, 5, 1, 6, 7)
+_CHUNKS = (*_CPU_CHUNKS, 10, 20, 40, 100, 200, 300, 400)
+_LENGTH = sum(_CPU_CHUNKS)
 _SAMPLINGS = (
     Sampling(temperature=0),
     Sampling(2**64 - 1),
@@ -36,7 +36,7 @@ def probe_logits(runner: Runner, length: int = _LENGTH) -> np.ndarray:
 
 def probe_length(shape: Shape, device: str) -> int:
     """How many tokens the checks of a target run."""
-    ends = accumulate(_CHUNKS if device == "cpu" else _GPU_CHUNKS)
+    ends = accumulate(_CPU_CHUNKS if device == "cpu" else _CHUNKS)
     return max(end for end in ends if end <= shape.context_length)
 
 
@@ -45,7 +45,7 @@ def is_invariant(runner: Runner, whole: np.ndarray) -> bool:
     tokens, start, same = probe_tokens(runner.shape.vocab_size, len(whole)), 0, True
     pages = list(range(pages_for(len(whole)), 0, -1))
     runner.reserve(len(pages) + 1)
-    for turn, count in enumerate(_GPU_CHUNKS):  # It never stops early, because other ranks might not.
+    for turn, count in enumerate(_CHUNKS):  # It never stops early, because other ranks might not.
         if (end := start + count) > len(whole):
             break
         segments, expected = [Segment(tokens[start:end], start, pages, count)], whole[start:end]

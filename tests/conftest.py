@@ -74,6 +74,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Else Triton reports at exit that its objects leaked.
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item):
     """Stop the shared server after its last test. Idle, it would still take CPU from all that follow."""

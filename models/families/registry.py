@@ -39,7 +39,6 @@ _UNSUPPORTED_OPTIONS = (
     "quantization_config",
     "use_bidirectional_attention",
     "add_cross_attention",
-    "num_local_experts",
 )
 
 logger = logging.getLogger(__name__)
@@ -69,7 +68,7 @@ def build_program(config: Config, tensors: Tensors, context_length: int | None =
         refuse_unread(tensors)
     elif unread := tensors.unread:
         logger.warning("%s has %d weights that are not used, such as %s", tensors.model_name, len(unread), unread[0])
-    return builder.finish()
+    return builder.finish(text.num_hidden_layers)
 
 
 def refuse_unread(tensors: Tensors, spare: Collection[str] = ()) -> None:
@@ -83,6 +82,8 @@ def check_options(name: str, config: Config) -> None:
     for option in _UNSUPPORTED_OPTIONS:
         if getattr(config, option, None):
             raise StartupError(f"{name} sets {option}, which is not supported")
+    if config.model_type == "granitemoehybrid" and config.num_local_experts:
+        raise StartupError(f"{name} sets num_local_experts, and experts are not supported")
     if not getattr(config, "is_causal", True):
         raise StartupError(f"{name} turns is_causal off, which is not supported")
     for kind in getattr(config, "layer_types", None) or ():

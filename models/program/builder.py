@@ -20,8 +20,11 @@ class Builder:
         self._operations: list[Operation] = []
         self._layer_outputs: list[Operation] = []
 
-    def finish(self) -> Program:
-        """The program, whose output is what was recorded last."""
+    def finish(self, layers: int | None = None) -> Program:
+        """The program, whose output is what was recorded last. That of a target says how many `layers` it has."""
+        narrowings = sum(isinstance(operation, ops.Wanted) for operation in self._operations)
+        if layers is not None and (narrowings, len(self._layer_outputs)) != (1, layers):
+            raise ValueError(f"a family must call `wanted` once, and `mark` for each of its {layers} layers")
         return Program(self.shape, self._dtype, tuple(self._operations), tuple(self._layer_outputs))
 
     def mark(self, x: Operation) -> None:

@@ -19,7 +19,8 @@ class Tensors:
 
     def __init__(self, model_name: str, stored: Mapping[str, torch.Tensor], dtype: torch.dtype) -> None:
         self.model_name, self.dtype = model_name, dtype
-        self._stored = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
+        # Of two names that differ only in that, the fuller one is the model's, as in transformers.
+        self._stored = {_WRAPPERS.sub("", name): stored[name] for name in sorted(stored, key=len)}
         self._read: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -34,6 +35,11 @@ class Tensors:
             raise StartupError(f"{found}, but its config needs {list(shape)}")
         self._read.add(name)
         return tensor
+
+    @property
+    def stored_dtypes(self) -> set[torch.dtype]:
+        """The types of the tensors that have been read."""
+        return {self._stored[name].dtype for name in self._read}
 
     @property
     def unread(self) -> list[str]:

@@ -73,7 +73,7 @@ def other_noise(self, sampling, pack=sampler.FusedSampler._pack):
 @pytest.fixture
 def short_probe(monkeypatch):
     if not ON_CARD:
-        monkeypatch.setattr(selfcheck, "_CHUNKS", (1, 4))
+        monkeypatch.setattr(selfcheck, "_CPU_CHUNKS", (1, 4))
         monkeypatch.setattr(selfcheck, "_SAMPLINGS", (Sampling(),))
 
 

@@ -51,7 +51,7 @@ def launches(name, dtype, capability):
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         patch.object(JITFunction, "run", record),
-        patch("foredraft.models.backends.gpu.early_launch.can_launch_early", return_value=capability >= 90),
+        patch("torch.cuda.get_device_capability", return_value=divmod(capability, 10)),
         without_device_guards(),
     ):
         stages = Stages(program, CARD, linear_parts, None)

@@ -9,11 +9,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from foredraft.decoding.batch import Segment
 from foredraft.decoding.errors import StartupError
 from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.families import registry
 from foredraft.models.loading import load_drafter, load_target
+from foredraft.models.program.builder import Builder
+from foredraft.models.program.taps import Taps, tap
+from foredraft.models.runner import Batch
+from foredraft.models.weights.matrix import Matrix
 from support import tiny
 from support.operations import TOKENS, at_once, in_pieces
 
@@ -59,6 +64,7 @@ ARCHITECTURES = {
     "exaone4": ("exaone4", {"sliding_window": 9, "layer_types": MIXED_LAYERS}),
     "exaone4, no window": ("exaone4", {"sliding_window": None, "layer_types": ["full_attention"] * 2}),
 }
+ONE_OF_EACH = list({family: name for name, (family, _) in ARCHITECTURES.items()}.values())
 
 
 def build(name):
@@ -78,7 +84,25 @@ def test_logits_match_stock_transformers(name):
         np.testing.assert_allclose(in_pieces(runner, seed=1), expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("name", {family: name for name, (family, _) in ARCHITECTURES.items()}.values())
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_drafter_taps_transformers_hidden_states(name):
+    model = build(name).requires_grad_(False)
+    expected = torch.cat(model(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states[1:], 2)[0]
+    layers, width = range(model.config.num_hidden_layers), expected.shape[1]
+    runner = TorchRunner(tap(tiny.program(model), Taps(tuple(layers), Matrix(torch.eye(width), torch.float32), 0.0)))
+    runner.reserve(5)
+    features = runner.run(Batch([Segment(TOKENS, 0, range(5), 1)])).features
+    np.testing.assert_allclose(features, torch.rms_norm(expected, [width]), atol=1e-4)
+
+
+@pytest.mark.parametrize("forgotten", ["mark", "wanted"])
+def test_a_family_that_forgets_a_call_is_told(forgotten, monkeypatch):
+    monkeypatch.setattr(Builder, forgotten, lambda self, x: x)
+    with pytest.raises(ValueError, match="call `wanted` once, and `mark` for each of its 2 layers"):
+        tiny.program(tiny.model())
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_saved_model_passes_the_checks_at_load(name, tmp_path):
     build(name).bfloat16().save_pretrained(tmp_path)
     target = load_target(str(tmp_path), threads=2)
@@ -141,10 +165,11 @@ def test_a_tensor_that_nothing_reads_is_refused_or_in_a_family_of_the_first_rele
         lambda weights: weights | {"lm_head.weight": weights["model.embed_tokens.weight"].flip(0)},
         lambda weights: {name.replace("model.embed_tokens", "lm_head"): value for name, value in weights.items()},
         lambda weights: {name.removeprefix("model."): value for name, value in weights.items()},
+        lambda weights: weights | {"norm.weight": -weights["model.norm.weight"]},
     ],
-    ids=["both", "both, unequal", "only the head", "no prefix"],
+    ids=["both", "both, unequal", "only the head", "no prefix", "a stray twin"],
 )
-def test_tied_tables_are_read_as_transformers_reads_them(change, tmp_path):
+def test_tied_tables_and_names_are_read_as_transformers_reads_them(change, tmp_path):
     build("llama, biased and tied").save_pretrained(tmp_path)
     edit_weights(tmp_path, change)
     assert load_target(str(tmp_path)).invariant  # The check at load compares the two.

@@ -38,7 +38,7 @@ def test_narrowing_rounds_as_torch_does():
     )
     row = np.r_[ties, np.random.default_rng(0).normal(size=90).astype(np.float32)]
     out = np.zeros(len(row) // 2 + 1, np.float32)
-    rowwise.narrow(out, row)
+    rowwise.round_to_bfloat16(out, row)
     ours = torch.from_numpy(out[1:]).view(torch.bfloat16)
     torch.testing.assert_close(ours, torch.from_numpy(row).bfloat16(), rtol=0, atol=0, equal_nan=True)
 

@@ -13,6 +13,7 @@ from foredraft.models import memory, selfcheck
 from foredraft.models.backends.cpu import machine
 from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.loading import load_drafter, load_target
+from foredraft.models.reference import Reference
 from foredraft.models.runner import Result
 from foredraft.models.timing import time_passes
 from support import tiny
@@ -155,3 +156,17 @@ def test_a_shorter_context_keeps_the_bits_and_a_longer_one_is_refused(tiny_targe
 def test_the_files_are_not_mapped_once_a_model_is_loaded(folder, load):
     loaded = load(str(folder))
     assert loaded and str(folder) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_leftover_key_of_another_family_changes_nothing(folder, tiny_target):
+    logits = selfcheck.probe_logits(load_target(edit_config(folder, num_local_experts=8)).runner)
+    np.testing.assert_array_equal(logits, selfcheck.probe_logits(load_target(tiny_target).runner))
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float16"])
+def test_a_float32_buffer_does_not_make_the_reference_copy_the_weights(folder, dtype, monkeypatch):
+    weights = {name: tensor.bfloat16() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(weights | {"model.rotary_emb.inv_freq": torch.ones(8)}, folder / "model.safetensors")
+    loaded, make = [], Reference.of
+    monkeypatch.setattr(Reference, "of", lambda model, *rest: loaded.append(model.dtype) or make(model, *rest))
+    assert load_target(str(folder), dtype=dtype).invariant and loaded == [torch.bfloat16]

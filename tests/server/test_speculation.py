@@ -71,7 +71,11 @@ def test_fifty_seeds_under_a_schema_all_validate(server):
     for reply in drafted:
         jsonschema.validate(json.loads(reply.text), SCHEMA)
     assert [reply.token_ids for reply in drafted] == [reply.token_ids for reply in replies("off")]
-    assert sum(reply.speculation.accepted_tokens for reply in drafted) > 0.5 * sum(len(r.token_ids) for r in drafted)
+    assert sum(reply.speculation.accepted_tokens for reply in drafted) > 0
+    # Only in the serial mode does the target wait for its windows, so that the machine's load has no say.
+    serial = replies("serial")
+    assert [reply.token_ids for reply in serial] == [reply.token_ids for reply in drafted]
+    assert sum(reply.speculation.accepted_tokens for reply in serial) > 0.5 * sum(len(r.token_ids) for r in serial)
 
 
 @pytest.mark.parametrize(

@@ -113,11 +113,11 @@ def run_steps(
     end: int,
     rows: Rows,
     buffers: np.ndarray,
-    levels: np.ndarray,
+    rounded: np.ndarray,
     workspace: Workspace,
     kv: np.ndarray,
 ) -> None:
-    """Runs the steps from `first` to `end`. `levels` is room for the input of any matrix product in 16 bits."""
+    """Runs the steps from `first` to `end`. `rounded` is room for the input of any matrix product in 16 bits."""
     for index in range(first, end):
         step = tables.steps[index]
         count = len(rows.wanted) if step.wanted_only else len(rows.positions)
@@ -130,7 +130,7 @@ def run_steps(
             continue
         x, out = _buffer(buffers, step.source, count), _buffer(buffers, step.target, count)
         if step.kind == Kind.LINEAR:
-            project(member, tables.linears[step.first], x, levels, out)
+            project(member, tables.linears[step.first], x, rounded, out)
         else:
             store(member, tables.attentions[step.first], rows, x, kv)
             attend(member, tables.attentions[step.first], rows, x, kv, workspace, out)

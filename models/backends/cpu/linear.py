@@ -60,16 +60,16 @@ def multiply(format: int, rows: int, panels: int, o: Operands) -> None:
 
 
 @kernel
-def project(member: Member, linear: PackedLinear, x: np.ndarray, levels: np.ndarray, out: np.ndarray) -> None:
-    """out[:, :outputs] = x[:, :inputs] · weightsᵀ + bias. `levels` is room for `x` in 16 bits."""
+def project(member: Member, linear: PackedLinear, x: np.ndarray, rounded: np.ndarray, out: np.ndarray) -> None:
+    """out[:, :outputs] = x[:, :inputs] · weightsᵀ + bias. `rounded` is room for `x` in 16 bits."""
     rows, quantized = len(x), linear.format == Format.INT8.value
     paired = quantized or linear.format == Format.DOTS.value
     if paired:
         for row in share(member, rows):
             if quantized:
-                rowwise.quantize(levels[row], x[row, : linear.inputs])
+                rowwise.quantize(rounded[row], x[row, : linear.inputs])
             else:
-                rowwise.narrow(levels[row], x[row, : linear.inputs])
+                rowwise.round_to_bfloat16(rounded[row], x[row, : linear.inputs])
 
     scales, bias = floats(linear.scales), floats(linear.bias)
     panels = -(-linear.outputs // LANES)
@@ -79,8 +79,8 @@ def project(member: Member, linear: PackedLinear, x: np.ndarray, levels: np.ndar
     for task in share(member, tasks):
         first, end = groups * task // tasks * WIDTHS[0], min(groups * (task + 1) // tasks * WIDTHS[0], panels)
         operands = Operands(
-            address(levels[0, 1:]) if paired else address(x),
-            levels.strides[0] if paired else x.strides[0],
+            address(rounded[0, 1:]) if paired else address(x),
+            rounded.strides[0] if paired else x.strides[0],
             linear.panels + first * linear.panel_stride,
             linear.panel_stride,
             linear.strand_stride,
@@ -94,6 +94,6 @@ def project(member: Member, linear: PackedLinear, x: np.ndarray, levels: np.ndar
         multiply(linear.format, rows, end - first, operands)
         for row in range(rows):
             if quantized:
-                rowwise.scale(out[row, first * LANES :], scales[first * LANES : end * LANES], levels[row, 0])
+                rowwise.scale(out[row, first * LANES :], scales[first * LANES : end * LANES], rounded[row, 0])
             rowwise.add(out[row, first * LANES :], bias[first * LANES : end * LANES])
             out[row, linear.outputs : end * LANES] = 0  # A NaN in the padding would outlive its request.

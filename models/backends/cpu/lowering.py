@@ -118,6 +118,8 @@ class Lowering:
                 self._add_step(Kind.LINEAR, len(self._linears), source=sources[0], target=target)
                 self._linears.append(self._weights.linears[op]._replace(bias=self._keep(op.bias)))
             case ops.Attention():
+                if sources[0] not in spent:
+                    raise TypeError("attention rotates its keys in place, so nothing after it may read its input")
                 self._add_step(Kind.ATTENTION, len(self._attentions), source=sources[0], target=target)
                 self._attentions.append(self._pack_attention(op))
             case _:

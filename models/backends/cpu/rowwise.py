@@ -115,11 +115,11 @@ def rotate(head: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
 
 
 @kernel
-def activate(out: np.ndarray, gate: np.ndarray, up: np.ndarray, linear: np.float32, cubic: np.float32) -> None:
-    """x · sigmoid(linear · x + cubic · x³), which is SiLU or the tanh form of GELU; times `up`, if there is one."""
+def activate(out: np.ndarray, gate: np.ndarray, up: np.ndarray, slope: np.float32, curve: np.float32) -> None:
+    """x · sigmoid(slope · x + curve · x³), which is SiLU or the tanh form of GELU; times `up`, if there is one."""
     for i in range(gate.size):
         x = gate[i]
-        out[i] = x / (f32(1) + exp(-x * (linear + cubic * x * x)))
+        out[i] = x / (f32(1) + exp(-x * (slope + curve * x * x)))
     for i in range(up.size):
         out[i] *= up[i]
 
@@ -159,14 +159,14 @@ def quantize(out: np.ndarray, row: np.ndarray) -> None:
     """A step, and then the row as int16 multiples of it: the finest at which no input and no sum can overflow."""
     step = max(largest_magnitude(row) / f32(32000), total_magnitude(row) / f32(16_000_000), f32(1e-30))
     out[0] = step
-    levels, inverse = out[1:].view(np.int16), f32(1) / step
+    multiples, inverse = out[1:].view(np.int16), f32(1) / step
     for i in range(row.size):
-        levels[i] = np.int32(np.rint(row[i] * inverse))
+        multiples[i] = np.int32(np.rint(row[i] * inverse))
 
 
 @kernel
-def narrow(out: np.ndarray, row: np.ndarray) -> None:
-    """The row as bfloat16, rounded to the nearest and ties to even. Like levels, it starts at the second float32."""
+def round_to_bfloat16(out: np.ndarray, row: np.ndarray) -> None:
+    """The row as bfloat16, rounded to the nearest and ties to even. It starts at the second float32 of `out`."""
     bits, halves = row.view(np.uint32), out[1:].view(np.uint16)
     for i in range(row.size):
         rounded = (bits[i] + np.uint32(0x7FFF) + (bits[i] >> np.uint32(16) & np.uint32(1))) >> np.uint32(16)

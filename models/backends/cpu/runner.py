@@ -69,7 +69,7 @@ class _Pass:
 
         for stage in lowered.stages:
             if isinstance(stage, range):
-                memory = (self._table, self._levels, cache.workspace, cache.kv)
+                memory = (self._table, self._rounded, cache.workspace, cache.kv)
                 team.run(run_steps, lowered.tables, stage.start, stage.stop, rows, *memory, alone=batch.background)
             elif len(target := view(stage.target)):
                 target[:] = stage.function(batch, packed, *map(view, stage.sources))
@@ -84,5 +84,5 @@ class _Pass:
                 self._table[number, ADDRESS] = self._arrays[number].ctypes.data
         if grows:
             widest = int(self._lowered.tables.linears["inputs"].max())
-            self._levels = allocate((rows, widest // 2 + LANES), np.float32)  # The spare line holds a row's scale.
+            self._rounded = allocate((rows, widest // 2 + LANES), np.float32)  # The spare line holds a row's scale.
             self._capacity = rows

@@ -1,7 +1,7 @@
 """Paged attention with a fixed split of the keys.
 
-Keys are cut into tiles by their position, and the tiles are dealt out to a fixed number of strands in turn. A program
-follows one strand, for the queries of a few rows that share a KV head. A second kernel merges the strands in order.
+Keys are cut into tiles by their position, and the tiles are dealt out to a fixed number of splits in turn. A program
+follows one split, for the queries of a few rows that share a KV head. A second kernel merges the splits in order.
 So one long text fills the card, the scratch space does not grow with it, and a row's sums depend on its position alone:
 a tile that a row cannot see, but its neighbour can, multiplies its sums by exactly one and adds exactly zero.
 """
@@ -13,15 +13,16 @@ import triton
 import triton.language as tl
 
 from foredraft.decoding.batch import PAGE_SIZE
-from foredraft.models.backends.gpu.early_launch import await_previous_kernel, early_launch
+from foredraft.models.backends.gpu.early_launch import await_previous_kernel, early_launch, is_hopper_or_later
 from foredraft.models.backends.gpu.layout import Layout
 from foredraft.models.backends.gpu.rowwise import soft_cap
 from foredraft.models.program.operations import Heads
 
 _PROGRAMS = 64  # For one run of rows.
-_MOST_STRANDS = 16
+_MOST_SPLITS = 16
 _RUNS_AT_ONCE = 32  # A graph's grid is fixed, and a program with nothing to do still costs its launch.
-_STAGES = 5  # Half of them go to the page table, which is read before the keys are.
+# Of the pipeline of loads. Half of them go to the page table. Ampere has no registers for more.
+_HOPPER_STAGES, _AMPERE_STAGES = 5, 3
 _MERGED_VALUES = 1024
 _LOG2_E = math.log2(math.e)  # Scores are kept in base 2.
 _NO_WINDOW = 2**30  # With a position added, it still fits 32 bits.
@@ -50,19 +51,20 @@ def attend(
     height, keys = _tile(Heads(heads, kv_heads, size), cache.dtype)
     if layout.rows_per_run * heads > height * kv_heads:
         raise ValueError("the layout's runs are too long for this model")
-    strands, padded = min(max(_PROGRAMS // kv_heads, 2), _MOST_STRANDS), _padded(size)
+    splits, padded = min(max(_PROGRAMS // kv_heads, 2), _MOST_SPLITS), _padded(size)
     window = min(window or _NO_WINDOW, _NO_WINDOW)
-    sums = queries.new_empty((strands, rows * heads, size), dtype=torch.float32)
-    peaks, masses = (sums.new_empty((strands, rows * heads)) for _ in range(2))
-    _attend[(strands, kv_heads, min(rows, _RUNS_AT_ONCE))](
+    stages = _HOPPER_STAGES if is_hopper_or_later(queries.device) else _AMPERE_STAGES
+    sums = queries.new_empty((splits, rows * heads, size), dtype=torch.float32)
+    peaks, masses = (sums.new_empty((splits, rows * heads)) for _ in range(2))
+    _attend[(splits, kv_heads, min(rows, _RUNS_AT_ONCE))](
         queries, cache[0], cache[1], sums, peaks, masses, layout.counts, layout.runs, layout.positions, layout.pages,
         rows, scale * _LOG2_E, cap and cap * _LOG2_E, window, 1 if causal else window,
-        heads, kv_heads, size, PAGE_SIZE, strands, height, keys, padded,
-        num_warps=4, num_stages=_STAGES, **early_launch(queries.device),
+        heads, kv_heads, size, PAGE_SIZE, splits, height, keys, padded,
+        num_warps=4, num_stages=stages, **early_launch(queries.device),
     )  # fmt: skip
     out, merged = queries.new_empty((rows, heads * size)), max(_MERGED_VALUES // padded, 1)
     _merge[(triton.cdiv(rows * heads, merged),)](
-        sums, peaks, masses, out, layout.counts, rows, heads, size, strands, merged, padded,
+        sums, peaks, masses, out, layout.counts, rows, heads, size, splits, merged, padded,
         num_warps=8, **early_launch(queries.device),
     )  # fmt: skip
     return out
@@ -85,11 +87,11 @@ def _tile(heads: Heads, dtype: torch.dtype) -> tuple[int, int]:
 def _attend(
     queries, keys, values, sums, peaks, masses, counts, runs, positions, pages, rows, scale, cap, window, ahead,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    STRANDS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
+    SPLITS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_previous_kernel(EARLY)
     SHARING: tl.constexpr = HEADS // KV_HEADS
-    strand, kv_head = tl.program_id(0), tl.program_id(1)
+    split, kv_head = tl.program_id(0), tl.program_id(1)
     # What the compiler would hoist out of this loop would take registers from the inner one.
     for run in tl.range(tl.program_id(2), tl.load(counts + 1), tl.num_programs(2), disable_licm=True):
         first_row, count = tl.load(runs + 4 * run), tl.load(runs + 4 * run + 1)
@@ -97,19 +99,19 @@ def _attend(
         start = tl.load(positions + first_row)
         begin, end = tl.maximum(start - window + 1, 0), tl.minimum(start + count - 1 + ahead, end)
         tile = begin // KEYS
-        tile += (strand + STRANDS - tile % STRANDS) % STRANDS
+        tile += (split + SPLITS - tile % SPLITS) % SPLITS
 
         lane, d = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
         real, position = lane // SHARING < count, start + lane // SHARING
         horizon = tl.minimum(position + ahead, end)
         index = (first_row + lane // SHARING) * HEADS + kv_head * SHARING + lane % SHARING
-        kept = strand * rows * HEADS + index
+        kept = split * rows * HEADS + index
         peak = tl.full((QUERIES,), -1e30, tl.float32)  # Finite, so that a row that has seen nothing gets no NaN.
         mass = tl.full((QUERIES,), 0, tl.float32)
         if tile * KEYS < end:
             query = tl.load(queries + index[:, None] * SIZE + d, real[:, None] & (d < SIZE), 0.0)
             total = tl.full((QUERIES, PADDED), 0, tl.float32)
-            for first in range(tile * KEYS, end, STRANDS * KEYS):
+            for first in range(tile * KEYS, end, SPLITS * KEYS):
                 at = first + tl.arange(0, KEYS)
                 written = (at >= begin) & (at < end)  # Any other slot may hold NaN, which no weight would cancel.
                 page = tl.load(table + at // PAGE, written, 0)
@@ -135,7 +137,7 @@ def _attend(
 @triton.jit(do_not_specialize=["rows"])
 def _merge(
     sums, peaks, masses, out, counts, rows,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, STRANDS: tl.constexpr, QUERIES: tl.constexpr, PADDED: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, QUERIES: tl.constexpr, PADDED: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
     await_previous_kernel(EARLY)
@@ -143,15 +145,15 @@ def _merge(
     d = tl.arange(0, PADDED)[None, :]
     real = index < tl.load(counts) * HEADS
     highest = tl.full((QUERIES, 1), -1e30, tl.float32)
-    for strand in tl.static_range(STRANDS):
-        highest = tl.maximum(highest, tl.load(peaks + strand * rows * HEADS + index, real, 0.0))
+    for split in tl.static_range(SPLITS):
+        highest = tl.maximum(highest, tl.load(peaks + split * rows * HEADS + index, real, 0.0))
     mass = tl.full((QUERIES, 1), 0, tl.float32)
     total = tl.full((QUERIES, PADDED), 0, tl.float32)
-    for strand in tl.static_range(STRANDS):
-        kept = strand * rows * HEADS + index
+    for split in tl.static_range(SPLITS):
+        kept = split * rows * HEADS + index
         own, fade = tl.load(masses + kept, real, 0.0), tl.exp2(tl.load(peaks + kept, real, 0.0) - highest)
         mass += own * fade
-        # A strand that saw no key may have left its sums unwritten.
+        # A split that saw no key may have left its sums unwritten.
         total += tl.load(sums + kept.to(tl.int64) * SIZE + d, (own > 0) & (d < SIZE), 0.0) * fade
     result = total / tl.where(real, mass, 1.0)
     tl.store(out + index * SIZE + d, result.to(out.dtype.element_ty), (index < rows * HEADS) & (d < SIZE))

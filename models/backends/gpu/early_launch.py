@@ -3,8 +3,6 @@
 Such a kernel calls `await_previous_kernel` before it touches any memory, so the order of all reads and writes stays.
 """
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
@@ -13,11 +11,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 def early_launch(device: torch.device) -> dict[str, bool]:
     """The options of a launch on `device`, for a kernel with the parameter `EARLY`."""
-    return dict.fromkeys(("EARLY", "launch_pdl"), can_launch_early(device))
+    return dict.fromkeys(("EARLY", "launch_pdl"), is_hopper_or_later(device))
 
 
-@cache
-def can_launch_early(device: torch.device) -> bool:
+def is_hopper_or_later(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 

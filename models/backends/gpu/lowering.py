@@ -45,7 +45,7 @@ class Lowering:
     def lower(self, operations: Sequence[ops.Operation]) -> list[Launch]:
         """The launches that compute `operations`. They keep no reference to them, apart from their own fields."""
         read_by = readers(operations)
-        launches: dict[ops.Operation, Launch] = {}  # By the first of their results.
+        launches: dict[ops.Operation, Launch] = {}  # By the operation that each begins with.
         fused: set[ops.Operation] = set()
         for op in operations:
             norm = next((reader for reader in read_by[op] if isinstance(reader, ops.Norm)), None)
@@ -58,19 +58,19 @@ class Lowering:
                     del launches[update]
                 launches[op] = self._add_norm(op, norm, absorbs_update)
             elif op not in fused:
-                launches[op] = self._alone(op)
+                launches[op] = self._alone(op, read_by[op])
             fused.update(launches[op].results if op in launches else ())
         return list(launches.values())
 
-    def _alone(self, op: ops.Operation) -> Launch:
-        dtype = self._dtype
+    def _alone(self, op: ops.Operation, its_readers: Sequence[ops.Operation]) -> Launch:
         match op:
             case ops.Linear():
                 return self._linear(op)
             case ops.Attention():
                 return self._attention(op)
             case ops.Norm():
-                norm = self._norm_weights(op)
+                feeds_product = any(isinstance(reader, ops.Linear | ops.Wanted) for reader in its_readers)
+                norm, dtype = self._norm_weights(op), self._dtype if feeds_product else torch.float32
                 return Launch(lambda _, x: add_norm(_floats(x), None, norm, dtype)[1], op.inputs, [op])
             case ops.SoftCap(cap=cap):
                 return Launch(lambda _, x: add_up(as_parts(x), cap=cap), op.inputs, [op])
@@ -89,9 +89,9 @@ class Lowering:
             weight, bias = interleave(*weight.chunk(2)), None if bias is None else interleave(*bias.chunk(2))
         if activate is None:
             plain = LinearWeights(weight, bias)
-            return Launch(lambda _, x: multiply(whole(x), plain), op.inputs, [op])
+            return Launch(lambda _, x: multiply(summed(x), plain), op.inputs, [op])
         activated = LinearWeights(weight, bias, ops.SLOPE_AND_CURVE[activate.function], gated)
-        return Launch(lambda _, x: multiply(whole(x), activated)[0], op.inputs, [activate])
+        return Launch(lambda _, x: multiply(summed(x), activated)[0], op.inputs, [activate])
 
     def _add_norm(self, add: ops.Add, norm: ops.Norm, absorbs_update: bool) -> Launch:
         (stream, update), weights, dtype = add.inputs, self._norm_weights(norm), self._dtype
@@ -130,9 +130,9 @@ def as_parts(value: torch.Tensor) -> torch.Tensor:
     return value if value.ndim == 3 else value.contiguous()[None]
 
 
-def whole(value: torch.Tensor) -> torch.Tensor:
+def summed(value: torch.Tensor) -> torch.Tensor:
     return add_up(value) if value.ndim == 3 else value
 
 
 def _floats(value: torch.Tensor) -> torch.Tensor:
-    return whole(value).float().contiguous()
+    return summed(value).float().contiguous()

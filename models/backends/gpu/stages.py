@@ -6,7 +6,7 @@ from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.models.backends.gpu.attention import rows_per_run
 from foredraft.models.backends.gpu.cache import copy_forks
 from foredraft.models.backends.gpu.layout import MAX_ROWS, Layout
-from foredraft.models.backends.gpu.lowering import Lowering, Multiply, Pass, as_parts, whole
+from foredraft.models.backends.gpu.lowering import Lowering, Multiply, Pass, as_parts, summed
 from foredraft.models.backends.gpu.rowwise import add_up
 from foredraft.models.backends.launches import Launch, Launches
 from foredraft.models.group import Group
@@ -53,7 +53,7 @@ class Stages:
     def run_layers(self, rows: int) -> None:
         self._copy_forks()
         hidden, features = self._layers.run(self._pass(rows))
-        self._hidden[:rows].copy_(whole(hidden))
+        self._hidden[:rows].copy_(summed(hidden))
         if self.features is not None:
             add_up(as_parts(features), self.features[:rows])
 
