@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from foredraft.models.families.blocks import Config
 from foredraft.models.families.registry import MULTIMODAL
@@ -27,7 +28,9 @@ class Reference(NamedTuple):
     rounding: np.ndarray | None  # If activations are kept in 16 bits: each row's error when transformers does that.
 
     @classmethod
-    def of(cls, model: Any, tokens: Sequence[int], dtype: torch.dtype, device: str, rounds: bool) -> "Reference":
+    def of(
+        cls, model: PreTrainedModel, tokens: Sequence[int], dtype: torch.dtype, device: str, rounds: bool
+    ) -> "Reference":
         """For weights that are served in `dtype`, by kernels that round their activations to it if `rounds`."""
 
         def run(arithmetic: torch.dtype) -> np.ndarray:
@@ -47,7 +50,7 @@ class Reference(NamedTuple):
         return bool(errors.mean() <= 2 * self.rounding.mean() and errors.max() <= 4 * self.rounding.max())
 
 
-def load_transformers_model(folder: Path, config: Config, dtype: torch.dtype, context_length: int) -> Any:
+def load_transformers_model(folder: Path, config: Config, dtype: torch.dtype, context_length: int) -> PreTrainedModel:
     """The weights that are stored in `dtype` stay in the mapped files. Any others are copied."""
     config = copy.deepcopy(config)
     if takes_long_factors(config.get_text_config(), context_length):  # transformers would go by the probe's length.
