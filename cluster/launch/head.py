@@ -20,7 +20,7 @@ from foredraft.cluster.telemetry import scrapes
 from foredraft.decoding.errors import ForedraftError, UnavailableError
 
 LOG_PIPE = "log.fifo"  # In the private home.
-_OBJECT_STORE_BYTES = 128 << 20  # Only token ids and requests pass through it.
+_OBJECT_STORE_BYTES = 128 << 20  # Only large requests, and features for a block drafter, pass through it.
 _ANSWER_SECONDS = 10.0
 
 logger = logging.getLogger(__name__)
