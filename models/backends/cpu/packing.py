@@ -90,10 +90,16 @@ def _pack(op: Linear, rows: range, panels: np.ndarray, scales: np.ndarray) -> No
     if any(padding := (0, -block.shape[1] % LANES, 0, -len(block) % LANES)):
         block = F.pad(block, padding)
     if scales.size:
-        steps = block.abs().amax(1).float().clamp_min(1e-30) / 127
-        block = (block / steps[:, None]).round().to(torch.int8)
-        scales[rows.start : rows.stop] = steps.numpy()
+        block, scales[rows.start : rows.stop] = _round_to_int8(block)
     _deal(block, panels[:, rows.start // LANES : rows.stop // LANES])
+
+
+def _round_to_int8(block: torch.Tensor) -> tuple[torch.Tensor, np.ndarray]:
+    """The codes, and each row's scale. NumPy does it, since torch's threads would spin while the target loads."""
+    values = block.to(torch.float32, copy=True).numpy()
+    scales = np.maximum(np.maximum(values.max(1), -values.min(1)), 1e-30) / 127
+    values /= scales[:, None]
+    return torch.from_numpy(np.rint(values, out=values).astype(np.int8)), scales
 
 
 def _deal(weight: torch.Tensor, panels: np.ndarray) -> None:
