@@ -1,13 +1,19 @@
 """How kernels are compiled and cached."""
 
 import hashlib
+import logging
 import os
+import pickle
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import IndexDataCacheFile
+
+logger = logging.getLogger(__name__)
 
 
 def _source_digest() -> str:
@@ -17,17 +23,48 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join([numba.__version__.encode(), *kernels])).hexdigest()[:16]
 
 
-def _cache_folder() -> str:
-    # Numba checks only the file that defines a function, and would serve stale code after an edit to one that it
-    # calls. A folder for each state of the sources rules that out. Numba itself keys the entries by CPU.
-    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = Path(root) / "foredraft" / SOURCE_DIGEST
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return tempfile.mkdtemp(prefix="foredraft-kernels-")
-    return str(folder)
+def _cache_folder() -> str | None:
+    """The folder for compiled kernels, or None if there is no place to write one.
+
+    An embedded server's processes have its temporary folder as their home. So if the user's cache cannot be written,
+    they still share one, which goes when the server does.
+    """
+    configured = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
+    for root in filter(None, (configured, "~/.cache")):
+        with suppress(OSError, RuntimeError):  # The second is for a user who has no home at all.
+            # Numba checks only the file that defines a function, and would serve stale code after an edit to one
+            # that it calls. A folder for each state of the sources rules that out. Numba keys the entries by CPU.
+            folder = Path(root).expanduser() / "foredraft" / SOURCE_DIGEST
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return str(folder)
+    logger.warning("no cache can be written, so each process compiles its kernels anew: set XDG_CACHE_HOME")
+    return None
+
+
+class _CheckedFiles(IndexDataCacheFile):
+    """One kernel's files in Numba's cache. A damaged entry counts as absent, so it is compiled and written anew.
+
+    An entry holds its key and a checksum, since wrong machine code would crash the process rather than raise.
+    """
+
+    def save(self, key: Any, data: Any) -> None:
+        entry = self._dump((key, data))
+        with suppress(OSError):  # A full disk.
+            super().save(key, (entry, hashlib.sha256(entry).digest()))
+
+    def load(self, key: Any) -> Any:
+        with suppress(Exception):  # Unpickling a damaged file can raise anything.
+            entry, checksum = super().load(key)
+            if hashlib.sha256(entry).digest() == checksum:
+                saved_key, data = pickle.loads(entry)
+                return data if saved_key == key else None
+        return None
+
+    def _load_index(self) -> dict[Any, str]:
+        with suppress(Exception):  # As above.
+            return super()._load_index()
+        return {}
 
 
 SOURCE_DIGEST = _source_digest()
@@ -40,11 +77,19 @@ def kernel(function: Callable[..., Any]) -> Any:
     Kernels release the GIL and cannot allocate. That lets them skip reference counting, whose atomic updates
     would make the threads fight over every array that they share.
     """
+    compiled = numba.njit(function, nogil=True, error_model="numpy", _nrt=False)
+    if CACHE_FOLDER:
+        _enable_caching(compiled)
+    return compiled
+
+
+def _enable_caching(compiled: Any) -> None:
     previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, CACHE_FOLDER
     try:
-        return numba.njit(function, nogil=True, cache=True, error_model="numpy", _nrt=False)
+        compiled.enable_caching()
     finally:
         numba.config.CACHE_DIR = previous
+    compiled._cache._cache_file.__class__ = _CheckedFiles  # Numba has no hook for this. Its minor version is pinned.
 
 
 def inlined(function: Callable[..., Any]) -> Any:
