@@ -78,13 +78,11 @@ def load_target(
         if taps:
             program = tap(program, taps)
         backends = target_backends(device, kernels, program.dtype, threads)
-        stored = tensors.stored_dtypes
-        uncopied = stored.pop() if len(stored) == 1 else program.dtype
-        load_stock = partial(load_transformers_model, checkpoint.folder, config, uncopied, program.shape.context_length)
+        load_stock = partial(load_transformers_model, checkpoint.folder, config, tensors, program.shape.context_length)
         runner, backend, problem = _choose_checked(name, program, backends, load_stock, device, group)
-        dtype = str(program.dtype).removeprefix("torch.")
-        del program, tensors  # They keep the files mapped.
-        fingerprint = _fingerprint(checkpoint, config, runner, dtype, device, group)
+        dtype, precision = (str(kind).removeprefix("torch.") for kind in (tensors.dtype, tensors.precision))
+        del program, tensors, load_stock  # They keep the files mapped.
+        fingerprint = _fingerprint(checkpoint, config, runner, precision, device, group)
     warning = problem and f"{problem}: decoding is slower and not repeatable"
     return Target(runner, dtype, backend.invariant, fingerprint, warning)
 
@@ -128,11 +126,14 @@ def _choose_checked(
 
 
 def _fingerprint(
-    checkpoint: Checkpoint, config: Config, runner: Runner, dtype: str, device: str, group: Group | None
+    checkpoint: Checkpoint, config: Config, runner: Runner, precision: str, device: str, group: Group | None
 ) -> str:
-    """A name for everything that decides the bits of the logits. tests/compatibility pins how it is made."""
+    """A name for everything that decides the bits of the logits. tests/compatibility pins how it is made.
+
+    It names the weights' `precision`, since keeping matrices in a narrower type that holds them changes no bit on a CPU.
+    """
     versions = [KERNELS_VERSIONS[device], SAMPLER_VERSION]
-    parts: list[object] = [checkpoint.digest(group), dtype, _device_kind(device), runner.kernels, *versions]
+    parts: list[object] = [checkpoint.digest(group), precision, _device_kind(device), runner.kernels, *versions]
     if group:
         parts.append(group.size)
     if takes_long_factors(config.get_text_config(), runner.shape.context_length):

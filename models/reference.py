@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from foredraft.models.families.blocks import Config
 from foredraft.models.families.registry import MULTIMODAL
 from foredraft.models.families.rope import takes_long_factors
+from foredraft.models.weights.tensors import Tensors
 
 TOLERANCE = 0.01  # Of the logits' standard deviation. Rounding in float32 stays a hundred times below it.
 
@@ -31,7 +32,7 @@ class Reference(NamedTuple):
     def of(
         cls, model: PreTrainedModel, tokens: Sequence[int], dtype: torch.dtype, device: str, rounds: bool
     ) -> "Reference":
-        """For weights that are served in `dtype`, by kernels that round their activations to it if `rounds`."""
+        """For matrices that are served in `dtype`, by kernels that round their activations to it if `rounds`."""
 
         def run(arithmetic: torch.dtype) -> np.ndarray:
             with torch.no_grad(), _computing_in(model, dtype, arithmetic, device):
@@ -50,8 +51,8 @@ class Reference(NamedTuple):
         return bool(errors.mean() <= 2 * self.rounding.mean() and errors.max() <= 4 * self.rounding.max())
 
 
-def load_transformers_model(folder: Path, config: Config, dtype: torch.dtype, context_length: int) -> PreTrainedModel:
-    """The weights that are stored in `dtype` stay in the mapped files. Any others are copied."""
+def load_transformers_model(folder: Path, config: Config, tensors: Tensors, context_length: int) -> PreTrainedModel:
+    """The model that `tensors` were read from. If its matrices are stored in one type, they stay in the mapped files."""
     config = copy.deepcopy(config)
     if takes_long_factors(config.get_text_config(), context_length):  # transformers would go by the probe's length.
         rope = config.get_text_config().rope_parameters
@@ -60,8 +61,21 @@ def load_transformers_model(folder: Path, config: Config, dtype: torch.dtype, co
     transformers.logging.disable_progress_bar()
     multimodal = config.model_type in MULTIMODAL
     loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+    dtype = tensors.stored_dtype or tensors.dtype
     # Its other kinds of attention leave out soft caps.
-    return loader.from_pretrained(folder, config=config, dtype=dtype, attn_implementation="eager").eval()
+    model = loader.from_pretrained(folder, config=config, dtype=dtype, attn_implementation="eager").eval()
+    _set_vectors(model, tensors)
+    return model
+
+
+def _set_vectors(model: PreTrainedModel, tensors: Tensors) -> None:
+    """Gives norms and biases the precision that they are served in. transformers has put them in the matrices' type."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            stored = tensors.peek(name)
+            if stored is not None and stored.dtype != parameter.dtype:
+                parameter.data = stored
+            parameter.data = parameter.data.to(tensors.precision)
 
 
 def _row_errors(logits: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -83,7 +97,7 @@ def _computing_in(model: Any, served: torch.dtype, arithmetic: torch.dtype, devi
             elif data.ndim == 2 and served != arithmetic:
                 tensor.data = room(data.shape).copy_(data.to(device, served))
             else:
-                tensor.data = data.to(device, served).to(arithmetic)
+                tensor.data = data.to(device, arithmetic)
 
     def restore(module: Any, *_: Any) -> None:
         for tensor, data in originals.pop(module):

@@ -12,8 +12,6 @@ from foredraft.models.group import Group
 from foredraft.models.weights.tensors import Tensors
 from foredraft.text.hub import fetch, read_json, weight_files
 
-_SERVED_TYPES = {torch.float32, torch.float16, torch.bfloat16}
-
 
 class Checkpoint:
     def __init__(self, name: str) -> None:
@@ -25,16 +23,13 @@ class Checkpoint:
     def tensors(self, dtype: torch.dtype | None = None) -> Tensors:
         """Maps the files, which stay mapped for as long as any view of a tensor lives.
 
-        With no `dtype`, they are served in the narrowest type that rounds no weight.
-        config.json is not asked: it can be wrong.
+        With no `dtype`, no weight is rounded. config.json is not asked: it can be wrong.
         """
         stored: dict[str, torch.Tensor] = {}
         for path in self._files:
             with safe_open(path, "pt") as file:
                 stored |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        floats = {tensor.dtype for tensor in stored.values()} & _SERVED_TYPES
-        lossless = floats.pop() if len(floats) == 1 else torch.float32
-        return Tensors(self.name, stored, dtype or lossless)
+        return Tensors(self.name, stored, dtype)
 
     def digest(self, group: Group | None = None) -> str:
         """A hash of the weights and the settings, wherever they are kept.

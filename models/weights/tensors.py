@@ -1,7 +1,7 @@
 """A checkpoint's tensors, under the names by which a family asks for them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -12,16 +12,26 @@ from foredraft.models.weights.matrix import Matrix
 _WRAPPERS = re.compile(r"^(model\.|transformer\.|language_model\.)+")
 # The parts of a multimodal model that read images, and the buffers that old versions of transformers saved.
 _NOT_FOR_TEXT = re.compile(r"^(vision_tower|multi_modal_projector)\.|\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$")
+_SERVED_TYPES = {torch.float32, torch.float16, torch.bfloat16}
 
 
 class Tensors:
-    """Checks each tensor's shape as it is read, and knows which ones nobody has read."""
+    """Checks each tensor's shape as it is read, and knows which ones nobody has read.
 
-    def __init__(self, model_name: str, stored: Mapping[str, torch.Tensor], dtype: torch.dtype) -> None:
-        self.model_name, self.dtype = model_name, dtype
+    Every weight is rounded to `precision`, and the matrices are served in `dtype`. Given a type, both are that. Given
+    none, each is the narrowest that rounds nothing, so float32 norms do not double the size of bfloat16 matrices.
+    """
+
+    def __init__(self, model_name: str, stored: Mapping[str, torch.Tensor], dtype: torch.dtype | None) -> None:
+        self.model_name = model_name
         # Of two names that differ only in that, the fuller one is the model's, as in transformers.
         self._stored = {_WRAPPERS.sub("", name): stored[name] for name in sorted(stored, key=len)}
         self._read: set[str] = set()
+        matrices = [t for name, t in self._stored.items() if t.ndim == 2 and not _NOT_FOR_TEXT.search(name)]
+        floats = [tensor for tensor in stored.values() if tensor.dtype in _SERVED_TYPES]
+        self.stored_dtype = _common_type(matrices)  # None if the matrices have none that can be served as it is.
+        self.precision = dtype or _common_type(floats) or torch.float32
+        self.dtype = dtype or self.stored_dtype or self.precision
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -36,14 +46,19 @@ class Tensors:
         self._read.add(name)
         return tensor
 
-    @property
-    def stored_dtypes(self) -> set[torch.dtype]:
-        """The types of the tensors that have been read."""
-        return {self._stored[name].dtype for name in self._read}
+    def peek(self, full_name: str) -> torch.Tensor | None:
+        """The stored tensor for a name of transformers', if there is one. It does not count as read."""
+        return self._stored.get(_WRAPPERS.sub("", full_name))
 
     @property
     def unread(self) -> list[str]:
         return sorted(name for name in self._stored.keys() - self._read if not _NOT_FOR_TEXT.search(name))
+
+
+def _common_type(tensors: Iterable[torch.Tensor]) -> torch.dtype | None:
+    """The type of all these tensors, if they have the same one and it is served."""
+    types = {tensor.dtype for tensor in tensors}
+    return types.pop() if len(types) == 1 and types <= _SERVED_TYPES else None
 
 
 class Weights:
@@ -75,5 +90,5 @@ class Weights:
         return Matrix(self._tensors.read(self._path, outputs, inputs), self._tensors.dtype)
 
     def floats(self, *shape: int) -> torch.Tensor:
-        """A float32 copy of the small tensor at this path, rounded to the type that the model is served in."""
-        return self._tensors.read(self._path, *shape).to(self._tensors.dtype).to(torch.float32, copy=True)
+        """A float32 copy of the small tensor at this path, rounded to the model's precision."""
+        return self._tensors.read(self._path, *shape).to(self._tensors.precision).to(torch.float32, copy=True)

@@ -163,10 +163,41 @@ def test_a_leftover_key_of_another_family_changes_nothing(folder, tiny_target):
     np.testing.assert_array_equal(logits, selfcheck.probe_logits(load_target(tiny_target).runner))
 
 
+def store_in(folder, dtype, but):
+    """Rounds the checkpoint's tensors to `dtype`, except those with `but` in their names, and adds a float32 buffer."""
+    weights = load_file(folder / "model.safetensors") | {"model.rotary_emb.inv_freq": torch.ones(8)}
+    kept = {name: tensor for name, tensor in weights.items() if but in name or "inv_freq" in name}
+    save_file({name: tensor.to(dtype) for name, tensor in weights.items()} | kept, folder / "model.safetensors")
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("narrow", "wide", "served"),
+    [
+        (torch.bfloat16, "inv_freq", "bfloat16"),
+        (torch.bfloat16, "norm", "bfloat16"),
+        (torch.float16, "norm", "float16"),
+        (torch.bfloat16, "lm_head", "float32"),
+    ],
+)
+def test_the_matrices_decide_the_type_and_nothing_is_rounded(folder, narrow, wide, served):
+    """Release 0.1.0 served all of these as `--dtype float32` does, so that has the bits and fingerprint to keep."""
+    name = store_in(folder, narrow, but=wide)
+    target, widened = load_target(name), load_target(name, dtype="float32")
+    assert (target.dtype, target.warning, target.fingerprint) == (served, None, widened.fingerprint)
+    np.testing.assert_array_equal(selfcheck.probe_logits(target.runner), selfcheck.probe_logits(widened.runner))
+
+
 @pytest.mark.parametrize("dtype", ["auto", "float16"])
-def test_a_float32_buffer_does_not_make_the_reference_copy_the_weights(folder, dtype, monkeypatch):
-    weights = {name: tensor.bfloat16() for name, tensor in load_file(folder / "model.safetensors").items()}
-    save_file(weights | {"model.rotary_emb.inv_freq": torch.ones(8)}, folder / "model.safetensors")
-    loaded, make = [], Reference.of
-    monkeypatch.setattr(Reference, "of", lambda model, *rest: loaded.append(model.dtype) or make(model, *rest))
-    assert load_target(str(folder), dtype=dtype).invariant and loaded == [torch.bfloat16]
+def test_the_reference_has_the_float32_norms_and_no_copy_of_the_matrices(folder, dtype, monkeypatch):
+    seen, make = [], Reference.of
+
+    def spy(model, *rest):
+        seen.append((model.lm_head.weight.dtype, make(model, *rest)))
+        return seen[-1][1]
+
+    monkeypatch.setattr(Reference, "of", spy)
+    target = load_target(store_in(folder, torch.bfloat16, but="norm"), dtype=dtype)
+    ((loaded_as, reference),) = seen
+    assert loaded_as == torch.bfloat16
+    np.testing.assert_allclose(selfcheck.probe_logits(target.runner), reference.logits, atol=1e-4)
