@@ -25,6 +25,7 @@ class ModelChoice:
     threads: int
     kernels: str
     context_length: int | None
+    allow_fallback: bool
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,9 @@ class Config(BaseModel):
         description="'bfloat16' is invariant too, and faster on some CPUs, but rounds activations as a GPU does; "
         "'vendor' takes torch's own kernels, and then replies promise only the distribution",
     )
+    allow_fallback: bool = Field(
+        True, description="if the target's tuned kernels fail their check, warn and take torch's rather than exit"
+    )
     tensor_parallel: int = Field(1, ge=1, le=64, description="how many GPUs, or CPU processes, share the target")
     share_gpu: bool = Field(False, description="put the drafter on the target's GPU, even if another is free")
     one_node: bool = Field(False, description="keep all actors of a replica on one node")

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import distributions
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -27,8 +27,9 @@ from foredraft.models.program.taps import Taps, tap
 from foredraft.models.reference import Reference, load_transformers_model
 from foredraft.models.runner import Runner
 from foredraft.models.sampling.noise import SAMPLER_VERSION
-from foredraft.models.trial import Chosen, first_that_passes, try_checked, try_unchecked
+from foredraft.models.trial import first_that_passes, try_checked, try_unchecked
 from foredraft.models.weights.checkpoint import Checkpoint
+from foredraft.models.weights.tensors import Tensors
 
 # Each goes up with any change to the bits that the kernels of that device compute. Those of a CPU never change.
 KERNELS_VERSIONS = {"cpu": 1, "cuda": 2}
@@ -63,8 +64,9 @@ def load_target(
     context_length: int | None = None,
     group: Group | None = None,
     taps: Taps | None = None,
+    allow_fallback: bool = True,
 ) -> Target:
-    """Loads a model on the best back end that passes the checks.
+    """Loads a model on the best back end that passes the checks, or without `allow_fallback` on the very best.
 
     With a `group`, every rank makes this call at once, and gets a runner for its own shard.
     """
@@ -78,10 +80,10 @@ def load_target(
         if taps:
             program = tap(program, taps)
         backends = target_backends(device, kernels, program.dtype, threads)
-        load_stock = partial(load_transformers_model, checkpoint.folder, config, tensors, program.shape.context_length)
-        runner, backend, problem = _choose_checked(name, program, backends, load_stock, device, group)
+        attempt = _checker(checkpoint.folder, config, tensors, program, device, group)
+        runner, backend, problem = first_that_passes(name, backends, attempt, allow_fallback)
         dtype, precision = (str(kind).removeprefix("torch.") for kind in (tensors.dtype, tensors.precision))
-        del program, tensors, load_stock  # They keep the files mapped.
+        del program, tensors, attempt  # They keep the files mapped.
         fingerprint = _fingerprint(checkpoint, config, runner, precision, device, group)
     warning = problem and f"{problem}: decoding is slower and not repeatable"
     return Target(runner, dtype, backend.invariant, fingerprint, warning)
@@ -105,24 +107,22 @@ def choose_unchecked(name: str, program: Program, backends: Sequence[Backend]) -
     return runner
 
 
-def _choose_checked(
-    name: str,
-    program: Program,
-    backends: list[Backend],
-    load_stock: Callable[[], Any],
-    device: str,
-    group: Group | None,
-) -> Chosen:
-    """A target's runner. `load_stock` gives transformers' model, which is let go before a back end takes memory."""
-    probe = selfcheck.probe_tokens(program.shape.vocab_size, selfcheck.probe_length(program.shape, device))
+def _checker(
+    folder: Path, config: Config, tensors: Tensors, program: Program, device: str, group: Group | None
+) -> Callable[[Backend], Runner | str]:
+    """What tries a back end for a target. transformers' model is let go before the back end takes memory."""
+    shape = program.shape
+    probe = selfcheck.probe_tokens(shape.vocab_size, selfcheck.probe_length(shape, device))
+    narrowing = selfcheck.window_narrowing(getattr(config.get_text_config(), "sliding_window", None), shape, device)
+    load_stock = partial(load_transformers_model, folder, config, tensors, shape.context_length, narrowing)
 
     def attempt(backend: Backend) -> Runner | str:
         reference = None
         if not group or group.rank == 0:
             reference = Reference.of(load_stock(), probe, program.dtype, device, backend.rounds_activations)
-        return try_checked(backend, program, len(probe), reference, group)
+        return try_checked(backend, program, len(probe), reference, group, narrowing)
 
-    return first_that_passes(name, backends, attempt)
+    return attempt
 
 
 def _fingerprint(

@@ -51,9 +51,16 @@ class Reference(NamedTuple):
         return bool(errors.mean() <= 2 * self.rounding.mean() and errors.max() <= 4 * self.rounding.max())
 
 
-def load_transformers_model(folder: Path, config: Config, tensors: Tensors, context_length: int) -> PreTrainedModel:
-    """The model that `tensors` were read from. If its matrices are stored in one type, they stay in the mapped files."""
+def load_transformers_model(
+    folder: Path, config: Config, tensors: Tensors, context_length: int, narrowing: int
+) -> PreTrainedModel:
+    """The model that `tensors` were read from, with `narrowing` positions fewer in its sliding window.
+
+    If its matrices are stored in one type, they stay in the mapped files.
+    """
     config = copy.deepcopy(config)
+    if narrowing:
+        config.get_text_config().sliding_window -= narrowing
     if takes_long_factors(config.get_text_config(), context_length):  # transformers would go by the probe's length.
         rope = config.get_text_config().rope_parameters
         rope["short_factor"] = rope["long_factor"]

@@ -65,6 +65,13 @@ class Runner(Protocol):
     def run(self, batch: Batch) -> Result: ...
 
 
+class BackendRunner(Runner, Protocol):
+    """A runner as a back end builds it, with what the check at load needs besides."""
+
+    def narrow_windows(self, by: int) -> None:
+        """From now on, every sliding window has `by` positions fewer than in the program. 0 restores them."""
+
+
 class Wrapper:
     """A runner that hands everything to another. A subclass adds what goes with each pass."""
 

@@ -14,6 +14,8 @@ from foredraft.models.sampling.sampler import Sampler
 _CPU_CHUNKS = (1, 2, 2, 3, 4, 5, 1, 6, 7)
 _CHUNKS = (*_CPU_CHUNKS, 10, 20, 40, 100, 200, 300, 400)
 _LENGTH = sum(_CPU_CHUNKS)
+# How many of the probe's rows lie past a sliding window. That is over a page, so that some row skips a whole one.
+_ROWS_PAST_WINDOW = 22
 _SAMPLINGS = (
     Sampling(temperature=0),
     Sampling(2**64 - 1),
@@ -38,6 +40,13 @@ def probe_length(shape: Shape, device: str) -> int:
     """How many tokens the checks of a target run."""
     ends = accumulate(_CPU_CHUNKS if device == "cpu" else _CHUNKS)
     return max(end for end in ends if end <= shape.context_length)
+
+
+def window_narrowing(window: int | None, shape: Shape, device: str) -> int:
+    """How many positions to take off a model's sliding window, so that the probe reaches past it."""
+    if not window or window >= shape.context_length:  # No request reaches past it either.
+        return 0
+    return window - min(window, max(probe_length(shape, device) - _ROWS_PAST_WINDOW, 1))
 
 
 def is_invariant(runner: Runner, whole: np.ndarray) -> bool:

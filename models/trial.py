@@ -36,7 +36,9 @@ class _Rehearsal:
         return self._group.join(part) if self.live else torch.cat([part] * self.size, -1)
 
 
-def first_that_passes(name: str, backends: Sequence[Backend], attempt: Callable[[Backend], Runner | str]) -> Chosen:
+def first_that_passes(
+    name: str, backends: Sequence[Backend], attempt: Callable[[Backend], Runner | str], allow_fallback: bool = True
+) -> Chosen:
     """`attempt` returns a back end's runner, or why it cannot be trusted."""
     problems: list[str] = []
     for backend in backends:
@@ -44,6 +46,8 @@ def first_that_passes(name: str, backends: Sequence[Backend], attempt: Callable[
         if not isinstance(outcome, str):
             return Chosen(outcome, backend, problems[0] if problems else None)
         problems.append(f"{backend.title} are off, because {outcome}")
+        if not allow_fallback:
+            raise StartupError(f"cannot serve {name}: allow_fallback is off, and {problems[0]}")
         gc.collect()  # A GPU has no room for the weights twice.
     raise StartupError(f"nothing here computes {name} rightly: {'; '.join(problems)}")
 
@@ -59,9 +63,17 @@ def try_unchecked(backend: Backend, program: Program) -> Runner | str:
 
 
 def try_checked(
-    backend: Backend, program: Program, length: int, reference: Reference | None, group: Group | None
+    backend: Backend,
+    program: Program,
+    length: int,
+    reference: Reference | None,
+    group: Group | None,
+    narrowing: int = 0,
 ) -> Runner | str:
-    """For a target, with a probe of `length` tokens. All ranks get the same logits, so one needs a `reference`."""
+    """For a target, with a probe of `length` tokens. All ranks get the same logits, so one needs a `reference`.
+
+    During the checks each sliding window has `narrowing` positions fewer, as it must have had for the reference.
+    """
 
     def check(runner: Runner, expected: Reference | None) -> str | None:
         logits = selfcheck.probe_logits(runner, length)
@@ -76,6 +88,7 @@ def try_checked(
     rehearsal = _Rehearsal(group) if group else None
     try:
         runner = backend.build(program, rehearsal)
+        runner.narrow_windows(narrowing)
         problem = check(runner, None if rehearsal else reference)
     except Exception as error:  # A compiler's, a driver's or a library's: the next back end may well do without it.
         problem = _describe(error)
@@ -83,7 +96,10 @@ def try_checked(
     if rehearsal and not problem:
         rehearsal.live = True
         problem = _first_problem(check(runner, reference), group)
-    return problem or runner
+    if problem:
+        return problem
+    runner.narrow_windows(0)
+    return runner
 
 
 def _describe(error: BaseException) -> str:

@@ -106,7 +106,9 @@ class Supervisor:
         sites = await target.spawn(placement_seconds)
         device = choose_device(config, "target", sites)
         threads = self._threads.target
-        choice = ModelChoice(config.target, device, config.dtype, threads, config.kernels, config.context_length)
+        choice = ModelChoice(
+            config.target, device, config.dtype, threads, config.kernels, config.context_length, config.allow_fallback
+        )
         meeting = None
         if len(sites) > 1:
             on_one_node = len({site.node for site in sites}) == 1  # Then the ranks open no port to the network.

@@ -14,7 +14,7 @@ from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.group import Group
 from foredraft.models.program.operations import SLOPE_AND_CURVE, Activate
 from foredraft.models.program.program import Program
-from foredraft.models.runner import Runner
+from foredraft.models.runner import BackendRunner
 
 
 class UnsupportedError(Exception):
@@ -26,7 +26,7 @@ class Backend:
     """A way to run programs, and what it claims. The check at load holds it to that."""
 
     title: str
-    build: Callable[[Program, Group | None], Runner]
+    build: Callable[[Program, Group | None], BackendRunner]
     invariant: bool = False  # A row's logits are independent of the batch, bit for bit.
     rounds_activations: bool = True  # What its matrix products read has the weights' type.
     samples_on_device: bool = False
@@ -53,7 +53,7 @@ def drafter_backends(device: str, threads: int) -> list[Backend]:
 
 
 def cpu_backend(threads: int, arithmetic: Arithmetic) -> Backend:
-    def build(program: Program, group: Group | None) -> Runner:
+    def build(program: Program, group: Group | None) -> BackendRunner:
         if machine.INSTRUCTION_SET is None:
             raise UnsupportedError("they need AVX2 with FMA, or 64-bit Arm")
         _check_activations(program)
@@ -66,7 +66,7 @@ def cpu_backend(threads: int, arithmetic: Arithmetic) -> Backend:
 def gpu_backend(device: str, vendor: bool = False) -> Backend:
     """With `vendor`, the matrix products are cuBLAS's."""
 
-    def build(program: Program, group: Group | None) -> Runner:
+    def build(program: Program, group: Group | None) -> BackendRunner:
         from foredraft.models.backends.gpu.runner import GpuRunner  # Triton comes only with torch's CUDA builds.
 
         if device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0):

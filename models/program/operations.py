@@ -141,6 +141,11 @@ class Attention(Operation):
     cap: float | None = None  # A soft cap of the scaled scores.
 
 
+def narrowed(window: int | None, by: int) -> int | None:
+    """An attention's window with `by` positions fewer. A row always sees itself, and no window stays none."""
+    return window and max(window - by, 1)
+
+
 @dataclass(frozen=True, eq=False)
 class SegmentConv(Operation):
     """Mixes each row with the few before it in its segment, column by column. It keeps nothing between passes.

@@ -50,6 +50,16 @@ def test_logits_and_features_match_transformers(family, vendor, monkeypatch):
     np.testing.assert_allclose(result.features, torch.rms_norm(features, [5], eps=1e-6), atol=5e-4)
 
 
+def test_a_window_can_be_narrowed_and_restored():
+    wide, narrow = (tiny.model("mistral", **GROUPED, sliding_window=window) for window in (12, 5))
+    runner = GpuRunner(tiny.program(wide), str(DEVICE))
+    runner.reserve(2)
+    for by, model in ((7, narrow), (0, wide)):
+        runner.narrow_windows(by)
+        logits = runner.run(Batch([Segment(TOKENS, 0, [1, 0], 1)])).outputs
+        np.testing.assert_allclose(logits, tiny.logits(model, TOKENS)[-1:], atol=5e-4)
+
+
 @pytest.mark.parametrize("kernels", sized(["invariant"], ["vendor"]))
 @pytest.mark.parametrize("shape", sized(["tiny"], ["qwen2-7b", "llama-8b", "gemma3-12b", "qwen3-32b", "llama-70b"]))
 def test_the_checks_at_load_pass(shape, kernels):

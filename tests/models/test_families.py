@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.families import registry
 from foredraft.models.loading import load_drafter, load_target
 from foredraft.models.program.builder import Builder
+from foredraft.models.program.operations import Attention
 from foredraft.models.program.taps import Taps, tap
 from foredraft.models.runner import Batch
 from foredraft.models.weights.matrix import Matrix
@@ -23,6 +25,7 @@ from support import tiny
 from support.operations import TOKENS, at_once, in_pieces
 
 MIXED_LAYERS = ["sliding_attention", "full_attention"]
+WIDE_WINDOW = {"sliding_window": 60}  # Wider than the probe at load, and narrower than TOKENS.
 
 
 def rope(kind, **parameters):
@@ -104,7 +107,9 @@ def test_a_family_that_forgets_a_call_is_told(forgotten, monkeypatch):
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_saved_model_passes_the_checks_at_load(name, tmp_path):
-    build(name).bfloat16().save_pretrained(tmp_path)
+    family, overrides = ARCHITECTURES[name]
+    window = WIDE_WINDOW if overrides.get("sliding_window") else {}
+    tiny.model(family, **overrides | window).bfloat16().save_pretrained(tmp_path)
     target = load_target(str(tmp_path), threads=2)
     assert (target.invariant, target.dtype, target.warning) == (True, "bfloat16", None)
 
@@ -124,7 +129,7 @@ def test_longrope_follows_the_served_context_and_never_the_batch(tmp_path):
 @pytest.mark.parametrize(("whole", "text"), [("gemma3", "gemma3_text"), ("mistral3", "mistral")])
 def test_the_text_part_of_a_multimodal_checkpoint_is_served(whole, text, older_names, tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    parts = {"text_config": tiny.model(text).config.to_dict(), "vision_config": vision}
+    parts = {"text_config": tiny.model(text, **WIDE_WINDOW).config.to_dict(), "vision_config": vision}
     model = tiny.randomize(AutoModelForImageTextToText.from_config(AutoConfig.for_model(whole, **parts)))
     model.save_pretrained(tmp_path, save_original_format=older_names)
     names = load_file(tmp_path / "model.safetensors")
@@ -139,6 +144,40 @@ def test_a_wrong_family_is_refused_although_it_agrees_with_itself(tmp_path, monk
     monkeypatch.setitem(registry.FAMILIES, "smollm3", registry.FAMILIES["llama"])
     with pytest.raises(StartupError, match=r"CPU kernels .* differ from transformers'; torch's kernels .* differ"):
         load_target(str(tmp_path))
+
+
+@pytest.mark.parametrize("kernels", ["invariant", "vendor"])
+def test_a_model_is_served_with_its_whole_window_and_its_soft_caps(tmp_path, kernels):
+    model = tiny.model("gemma2", **ARCHITECTURES["gemma2"][1] | WIDE_WINDOW)
+    model.save_pretrained(tmp_path)
+    target = load_target(str(tmp_path), kernels=kernels)
+    assert target.warning is None
+    np.testing.assert_allclose(at_once(target.runner), tiny.logits(model, TOKENS), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [lambda window: None, lambda window: window and window + 1, lambda window: 60],
+    ids=["forgotten", "one too wide", "in every layer"],
+)
+def test_a_wrong_window_is_caught_however_wide_it_is(tmp_path, monkeypatch, mistake):
+    tiny.model("ministral", **WIDE_WINDOW, layer_types=MIXED_LAYERS).save_pretrained(tmp_path)
+    record = Builder._record
+
+    def record_wrongly(self, op):
+        return record(self, replace(op, window=mistake(op.window)) if isinstance(op, Attention) else op)
+
+    monkeypatch.setattr(Builder, "_record", record_wrongly)
+    with pytest.raises(StartupError, match=r"CPU kernels .* differ from transformers'; torch's kernels .* differ"):
+        load_target(str(tmp_path))
+
+
+def test_a_mistral_config_that_lists_its_layers_is_a_ministral(tmp_path):
+    model = build("ministral")
+    model.save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "mistral"}))
+    np.testing.assert_allclose(at_once(load_target(str(tmp_path)).runner), tiny.logits(model, TOKENS), atol=2e-4)
 
 
 def edit_weights(folder, change):

@@ -102,6 +102,18 @@ def test_kernels_that_cannot_be_trusted_give_way_to_torch(tiny_target, monkeypat
     np.testing.assert_allclose(selfcheck.probe_logits(target.runner), expected, atol=1e-4)
 
 
+def raising(self, batch):
+    raise RuntimeError("illegal instruction")
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(wrong, "differ from transformers"), (raising, "illegal instruction")])
+def test_an_operator_can_insist_on_the_tuned_kernels(tiny_target, monkeypatch, fault, reason):
+    assert load_target(tiny_target, allow_fallback=False).invariant
+    monkeypatch.setattr(CpuRunner, "run", fault)
+    with pytest.raises(StartupError, match=f"allow_fallback is off.*{reason}"):
+        load_target(tiny_target, allow_fallback=False)
+
+
 def test_an_activation_that_the_kernels_lack_takes_torch(folder):
     assert "'relu'" in load_target(edit_config(folder, hidden_act="relu")).warning
     assert load_drafter(str(folder)).kernels == "torch"

@@ -21,7 +21,7 @@ from foredraft.models.group import Group
 from foredraft.models.program import operations as ops
 from foredraft.models.program.program import readers
 
-_NO_WINDOW = 2**40
+NO_WINDOW = 2**40
 
 
 class Buffer(NamedTuple):
@@ -172,6 +172,6 @@ class Lowering:
             rope_pairs=0 if op.rope is None else op.rope.shape[2],
             scale=op.scale,
             cap=op.cap or 0.0,
-            window=op.window or _NO_WINDOW,
+            window=op.window or NO_WINDOW,
             causal=op.causal,
         )

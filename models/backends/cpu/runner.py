@@ -5,12 +5,12 @@ import numpy as np
 from foredraft.models.backends.cpu import machine
 from foredraft.models.backends.cpu.cache import Cache
 from foredraft.models.backends.cpu.interpreter import ADDRESS, run_steps
-from foredraft.models.backends.cpu.lowering import Lowered, Lowering
+from foredraft.models.backends.cpu.lowering import NO_WINDOW, Lowered, Lowering
 from foredraft.models.backends.cpu.machine import LANES
 from foredraft.models.backends.cpu.packing import Arithmetic, PackedWeights, allocate, padded
 from foredraft.models.backends.cpu.team import Team
 from foredraft.models.group import Group
-from foredraft.models.program.operations import Linear
+from foredraft.models.program.operations import Linear, narrowed
 from foredraft.models.program.program import Program
 from foredraft.models.runner import Batch, PackedRows, Result
 
@@ -31,9 +31,13 @@ class CpuRunner:
         settings = (weights, self._cache.plane_offsets, group)
         self._pass = _Pass(Lowering(*settings).lower(program.operations, [program.output, program.features]))
         self._ingest = _Pass(Lowering(*settings).lower(program.ingest))
+        self._windows = [attention.window for attention in program.attentions]
 
     def reserve(self, pages: int) -> None:
         self._cache.reserve(pages)
+
+    def narrow_windows(self, by: int) -> None:
+        self._pass.set_windows([narrowed(window, by) for window in self._windows])
 
     def run(self, batch: Batch) -> Result:
         if batch.features is not None:
@@ -57,6 +61,10 @@ class _Pass:
         self._table = np.array([(0, stride) for stride in self._strides], np.int64)
         self._arrays: dict[int, np.ndarray] = {}
         self._capacity = 0  # In rows.
+
+    def set_windows(self, windows: list[int | None]) -> None:
+        """Gives each attention, in order, another sliding window or none."""
+        self._lowered.tables.attentions["window"] = [window or NO_WINDOW for window in windows]
 
     def run(self, batch: Batch, team: Team, cache: Cache) -> list[np.ndarray | None]:
         """Returns the outputs. One that is for all rows is valid only until the next pass."""

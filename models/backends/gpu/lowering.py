@@ -34,6 +34,7 @@ class Pass(NamedTuple):
     features: torch.Tensor
     layout: Layout
     planes: Sequence[torch.Tensor]
+    narrowing: int  # How many positions are taken off each sliding window.
 
 
 class Lowering:
@@ -108,11 +109,14 @@ class Lowering:
     def _attention(self, op: ops.Attention) -> Launch:
         rope = None if op.rope is None else self._place(op.rope)
         norms = op.norms and op.norms._replace(query=self._place(op.norms.query), key=self._place(op.norms.key))
-        plane, only_stores, options = op.plane, not op.heads.queries, (op.scale, op.window, op.causal, op.cap)
+        plane, only_stores = op.plane, not op.heads.queries
+        scale, window, causal, cap = op.scale, op.window, op.causal, op.cap
 
         def launch(p: Pass, qkv: torch.Tensor) -> torch.Tensor:
             queries = store(as_parts(qkv), p.planes[plane], p.layout, rope, norms)
-            return queries if only_stores else attend(queries, p.planes[plane], p.layout, *options)
+            if only_stores:
+                return queries
+            return attend(queries, p.planes[plane], p.layout, scale, ops.narrowed(window, p.narrowing), causal, cap)
 
         return Launch(launch, op.inputs, [op])
 

@@ -49,6 +49,11 @@ class GpuRunner:
                 self._sampler.fill([], MAX_ROWS)
                 self._replays = graphs.capture(self._recorded, self._stream)
 
+    def narrow_windows(self, by: int) -> None:
+        """Graphs hold the windows too, so passes run without them until the next `reserve`."""
+        self._stages.narrowing = by
+        self._replays = graphs.eager(self._recorded)
+
     def run(self, batch: Batch) -> Result:
         with self._on_card():
             if batch.features is not None:

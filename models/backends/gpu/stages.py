@@ -35,6 +35,7 @@ class Stages:
         self._layers = Launches(launches[:split], [*program.wanted.inputs, program.features])
         self._head = Launches([gather, *launches[split + 1 :]], [program.output])
         self._ingest = Launches(lowering.lower(program.ingest))
+        self.narrowing = 0
         self.reserve(0)
 
     def reserve(self, pages: int) -> None:
@@ -72,4 +73,4 @@ class Stages:
     def _pass(self, rows: int) -> Pass:
         layout = self.layout
         by_row = (layout.tokens, layout.positions, layout.offsets, self.given_features)
-        return Pass._make([*(table[:rows] for table in by_row), layout, self._views])
+        return Pass._make([*(table[:rows] for table in by_row), layout, self._views, self.narrowing])

@@ -27,6 +27,7 @@ class _Pass(NamedTuple):
     features: torch.Tensor | None
     spans: list[functions.Span]
     planes: list[torch.Tensor]
+    narrowing: int  # How many positions are taken off each sliding window.
 
 
 class TorchRunner:
@@ -47,6 +48,7 @@ class TorchRunner:
 
         self._pass = Launches(launches(program.operations), outputs=[program.output, program.features])
         self._ingest = Launches(launches(program.ingest))
+        self._narrowing = 0
         self.reserve(1)
 
     def reserve(self, pages: int) -> None:
@@ -54,10 +56,13 @@ class TorchRunner:
         sizes = [(2, plane.kv_heads, pages * PAGE_SIZE, plane.head_size) for plane in self._planes]
         self._cache = [torch.empty(size, dtype=self._dtype, device=self._device) for size in sizes]
 
+    def narrow_windows(self, by: int) -> None:
+        self._narrowing = by
+
     def run(self, batch: Batch) -> Result:
         rows = (torch.from_numpy(column).to(self._device) for column in PackedRows.of(batch.segments))
         features = None if batch.features is None else torch.from_numpy(batch.features).to(self._device).float()
-        this_pass = _Pass._make([*rows, features, self._locate(batch.segments), self._cache])
+        this_pass = _Pass._make([*rows, features, self._locate(batch.segments), self._cache, self._narrowing])
         if features is not None:
             self._ingest.run(this_pass)
             return Result(())
@@ -112,10 +117,11 @@ def torch_function(
             return lambda _, *parts: torch.cat(parts, 1)
         case ops.Wanted():
             return lambda p, x: x[p.wanted]
-        case ops.Attention():
+        case ops.Attention(plane=plane):
             norms = op.norms and op.norms._replace(query=place(op.norms.query), key=place(op.norms.key))
             placed = replace(op, inputs=(), rope=None if op.rope is None else place(op.rope), norms=norms)
-            return lambda p, qkv: functions.attention(qkv, placed, p.positions, p.spans, p.planes[placed.plane])
+            narrow = cache(lambda by: replace(placed, window=ops.narrowed(placed.window, by)))
+            return lambda p, qkv: functions.attention(qkv, narrow(p.narrowing), p.positions, p.spans, p.planes[plane])
         case ops.SegmentConv():
             base = place(op.base)
             return lambda p, x, adjustments: functions.segment_conv(x, adjustments, base, p.offsets)
