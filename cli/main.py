@@ -36,7 +36,9 @@ class _Parser(argparse.ArgumentParser):
         """Only here is it still known which command's flags a word could have been meant for."""
         arguments, left_over = super().parse_known_args(*args, **kwargs)
         if unknown := next((word.partition("=")[0] for word in left_over if word.startswith("--")), None):
-            self.error(f"{unknown} is not a flag; the nearest is {nearest(unknown, self._option_string_actions)}")
+            names = [flag[2:] for flag in self._option_string_actions if flag.startswith("--")]
+            near = nearest(unknown[2:], names)  # The dashes that all flags share would make any two look alike.
+            self.error(f"{unknown} is not a flag" + (f"; the nearest is --{near}" if near else ""))
         return arguments, left_over
 
     def error(self, message: str) -> NoReturn:

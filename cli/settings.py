@@ -12,6 +12,7 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.setting_errors import SettingError
 from foredraft.decoding.errors import StartupError, first_line
 from foredraft.tools.files import read_text
+from foredraft.tools.terminal import note
 from foredraft.tools.usage import UsageError, flag
 
 
@@ -60,7 +61,8 @@ def _read_file(path: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         where = f", at line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else f": {first_line(error)}"
         raise StartupError(f"{path} is not valid YAML{where}") from None
-    if document is None or settings is None:
+    if document is None or settings in (None, {}):
+        note(f"warning: {path} holds no settings, so only the flags and the defaults apply")
         return {}
     if not isinstance(settings, dict):
         raise StartupError(f"{path} must hold lines of the form 'setting: value'")

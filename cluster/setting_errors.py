@@ -9,6 +9,8 @@ from pydantic.fields import FieldInfo
 
 from foredraft.decoding.errors import StartupError
 
+_NEAR = 0.6  # difflib's ratio. 'bf16' and 'bfloat16' have 0.67, and 'revision' and 'drain_seconds' 0.48.
+
 
 class SettingError(StartupError):
     """A wrong setting. Its name stands apart, so that the command line can spell it as a flag or add its file."""
@@ -21,12 +23,18 @@ class SettingError(StartupError):
         return f"{self.name} {self.problem}"
 
 
-def nearest(word: str, valid: Iterable[str]) -> str:
-    """The valid word that a mistyped one was most likely meant to be."""
+def nearest(word: str, valid: Iterable[str]) -> str | None:
+    """The valid word that a mistyped one was most likely meant to be, if any is near."""
     by_lower = {each.lower(): each for each in valid}
     # A word that is cut short, such as kv_cache, is nearer to its whole than their lengths suggest.
-    candidates = [each for each in by_lower if word.lower() in each] or list(by_lower)
-    return by_lower[difflib.get_close_matches(word.lower(), candidates, n=1, cutoff=0)[0]]
+    wholes = [each for each in by_lower if word and word.lower() in each]
+    near = difflib.get_close_matches(word.lower(), wholes or by_lower, n=1, cutoff=0 if wholes else _NEAR)
+    return by_lower[near[0]] if near else None
+
+
+def _suggestion(word: str, valid: Iterable[str]) -> str:
+    near = nearest(word, valid)
+    return f"; the nearest is {near!r}" if near else ""
 
 
 def explain(invalid: ValidationError, fields: Mapping[str, FieldInfo]) -> SettingError:
@@ -36,11 +44,11 @@ def explain(invalid: ValidationError, fields: Mapping[str, FieldInfo]) -> Settin
         return SettingError("the settings", "must be lines of the form 'setting: value'")
     name, value, bounds = str(error["loc"][0]), error["input"], error.get("ctx", {})
     if name not in fields:
-        return SettingError(repr(name), f"is not a setting; the nearest is {nearest(name, fields)!r}")
+        return SettingError(repr(name), f"is not a setting{_suggestion(name, fields)}")
     problem = f"is {value!r}, but {error['msg'].replace('Input', 'it').replace('String', 'it')}"
     kind = fields[name].annotation
     if get_origin(kind) is Literal:
-        problem += f"; the nearest is {nearest(str(value), get_args(kind))!r}"
+        problem += _suggestion(str(value), get_args(kind))
     elif kind is bool:
         problem = f"is {value!r}, but it should be true or false"
     elif (bound := bounds.get("ge", bounds.get("le"))) is not None:
