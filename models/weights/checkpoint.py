@@ -51,8 +51,15 @@ def _sha256_together(files: list[Path], group: Group) -> list[str]:
 
 
 def _sha256(path: Path) -> str:
-    stored = path.resolve()
-    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
-        return stored.name  # The hub's cache names large files by this very digest.
-    with stored.open("rb") as file:
+    """A file's digest, which is not computed if the hub's cache has it.
+
+    There a snapshot's file links to `blobs/<sha256>`. That may link on to a store for all models, whose names are
+    Xet's hashes and of no use here.
+    """
+    link = path
+    while link.is_symlink():
+        link = link.parent / link.readlink()
+        if link.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", link.name):
+            return link.name
+    with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

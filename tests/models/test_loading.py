@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from safetensors.torch import load_file, save_file
 
 from foredraft.decoding.batch import PAGE_SIZE
@@ -16,6 +18,7 @@ from foredraft.models.loading import load_drafter, load_target
 from foredraft.models.reference import Reference
 from foredraft.models.runner import Result
 from foredraft.models.timing import time_passes
+from foredraft.models.weights.checkpoint import Checkpoint
 from support import tiny
 
 
@@ -46,6 +49,22 @@ def test_the_fingerprint_follows_weights_and_dtype_but_not_the_folder_or_threads
     weights["model.embed_tokens.weight"][300, 0] += 1e-3
     save_file(weights, folder / "model.safetensors")
     assert load_target(str(folder)).fingerprint != original
+
+
+@pytest.mark.parametrize("xet", [False, True])
+def test_weights_in_the_hubs_cache_have_the_same_digest_and_are_not_hashed(folder, tmp_path, monkeypatch, xet):
+    expected, weights = Checkpoint(str(folder)).digest(), folder / "model.safetensors"
+    blob = tmp_path / "models--some--model" / "blobs" / hashlib.sha256(weights.read_bytes()).hexdigest()
+    blob.parent.mkdir(parents=True)
+    weights.rename(blob)
+    weights.symlink_to(Path("..") / blob.relative_to(tmp_path))
+    if xet:
+        size = blob.stat().st_size
+        assert publish_blob_to_shared_store(
+            blob_path=str(blob), xet_hash="ab" * 32, cache_dir=tmp_path, expected_size=size
+        )
+    monkeypatch.setattr(hashlib, "file_digest", lambda *_: pytest.fail("the weights were hashed"))
+    assert Checkpoint(str(folder)).digest() == expected
 
 
 def test_a_sharded_checkpoint_loads(tmp_path):
