@@ -130,7 +130,7 @@ def _fingerprint(
 ) -> str:
     """A name for everything that decides the bits of the logits. tests/compatibility pins how it is made.
 
-    It names the weights' `precision`, since keeping matrices in a narrower type that holds them changes no bit on a CPU.
+    It names the weights' `precision` and not the matrices' type, which on a CPU changes no bit if it holds them.
     """
     versions = [KERNELS_VERSIONS[device], SAMPLER_VERSION]
     parts: list[object] = [checkpoint.digest(group), precision, _device_kind(device), runner.kernels, *versions]

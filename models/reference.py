@@ -17,9 +17,9 @@ import transformers
 from transformers import PreTrainedModel
 
 from foredraft.models.families.blocks import Config
-from foredraft.models.families.registry import MULTIMODAL
 from foredraft.models.families.rope import takes_long_factors
 from foredraft.models.weights.tensors import Tensors
+from foredraft.text.supported import MULTIMODAL
 
 TOLERANCE = 0.01  # Of the logits' standard deviation. Rounding in float32 stays a hundred times below it.
 

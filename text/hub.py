@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,12 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from foredraft.decoding.errors import StartupError, first_line
+from foredraft.text import supported
 
+_ADAPTER = "adapter_config.json"
 _DESCRIPTION = [
     "config.json",
+    _ADAPTER,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -23,18 +27,44 @@ _DESCRIPTION = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
+_SINGLE = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
-_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors", _WEIGHT_INDEX]
+_WEIGHTS = [_SINGLE, "model-*.safetensors", "model.safetensors-*.safetensors", _WEIGHT_INDEX]
 
 
 def fetch(name: str, *, weights: bool) -> Path:
-    """The folder `name` itself, or a snapshot of the hub's model of that name. A complete cache needs no network."""
-    folder = Path(name).expanduser()
-    if not (name and folder.is_dir()):
-        folder = _snapshot(name, weights)
-    if missing := _missing(folder, weights):
-        raise StartupError(f"model {name!r} has no {missing}")
+    """The folder `name` itself, or a snapshot of the hub's model of that name. A complete cache needs no network.
+
+    Weights are downloaded only for a model whose config can be served.
+    """
+    if not weights:
+        return _locate(name, weights=False)
+    _fetch_supported(name)
+    folder = _locate(name, weights=True)
+    _refuse_two_copies(name, folder)
     return folder
+
+
+def fetch_pair(target: str, drafter: str | None) -> None:
+    """Fetches a server's models. Whatever their small files rule out is refused before either's weights come."""
+    for name in filter(None, (target, drafter)):
+        folder = _fetch_supported(name)
+        if not _drafts_blocks(folder):
+            check_tokenizer_files(name, folder)
+        elif name == target:
+            raise StartupError(f"{name} is a block drafter: give it as the drafter of the model that it was made for")
+    for name in filter(None, (drafter, target)):  # The smaller first, in case it has no weights that can be read.
+        fetch(name, weights=True)
+
+
+def check_tokenizer_files(name: str, folder: Path) -> None:
+    """Refuses a folder from which no tokenizer can be built. Given no files, transformers makes up an empty one."""
+    if (folder / "tokenizer.json").is_file() or (folder / "vocab.json").is_file():
+        return
+    if not (folder / "tokenizer.model").is_file():
+        raise StartupError(f"model {name!r} has no tokenizer.json")
+    if not (find_spec("sentencepiece") or find_spec("tiktoken")):  # transformers converts it with one of these.
+        raise StartupError(f"model {name!r} has no tokenizer.json: to read tokenizer.model, pip install sentencepiece")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -52,20 +82,59 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that a model's folder should hold, in a fixed order."""
-    if (single := folder / "model.safetensors").is_file():
-        return [single]
-    return [folder / name for name in sorted(set(read_json(folder / _WEIGHT_INDEX).get("weight_map", {}).values()))]
-
-
-def _drafts_blocks(folder: Path) -> bool:
-    """Such a checkpoint has no tokenizer: it writes the ids of the target that it was trained for."""
-    settings = read_json(folder / "config.json")
-    named = any(str(architecture).startswith("DFlash") for architecture in settings.get("architectures") or ())
-    return named or "dflash_config" in settings or "speculators_model_type" in settings
+    return [folder / _SINGLE] if (folder / _SINGLE).is_file() else _shards(folder)
 
 
 def is_block_drafter(name: str) -> bool:
     return _drafts_blocks(fetch(name, weights=False))
+
+
+def _drafts_blocks(folder: Path) -> bool:
+    return supported.drafts_blocks(read_json(folder / "config.json"))
+
+
+def _shards(folder: Path) -> list[Path]:
+    """The files that the index names, if there is one."""
+    places = read_json(folder / _WEIGHT_INDEX).get("weight_map", {})
+    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        raise StartupError(f"cannot read {folder / _WEIGHT_INDEX}: its weight_map does not map tensors to files")
+    return [folder / file for file in sorted(set(places.values()))]
+
+
+def _fetch_supported(name: str) -> Path:
+    """The folder with a model's small files, if they describe one that can be served."""
+    folder = _locate(name, weights=False)
+    settings = read_json(folder / "config.json")
+    try:
+        check = supported.check_block_drafter if supported.drafts_blocks(settings) else supported.check_model
+        check(name, settings)
+    except TypeError as error:
+        raise StartupError(f"{name} has a setting of the wrong type in config.json: {error}") from error
+    if (named := settings.get("transformers_weights")) not in (None, _SINGLE, _WEIGHT_INDEX):
+        cure = f"rename it to {_SINGLE} or {_WEIGHT_INDEX}, and remove that setting"
+        raise StartupError(f"{name} sets transformers_weights to {named!r}, which is not read: {cure}")
+    return folder
+
+
+def _refuse_two_copies(name: str, folder: Path) -> None:
+    """Refuses a single file beside shards. Either may be a leftover, and nothing says which."""
+    single, shards = folder / _SINGLE, _shards(folder)
+    if single.is_file() and single not in shards and any(shard.is_file() for shard in shards):
+        both = f"both {_SINGLE} and the shards of {_WEIGHT_INDEX}"
+        raise StartupError(f"model {name!r} has {both}: serve a folder with only the one that you mean")
+
+
+def _locate(name: str, weights: bool) -> Path:
+    """The folder, with all that it must hold."""
+    folder = Path(name).expanduser()
+    if not (name and folder.is_dir()):
+        folder = _snapshot(name, weights)
+    if (folder / _ADAPTER).is_file():
+        cure = "merge it with PEFT's merge_and_unload, or serve a folder without that file"
+        raise StartupError(f"model {name!r} has an {_ADAPTER}, and adapters such as LoRA are not applied: {cure}")
+    if missing := _missing(folder, weights):
+        raise StartupError(f"model {name!r} has no {missing}")
+    return folder
 
 
 def _snapshot(name: str, weights: bool) -> Path:
@@ -89,10 +158,11 @@ def _snapshot(name: str, weights: bool) -> Path:
 
 
 def _missing(folder: Path, weights: bool) -> str | None:
+    """The first thing that the folder lacks, as the end of a sentence."""
     if not (folder / "config.json").is_file():
         return "config.json"
     if not weights:
         return None
     if not (files := weight_files(folder)):
-        return "safetensors weights"
+        return "safetensors weights: .bin files are not read, but transformers' save_pretrained converts them"
     return next((path.name for path in files if not path.is_file()), None)

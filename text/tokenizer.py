@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from foredraft.decoding.errors import InvalidRequestError, StartupError, first_line
 from foredraft.decoding.request import SAMPLING_OPTIONS
-from foredraft.text.hub import fetch, read_json
+from foredraft.text.hub import check_tokenizer_files, fetch, read_json
 from foredraft.text.pieces import Pieces
 from foredraft.text.tool_calls import ToolSyntax, find_tool_syntax
 
@@ -44,9 +44,7 @@ class Tokenizer:
     def load(cls, name: str) -> "Tokenizer":
         folder = fetch(name, weights=False)
         config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
-        # Given no files, transformers makes up an empty tokenizer.
-        if not any((folder / file).is_file() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise StartupError(f"model {name!r} has no tokenizer.json")
+        check_tokenizer_files(name, folder)
         try:
             return cls(name, AutoTokenizer.from_pretrained(folder, trust_remote_code=False), config, generation)
         except Exception as error:  # `tokenizers` raises bare Exceptions.

@@ -75,14 +75,14 @@ def add_testing_arguments(group: argparse._ActionsContainer) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Verdict:
-    from foredraft.text.hub import fetch
+    from foredraft.text.hub import fetch_pair
     from foredraft.tools.audit.samples import Sample, read_samples
 
     if arguments.target is None:
         raise UsageError("name the reference weights with --target")
     config = settings.read(arguments)
     check_outputs({"json": arguments.json}, {name: vars(arguments)[name] for name in ("samples", "save", "prompts")})
-    fetch(config.target, weights=True)  # Better to fail before any request is paid for.
+    fetch_pair(config.target, None)  # Better to fail before any request is paid for.
     path = arguments.samples or _collect(arguments)
     header, records = read_samples(path)
     if not (samples := [record for record in records if isinstance(record, Sample)]):

@@ -24,7 +24,7 @@ from foredraft.cluster.launch import head
 from foredraft.cluster.setting_errors import SettingError
 from foredraft.cluster.telemetry import scrapes
 from foredraft.decoding.errors import ForedraftError, UnavailableError
-from foredraft.text.hub import fetch
+from foredraft.text.hub import fetch_pair
 
 logger = logging.getLogger(__name__)
 
@@ -60,9 +60,7 @@ class EmbeddedServer:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
             self._reserve_ports(cleanup)
-            fetch(self._config.target, weights=True)
-            if self._config.draft_model:
-                fetch(self._config.draft_model, weights=True)
+            fetch_pair(self._config.target, self._config.draft_model)
             self._progress("starting Ray")
             self._spawn_head(cleanup)
             self._ask(head.Command.START_RAY, self._config)

@@ -7,8 +7,8 @@ import transformers
 
 from foredraft.decoding.drafter.block_planner import BlockShape
 from foredraft.decoding.errors import StartupError
-from foredraft.models.families.registry import check_options
 from foredraft.models.runner import Shape
+from foredraft.text.supported import check_options
 
 CANDIDATES = 64  # For each slot, where no selector names a number. Only these leave the device.
 
@@ -57,10 +57,10 @@ class BlockConfig:
 
 def read_config(name: str, settings: dict[str, Any]) -> BlockConfig:
     try:
-        config = _speculators(name, settings) if "speculators_model_type" in settings else _z_lab(settings)
+        config = _speculators(settings) if "speculators_model_type" in settings else _z_lab(settings)
     except KeyError as error:
         raise StartupError(f"the config of the block drafter {name} has no {error.args[0]}") from None
-    check_options(name, config.layer)
+    check_options(name, config.layer.to_dict())
     if config.block.slots < 1:
         raise StartupError(f"{name} has a block size of {config.block.rows}, which leaves nothing to draft")
     return config
@@ -105,10 +105,9 @@ def _z_lab(settings: dict[str, Any]) -> BlockConfig:
     )
 
 
-def _speculators(name: str, settings: dict[str, Any]) -> BlockConfig:
+def _speculators(settings: dict[str, Any]) -> BlockConfig:
     own = _without_nulls(settings)
-    if (kind := own["speculators_model_type"]) not in ("dflash", "dflash2"):
-        raise StartupError(f"{name} is a speculator of the type {kind!r}; supported are dflash and dflash2")
+    kind = own["speculators_model_type"]
     layer = transformers.AutoConfig.for_model(**{"model_type": "qwen3"} | own["transformer_layer_config"])
     sliding, rows = _sliding(layer), own["block_size"]
     both_ways = own.get("sliding_window_non_causal", kind == "dflash2")

@@ -7,10 +7,6 @@ from foredraft.models.families.blocks import Config
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import Heads
 
-# transformers lets two of these follow the longest text in the batch. 'dynamic' does so only beyond
-# max_position_embeddings, which no request reaches. 'longrope' follows the served context here.
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
-
 
 def rope_table(b: Builder, c: Config, layer_type: str | None = None, rotary_share: float = 1.0) -> torch.Tensor:
     """float32 [position, cosine or sine, pairs]. `rotary_share` is how much of a head is rotated."""

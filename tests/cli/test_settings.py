@@ -1,3 +1,4 @@
+import shutil
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from foredraft.cli import settings
 from foredraft.cli.main import build_parser
 from foredraft.cluster import addresses
 from foredraft.cluster.config import DEFAULT_DRAFTER, Config
+from foredraft.cluster.launch.embedded import EmbeddedServer
 from foredraft.decoding.errors import StartupError
 from foredraft.tools.usage import flag
 
@@ -106,6 +108,33 @@ def test_a_bad_file(foredraft, tmp_path, text, cause):
 )
 def test_a_bad_flag(foredraft, flags, status, cause):
     assert_one_line(foredraft("serve", "--target", "/no/model", *ports(), *flags), status, cause)
+
+
+@pytest.mark.parametrize("unknown", ["--api-key", "--revision", "--trust-remote-code", "--tokenizer"])
+def test_a_flag_that_is_like_none_of_ours_gets_no_suggestion(foredraft, unknown):
+    assert_one_line(foredraft("serve", unknown, "x"), 2, f"{unknown} is not a flag (see foredraft serve --help)")
+
+
+@pytest.mark.parametrize("text", ["revision: main", "dtype: auto\nkernels: fast", "device: ''"])
+def test_nor_does_such_a_setting_or_value(foredraft, tmp_path, text):
+    (tmp_path / "server.yaml").write_text(text)
+    result = foredraft("serve", "--config", tmp_path / "server.yaml")
+    assert result.status == 1 and "nearest" not in result.err
+
+
+@pytest.mark.parametrize("text", ["", "# target: mine\n", "---\n", "{}"])
+def test_a_file_with_no_settings_is_warned_of(tmp_path, capsys, text):
+    (tmp_path / "server.yaml").write_text(text)
+    assert read("--config", tmp_path / "server.yaml") == Config()
+    assert capsys.readouterr().err.startswith(f"warning: {tmp_path / 'server.yaml'} holds no settings")
+
+
+@pytest.mark.parametrize("role", ["--target", "--drafter"])
+def test_an_unsupported_model_is_refused_before_ray_starts(foredraft, tiny_target, tmp_path, monkeypatch, role):
+    monkeypatch.setattr(EmbeddedServer, "_spawn_head", lambda *_: pytest.fail("Ray was started"))
+    folder = shutil.copytree(tiny_target, tmp_path / "model")
+    (folder / "config.json").write_text('{"model_type": "mamba"}')
+    assert_one_line(foredraft("serve", "--target", tiny_target, role, folder, *ports()), 1, "architecture 'mamba'")
 
 
 @pytest.mark.parametrize("flag", ["--grpc-port", "--http-port", "--metrics-port"])

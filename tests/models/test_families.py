@@ -216,7 +216,7 @@ def test_tied_tables_and_names_are_read_as_transformers_reads_them(change, tmp_p
 
 @pytest.mark.parametrize(
     ("changes", "named"),
-    [({"num_local_experts": 4}, "num_local_experts"), ({"layer_types": ["mamba", "attention"]}, "'linear_attention'")],
+    [({"num_local_experts": 4}, "num_local_experts"), ({"layer_types": ["mamba", "attention"]}, "'mamba'")],
 )
 def test_a_granite_that_is_really_a_hybrid_is_refused(changes, named, tmp_path):
     build("granite 4").save_pretrained(tmp_path)

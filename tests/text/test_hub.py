@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -10,13 +12,14 @@ from huggingface_hub.utils import filter_repo_objects
 from foredraft.decoding.errors import StartupError
 from foredraft.text import hub
 
+LLAMA = {"model_type": "llama"}
 INDEX = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
 
 
-def write(folder, files):
+def write(folder, files, **settings):
     folder.mkdir(parents=True, exist_ok=True)
     for name in files:
-        (folder / name).write_text(INDEX if "index" in name else "{}")
+        (folder / name).write_text(INDEX if "index" in name else json.dumps(LLAMA | settings))
     return folder
 
 
@@ -44,7 +47,7 @@ def downloads(monkeypatch, tmp_path):
     ("files", "missing"),
     [
         (["model.safetensors"], "config.json"),
-        (["config.json", "pytorch_model.bin"], "safetensors weights"),
+        (["config.json", "pytorch_model.bin"], "safetensors weights: .bin .* save_pretrained"),
         (["config.json", "model.safetensors.index.json", "model-1.safetensors"], "model-2.safetensors"),
     ],
 )
@@ -53,10 +56,111 @@ def test_an_incomplete_folder_is_refused(tmp_path, files, missing):
         hub.fetch(str(write(tmp_path, files)), weights=True)
 
 
-def test_the_cache_is_used_alone_exactly_when_it_is_complete(downloads, tmp_path):
-    repository = tmp_path / "models--some--model"
+SINGLE = ["config.json", "tokenizer.json", "model.safetensors"]
+SHARDS = ["model.safetensors.index.json", "model-1.safetensors", "model-2.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "told"),
+    [
+        ([*SINGLE, "adapter_config.json", "adapter_model.safetensors"], {}, "adapter_config.json.*merge_and_unload"),
+        (["adapter_config.json", "adapter_model.safetensors"], {}, "adapter_config.json.*merge_and_unload"),
+        (SINGLE + SHARDS, {}, "both model.safetensors and the shards"),
+        ([*SINGLE, "tuned.safetensors"], {"transformers_weights": "tuned.safetensors"}, "'tuned.safetensors'"),
+    ],
+    ids=["adapter beside its base", "adapter alone", "single beside shards", "named in the config"],
+)
+def test_weights_that_would_be_passed_over_are_refused_by_name(tmp_path, files, settings, told):
+    with pytest.raises(StartupError, match=told):
+        hub.fetch(str(write(tmp_path, files, **settings)), weights=True)
+
+
+def test_an_index_that_has_outlived_its_shards_is_harmless(tmp_path):
+    folder = hub.fetch(str(write(tmp_path, SINGLE + SHARDS[:1])), weights=True)
+    assert hub.weight_files(folder) == [tmp_path / "model.safetensors"]
+
+
+def test_an_index_of_another_form_is_one_line(tmp_path):
+    (write(tmp_path, ["config.json"]) / SHARDS[0]).write_text('{"weight_map": ["model-1.safetensors"]}')
+    with pytest.raises(StartupError, match=r"cannot read .*index.json"):
+        hub.fetch(str(tmp_path), weights=True)
+
+
+def cache(root, name, files, **settings):
+    """A snapshot in the hub's cache."""
+    repository = root / f"models--{name.replace('/', '--')}"
     (write(repository / "refs", []) / "main").write_text("a" * 40)
-    snapshot = write(repository / "snapshots" / ("a" * 40), ["config.json", "tokenizer.json"])
+    return write(repository / "snapshots" / ("a" * 40), files, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "told"),
+    [
+        ({"model_type": "mamba"}, "'mamba'; supported are .*llama"),
+        ({"model_type": ["llama"]}, "supported are"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "'ministral3'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*unquantised"),
+        ({"model_type": "granitemoehybrid", "num_local_experts": 8}, "experts"),
+        ({"layer_types": ["attention", "mamba"]}, "'mamba'"),
+        ({"layer_types": 3}, "wrong type"),
+        ({"rope_scaling": {"type": "novel"}}, "'novel'"),
+        ({"rope_parameters": {"full_attention": {"rope_type": "novel"}}}, "'novel'"),
+        ({"speculators_model_type": "eagle3"}, "'eagle3'"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_any_weights_are_downloaded(downloads, tmp_path, settings, told):
+    cache(tmp_path, "good/model", SINGLE[:2])
+    cache(tmp_path, "bad/model", SINGLE[:2], **settings)
+    for fetch in (
+        lambda: hub.fetch("bad/model", weights=True),
+        lambda: hub.fetch_pair("bad/model", "good/model"),
+        lambda: hub.fetch_pair("good/model", "bad/model"),
+    ):
+        with pytest.raises(StartupError, match=f"^bad/model .*{told}"):
+            fetch()
+    assert not downloads
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "phi3", "rope_scaling": {"type": "su"}},
+        {"model_type": "granitemoehybrid", "layer_types": ["attention"], "num_local_experts": 0},
+        {"model_type": "gemma3", "text_config": {"rope_scaling": {"rope_type": "linear"}}},
+        {"rope_scaling": None, "rope_parameters": {"rope_theta": 1e4}, "quantization_config": None},
+    ],
+)
+def test_what_transformers_renames_or_fills_in_is_not_refused(tmp_path, settings):
+    hub.fetch_pair(str(write(tmp_path, SINGLE, **settings)), None)
+
+
+def test_a_block_drafter_needs_no_tokenizer_and_is_no_target(tmp_path):
+    target = str(write(tmp_path / "target", SINGLE))
+    blocks = str(write(tmp_path / "blocks", ["config.json", "model.safetensors"], model_type=None, dflash_config={}))
+    hub.fetch_pair(target, blocks)
+    with pytest.raises(StartupError, match="is a block drafter"):
+        hub.fetch_pair(blocks, None)
+
+
+def test_a_sentencepiece_model_alone_is_told_its_cure(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    monkeypatch.setitem(sys.modules, "tiktoken", None)
+    name = str(write(tmp_path, ["config.json", "tokenizer.model", "model.safetensors"]))
+    with pytest.raises(StartupError, match=r"no tokenizer\.json.*pip install sentencepiece"):
+        hub.fetch_pair(name, None)
+
+
+def test_the_docs_offline_recipe_takes_the_files_that_a_start_would():
+    tokenizer = ["tokenizer.json", "tokenizer.model", "merges.txt", "chat_template.jinja"]
+    files = ["config.json", "adapter_config.json", *tokenizer, *SHARDS, "consolidated.safetensors", "pytorch_model.bin"]
+    docs = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    recipe = re.findall(r"--include '(.+?)'", docs)
+    assert list(filter_repo_objects(files, allow_patterns=recipe)) == files[:-2]
+    assert list(filter_repo_objects(files, allow_patterns=hub._DESCRIPTION + hub._WEIGHTS)) == files[:-2]
+
+
+def test_the_cache_is_used_alone_exactly_when_it_is_complete(downloads, tmp_path):
+    snapshot = cache(tmp_path, "some/model", ["config.json", "tokenizer.json"])
     assert hub.fetch("some/model", weights=False) == snapshot
     assert not downloads
     with pytest.raises(StartupError, match=r"cannot be downloaded: no route$"):
@@ -66,7 +170,8 @@ def test_the_cache_is_used_alone_exactly_when_it_is_complete(downloads, tmp_path
     assert len(downloads) == 1
 
 
-def test_only_one_copy_of_the_weights_is_downloaded(downloads):
+def test_only_one_copy_of_the_weights_is_downloaded(downloads, tmp_path):
+    cache(tmp_path, "some/model", ["config.json", "tokenizer.json"])
     wanted = ["config.json", "tokenizer.json", "model-00001-of-00002.safetensors", "model.safetensors.index.json"]
     others = ["consolidated.safetensors", "onnx/config.json", "onnx/model.onnx", "original/model.safetensors", "a.py"]
     with pytest.raises(StartupError):

@@ -9,7 +9,7 @@ from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.errors import ForedraftError
 from foredraft.models.loading import load_drafter, load_target, resolve_device
 from foredraft.models.timing import time_passes
-from foredraft.text.hub import is_block_drafter
+from foredraft.text.hub import fetch_pair, is_block_drafter
 from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
 from foredraft.tools.pair.plan import Plan
 from foredraft.tools.pair.records import Costs
@@ -27,6 +27,7 @@ class Pair:
         if draft_model is not None:
             _refuse_block_drafter(draft_model)
             check_same_tokenizer(self.tokenizer, Tokenizer.load(draft_model))
+        fetch_pair(plan.target, draft_model)
 
         note(f"loading {plan.target}" + (f" and {draft_model}" if draft_model else ""))
         target = load_target(plan.target, self.device, threads=self._threads)
