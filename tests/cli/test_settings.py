@@ -118,8 +118,8 @@ def test_a_flag_that_is_like_none_of_ours_gets_no_suggestion(foredraft, unknown)
 @pytest.mark.parametrize("text", ["revision: main", "dtype: auto\nkernels: fast", "device: ''"])
 def test_nor_does_such_a_setting_or_value(foredraft, tmp_path, text):
     (tmp_path / "server.yaml").write_text(text)
-    result = foredraft("serve", "--config", tmp_path / "server.yaml")
-    assert result.status == 1 and "nearest" not in result.err
+    result = foredraft("serve", "--config", tmp_path / "server.yaml", "--target", "/no/model")
+    assert "server.yaml: " in result.err and "nearest" not in result.err
 
 
 @pytest.mark.parametrize("text", ["", "# target: mine\n", "---\n", "{}"])
