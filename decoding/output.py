@@ -62,6 +62,10 @@ class Stats:
         return Stats(**{name: count + getattr(other, name) for name, count in vars(self).items()})
 
 
+class Refusal(str):
+    """An error that the request itself has caused, and would cause again."""
+
+
 @dataclass(frozen=True)
 class Delta:
     """New tokens of one request. An end token is the last of them, and comes with `Finish.STOP`."""
@@ -70,7 +74,7 @@ class Delta:
     tokens: tuple[Token, ...]
     stats: Stats  # Totals so far.
     finish: Finish | None = None
-    error: str | None = None  # Ends the request too. `Engine` raises it as a `GenerationError`.
+    error: str | None = None  # Ends the request too. `Engine` raises it as a `GenerationError`, unless a `Refusal`.
 
     @property
     def last(self) -> bool:

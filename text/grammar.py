@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from foredraft.decoding.errors import InvalidRequestError, first_line
-from foredraft.text.grammar_trial import MAX_COMPILE_SECONDS, PARSER_LIMITS, find_fault
+from foredraft.text.grammar_trial import MAX_COMPILE_SECONDS, PARSER_LIMITS, cause_of_error, find_fault
 from foredraft.text.tokenizer import Tokenizer
 
 MAX_SCHEMA_CHARS = 256 * 1024
@@ -60,16 +60,22 @@ def _checked(name: str, grammar: str) -> str:
 class Matcher:
     """Where one request stands in its grammar. For one thread at a time."""
 
-    def __init__(self, start: LLMatcher, eos_ids: frozenset[int], vocab_size: int) -> None:
+    def __init__(self, start: LLMatcher, vocabulary: LLTokenizer, vocab_size: int) -> None:
         self._start = start  # Shared with other requests: only ever copied.
         self._state = start.deep_copy()
         self._committed: list[int] = []
-        self._eos_ids = eos_ids
+        self._vocabulary = vocabulary
+        self._eos_ids = frozenset(vocabulary.eos_tokens)
         self._vocab_size = vocab_size
 
     def fresh(self) -> "Matcher":
         """Another matcher for the same grammar, at its start."""
-        return Matcher(self._start, self._eos_ids, self._vocab_size)
+        return Matcher(self._start, self._vocabulary, self._vocab_size)
+
+    @property
+    def error(self) -> str | None:
+        """Why nothing can follow the committed tokens, if they broke the grammar or it has passed a limit."""
+        return cause_of_error(self._state) if self._state.is_error() else None
 
     def advance(self, token: int) -> None:
         """Commits a token for good."""
@@ -91,12 +97,25 @@ class Matcher:
             bits = np.frombuffer(self._state.compute_bitmask(), dtype=np.uint8)
             if not self._state.is_error():
                 mask = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+                self._spell_out_forced_special_token(mask)
         if consumed:
             self._state.rollback(consumed)
         if path and self._state.is_error():  # Errors are permanent, and a mere draft must not cause one.
             self._state = self._start.deep_copy()
             self._state.consume_tokens(self._committed)
         return mask
+
+    def _spell_out_forced_special_token(self, mask: NDArray[np.bool_]) -> None:
+        """Where the grammar's own text spells a special token, allow its first byte in place of that token.
+
+        llguidance tokenises text that must come next, and allows only its first token. It would then reject this one.
+        """
+        if np.count_nonzero(mask) != 1 or self._state.is_accepting():
+            return
+        token = int(mask.argmax())
+        if self._vocabulary.is_special_token(token) and (forced := self._state.compute_ff_bytes()):
+            mask[token] = False
+            mask[self._vocabulary.tokenize_bytes(forced[:1])[0]] = True
 
 
 class Grammars:
@@ -111,7 +130,7 @@ class Grammars:
 
     def matcher(self, grammar: str) -> Matcher:
         """Compiling releases the GIL. Indexing the vocabulary, which only the first call does, holds it."""
-        return Matcher(self._compiled(grammar), frozenset(self._indexed().eos_tokens), self._vocab_size)
+        return Matcher(self._compiled(grammar), self._indexed(), self._vocab_size)
 
     def _compile(self, grammar: str) -> LLMatcher:
         return LLMatcher(self._indexed(), grammar, log_level=0, limits=PARSER_LIMITS)

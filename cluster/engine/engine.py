@@ -13,8 +13,8 @@ from foredraft.cluster.engine.ledger import Ledger
 from foredraft.cluster.engine.supervisor import Supervisor
 from foredraft.cluster.telemetry.metrics import PUBLISH_SECONDS, Metrics
 from foredraft.cluster.telemetry.request_log import Outcome
-from foredraft.decoding.errors import GenerationError, OverloadedError, UnavailableError
-from foredraft.decoding.output import Delta, Outbox
+from foredraft.decoding.errors import GenerationError, InvalidRequestError, OverloadedError, UnavailableError
+from foredraft.decoding.output import Delta, Outbox, Refusal
 from foredraft.decoding.request import Request
 
 _DRAIN_POLL_SECONDS = 0.05
@@ -152,7 +152,8 @@ class Engine:
                     # If those tokens held a stop string, what went wrong after them is no part of the reply.
                     if delta.error is not None and delta.request_id in call.unfinished:
                         self._end(delta.request_id, Outcome.FAILED)
-                        raise GenerationError(delta.error)
+                        kind = InvalidRequestError if isinstance(delta.error, Refusal) else GenerationError
+                        raise kind(delta.error)
                     if delta.finish:
                         self.complete(delta.request_id)
                 if call.unfinished and not call.outbox:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from foredraft.decoding.output import Logprobs
+from foredraft.decoding.output import Logprobs, Refusal
 from foredraft.decoding.request import Request
 from foredraft.models.runner import MAX_DEVICE_TOP_K, MAX_TOP_TOKENS, RowSampling, TopTokens
 from foredraft.models.sampling import noise
@@ -27,6 +27,10 @@ _GREEDY = RowSampling(key=0, temperature=0, top_k=0, top_p=1, min_p=0)
 
 class DeadEndError(Exception):
     """No token can be picked at a position."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason  # A `Refusal` where the request is to blame.
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ class Sampler:
 
         peak = logits.max()
         if not isfinite(peak):
-            raise DeadEndError("the request's settings allow no token" if peak < 0 else "the logits are not finite")
+            raise DeadEndError(self._why_no_token() if peak < 0 else "the logits are not finite")
         logits -= peak
         greedy = sampling.temperature == 0
         if not greedy:
@@ -120,6 +124,11 @@ class Sampler:
         self._catch_up(text)
         key = noise.make_key(sampling.seed, self._request.choice, Stream.PICK, self._history_after(path))
         return RowSampling(key, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+
+    def _why_no_token(self) -> Refusal:
+        if self._matcher and (cause := self._matcher.error):
+            return Refusal(f"the constraint cannot be followed: {cause}")
+        return Refusal("the request's settings allow no token")
 
     def _below_min_tokens(self, text: Sequence[int], path: Sequence[int]) -> bool:
         return len(text) + len(path) - len(self._request.prompt) < self._request.min_tokens

@@ -60,7 +60,7 @@ def _judge(job: Job, rows: Sequence[Output], fork_rows: dict[tuple[int, int], Ou
                 tokens.append(_next_token(job, fork_row, tokens, proposal=None))
             break
     except DeadEndError as error:
-        return tokens or str(error)  # What came before is delivered first; the next pass fails at once.
+        return tokens or error.reason  # What came before is delivered first; the next pass fails at once.
     return tokens
 
 

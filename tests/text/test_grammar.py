@@ -55,9 +55,10 @@ def test_random_walks_end_in_valid_json(grammars):
         assert all(mask.shape == (WIDTH,) and not mask[tiny.VOCAB_SIZE :].any() for mask in masks)
 
 
+@pytest.mark.parametrize("schema", [SCHEMA, {"enum": ["a<|end|>b", "c<|start|>"]}])
 @pytest.mark.parametrize("window", [1, 2, 5, 16])
-def test_a_mask_is_the_same_after_a_tentative_path_as_after_committing_it(grammars, window):
-    grammar = json_schema_grammar(json.dumps(SCHEMA))
+def test_a_mask_is_the_same_after_a_tentative_path_as_after_committing_it(grammars, window, schema):
+    grammar = json_schema_grammar(json.dumps(schema))
     for seed in range(10):
         tokens, masks = walk(grammars.matcher(grammar), seed)
         matcher = grammars.matcher(grammar)
@@ -76,8 +77,10 @@ def test_nothing_follows_a_forbidden_path_and_no_harm_is_done(grammars):
     for path in letter, digit + digit, digit + EOS_IDS[:1], [WIDTH - 1], [WIDTH + 1000]:
         assert not matcher.allowed(path).any()
         assert list(np.flatnonzero(matcher.allowed(digit))) == EOS_IDS
+    assert matcher.error is None
     matcher.advance(*letter)
     assert not matcher.allowed([]).any()
+    assert "doesn't satisfy the grammar" in matcher.error
 
 
 def test_logits_may_be_narrower_than_the_tokenizer(folder):
@@ -106,6 +109,10 @@ def chained_references(length):
     return json.dumps({"$ref": "#/$defs/0", "$defs": links | {str(length): {}}})
 
 
+def optional_properties(count):
+    return json.dumps({"type": "object", "properties": {f"field_{i}": {"type": "string"} for i in range(count)}})
+
+
 @pytest.mark.parametrize(
     ("make", "source", "told"),
     [
@@ -116,6 +123,7 @@ def chained_references(length):
         (json_schema_grammar, '{"$ref": "#"}', "matches no text"),
         (json_schema_grammar, " " * MAX_SCHEMA_CHARS + "{}", f"the limit is {MAX_SCHEMA_CHARS}"),
         (json_schema_grammar, chained_references(6000), "nested too deeply"),  # In this process, a segfault.
+        (json_schema_grammar, optional_properties(1100), r"row has \d+ items; max is"),
         (regex_grammar, "(", "unclosed group"),
         (regex_grammar, "a\\", "lone backslash"),
         (regex_grammar, "(?=a)b", "look-around"),
@@ -128,9 +136,17 @@ def test_a_bad_constraint_is_refused_in_one_line(make, source, told):
     assert "\n" not in str(refusal.value)
 
 
-def test_a_large_schema_is_accepted():
-    properties = {f"field_{index}": {"type": "string"} for index in range(1000)}
-    assert "field_999" in json_schema_grammar(json.dumps({"type": "object", "properties": properties}))
+def test_a_thousand_optional_properties_are_followed_to_the_end(grammars):
+    matcher = grammars.matcher(json_schema_grammar(optional_properties(1000)))
+    for token in [*TOKENIZER.encode('{"field_7": "a", "field_999": "b"}'), EOS_IDS[0]]:
+        assert matcher.allowed([])[token]
+        matcher.advance(token)
+
+
+@pytest.mark.parametrize("text", ["a<|start|>b", "<|end|>", "<|start|><|end|>"])
+def test_a_special_token_that_a_grammar_spells_is_written_as_text(grammars, text):
+    tokens, _ = walk(grammars.matcher(json_schema_grammar(json.dumps({"const": text}))), seed=0)
+    assert json.loads(TOKENIZER.decode(tokens)) == text
 
 
 def test_running_out_of_time_is_a_refusal_that_is_not_remembered(monkeypatch):
