@@ -1,6 +1,5 @@
 """A model's tokenizer, with the settings that its checkpoint gives for generation."""
 
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,8 +7,11 @@ from transformers import AutoTokenizer
 
 from foredraft.decoding.errors import InvalidRequestError, StartupError, first_line
 from foredraft.decoding.request import SAMPLING_OPTIONS
+from foredraft.text.encoder import Encoder
 from foredraft.text.hub import check_tokenizer_files, fetch, read_json
+from foredraft.text.masking import Masking
 from foredraft.text.pieces import Pieces
+from foredraft.text.special_tokens import SpecialTokens
 from foredraft.text.tool_calls import ToolSyntax, find_tool_syntax
 
 Messages = Sequence[Mapping[str, Any]]
@@ -23,17 +25,21 @@ class Tokenizer:
         self.name = name
         self._pretrained = pretrained
         self._backend = pretrained.backend_tokenizer
-        # Left on, transformers would switch these off during a call, under the feet of other threads.
+        # A tokenizer.json may have these switched on.
         self._backend.no_truncation()
         self._backend.no_padding()
-        pretrained.model_max_length = sys.maxsize  # Lengths are the caller's to check.
 
         pieces = Pieces(self._backend)
         self._pieces = pieces.by_id
-        self._special_ids = {index for index, token in pretrained.added_tokens_decoder.items() if token.special}
         self.size = max(self._pieces) + 1
-        self.longest_token_bytes = max(map(len, self._pieces.values()))
         self.first_space_is_a_marker = pieces.first_space_is_a_marker
+
+        added = pretrained.added_tokens_decoder
+        self.specials = SpecialTokens({token.content: index for index, token in added.items() if token.special})
+        self._special_ids = frozenset(self.specials.ids.values())
+        longest_token_bytes = max(map(len, self._pieces.values()))
+        self._encoder = Encoder(self._backend, self.specials, longest_token_bytes, pretrained.unk_token_id)
+        self._masking = Masking(self.specials, str(pretrained.chat_template), [each.content for each in added.values()])
 
         sources = (config, config.get("text_config") or {}, generation, {"eos_token_id": pretrained.eos_token_id})
         self.eos_ids = frozenset(index for source in sources for index in _as_ids(source.get("eos_token_id")))
@@ -50,22 +56,35 @@ class Tokenizer:
         except Exception as error:  # `tokenizers` raises bare Exceptions.
             raise StartupError(f"cannot load the tokenizer of {name!r}: {first_line(error)}") from error
 
-    def encode(self, prompt: str) -> list[int]:
-        """A raw prompt, whose author may spell out special tokens, the BOS included."""
+    def encode(self, prompt: str, limit: int | None = None) -> list[int]:
+        """A raw prompt, whose author may spell out special tokens, the BOS included.
+
+        Here and below, a text past `limit` tokens may raise `TooManyTokensError` rather than be tokenised to its end.
+        """
+        self._encoder.check_length(prompt, limit)
         bos = self._pretrained.bos_token
-        return self._pretrained.encode(prompt, add_special_tokens=not (bos and prompt.startswith(bos)))
+        return self._encoder.encode(prompt, add_special_tokens=not (bos and prompt.startswith(bos)))
 
     def encode_output(self, text: str) -> list[int]:
         """Text as the model would write it, with no BOS."""
-        return self._pretrained.encode(text, add_special_tokens=False)
+        return self._encoder.encode(text)
 
-    def encode_chat(self, messages: Messages, tools: Tools = ()) -> list[int]:
-        """The prompt for the assistant's next turn. A special token spelled out in a message stays text."""
+    def encode_text(self, text: str, limit: int | None = None) -> list[int]:
+        """Text with no BOS, in which a special token that is spelled out stays text."""
+        self._encoder.check_length(text, limit)
+        return self._encoder.encode_masked(text, masked="", limit=limit)
+
+    def encode_chat(self, messages: Messages, tools: Tools = (), limit: int | None = None) -> list[int]:
+        """The prompt for the assistant's next turn. Only the template can put a special token into it."""
         if not self._pretrained.chat_template:
             raise InvalidRequestError(f"model {self.name!r} has no chat template: send a prompt instead of messages")
         if tools or any(message.get("tool_calls") for message in messages):
             self.require_tool_syntax()
-        return self._apply_template(messages, tools, open_reply=True)
+        text = self._render(messages, tools, open_reply=True)
+        self._encoder.check_length(text, limit)
+        chat = [list(map(dict, messages)), list(map(dict, tools))]
+        text, masked = self._masking.render(chat, text, lambda chat: self._render(chat[0], chat[1], open_reply=True))
+        return self._encoder.encode_masked(text, masked, limit)
 
     def require_tool_syntax(self) -> ToolSyntax:
         if self.tool_syntax is None:
@@ -88,20 +107,19 @@ class Tokenizer:
         """In the format of tokenizer.json."""
         return self._backend.to_str()
 
-    def _apply_template(self, messages: Messages, tools: Tools, open_reply: bool) -> list[int]:
+    def _render(self, messages: Messages, tools: Tools, open_reply: bool) -> str:
         try:
             return self._pretrained.apply_chat_template(
                 [dict(message) for message in messages],
                 tools=[dict(tool) for tool in tools] or None,
                 add_generation_prompt=open_reply,
-                sanitize_control_tokens=True,
-                return_dict=False,
+                tokenize=False,
             )
         except Exception as error:  # A template is a program, and fails as one on messages that it does not expect.
             raise InvalidRequestError(f"the chat template refused the messages: {first_line(error)}") from error
 
     def _transcript(self, messages: Messages, tools: Tools, open_reply: bool) -> str:
-        return self.decode(self._apply_template(messages, tools, open_reply))
+        return self.decode(self._encoder.encode(self._render(messages, tools, open_reply)))
 
 
 def check_same_tokenizer(target: Tokenizer, drafter: Tokenizer) -> None:

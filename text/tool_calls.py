@@ -9,6 +9,8 @@ from typing import Any
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.text.stops import StopScanner
 
+_MAX_OPENERS = 1024  # That are read in one reply. One that opens no call costs a pass over all the text before it.
+
 
 @dataclass(frozen=True)
 class ToolSyntax:
@@ -59,12 +61,15 @@ class ToolCallParser:
     def finish(self) -> tuple[str, list[ToolCall]]:
         """The remaining content, and the calls."""
         text = self._scanner.flush() + "".join(self._held)
-        opener = re.compile(rf"\s*{re.escape(self._syntax.opener)}\s*")
+        # Without the look-behind, a search would go over a run of whitespace again from each of its characters.
+        opener = re.compile(rf"(?:(?<!\s)\s+)?{re.escape(self._syntax.opener)}\s*")
         closer = re.compile(rf"\s*(?:{re.escape(self._syntax.closer)}|\Z)[\s;]*")
         content: list[str] = []
         calls: list[ToolCall] = []
         position = 0
-        while opened := opener.search(text, position):
+        for _ in range(_MAX_OPENERS):
+            if not (opened := opener.search(text, position)):
+                break
             found, end = self._read_calls(text, opened.end())
             if found and (closed := closer.match(text, end)):
                 content.append(text[position : opened.start()])

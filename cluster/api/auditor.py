@@ -135,15 +135,14 @@ class Auditor:
     async def _prompt_objections(self, receipt: Receipt) -> list[Objection]:
         """Object if the receipt's prompt_ids are not what its request's input comes to here."""
         given, claimed = receipt.query.input, receipt.issued.prompt_ids
-        ids = tuple(await self._intake.tokenize(given) if isinstance(given, str | Chat) else given)
+        context = self._engine.info.context_length
+        ids = tuple(await self._intake.tokenize_within(given, context) if isinstance(given, str | Chat) else given)
         if ids == claimed:
             return []
         at = _first_difference(ids, claimed)
         found, expected = (self._spell(*tokens[at : at + 12]) for tokens in (claimed, ids))
         where = f"from token {at} they read {found!r}, not {expected!r}"
-        spelled = self._spell(*claimed)
-        holds_messages = isinstance(given, Chat) and all(each["content"].strip() in spelled for each in given.messages)
-        if holds_messages:
+        if isinstance(given, Chat) and _holds_messages(self._spell(*claimed), given):
             # Some templates write the day's date. A server that slips in words of its own looks just the same.
             return [
                 Objection(Verdict.INCONCLUSIVE, f"prompt_ids hold the messages, but not in this chat template: {where}")
@@ -216,6 +215,18 @@ def _until_it_ends(tokens: tuple[int, ...], request: Request) -> tuple[int, ...]
         if token in request.end_tokens:
             return tokens[: position + 1]
     return tokens
+
+
+def _holds_messages(text: str, chat: Chat) -> bool:
+    """Whether `text` has every message's content. Those of one role must be in order, which keeps the search linear."""
+    ends: dict[str, int] = {}
+    for message in chat.messages:
+        content = message["content"].strip()
+        start = text.find(content, ends.get(message["role"], 0))
+        if start < 0:
+            return False
+        ends[message["role"]] = start + len(content)
+    return True
 
 
 def _first_difference(one: Sequence[object], other: Sequence[object]) -> int:

@@ -1,6 +1,6 @@
 """The checks of a query that need nothing tokenised or compiled. Each raises `InvalidRequestError` or passes."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -20,6 +20,7 @@ from foredraft.decoding.request import (
     Speculation,
     TopK,
 )
+from foredraft.text.json_values import levels
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -33,7 +34,7 @@ def check_options(query: Query, config: Config, vocab_size: int) -> None:
     check_model(query.model, config)
     _check_range("n", query.n, Range(1, config.max_choices))
     _check_range("logprobs", query.logprobs, Range(0, min(limits.MAX_LOGPROBS, vocab_size)))
-    _check_count("cache_salt", len(query.cache_salt), "characters", limits.MAX_CACHE_SALT_CHARS)
+    check_count("cache_salt", len(query.cache_salt), "characters", limits.MAX_CACHE_SALT_CHARS)
     check_unicode("cache_salt", query.cache_salt)
     _check_sampling(query.sampling)
     _check_logit_bias(query.logit_bias, vocab_size)
@@ -59,15 +60,22 @@ def check_model(name: str | None, config: Config) -> None:
 
 def check_text_input(given: str | Chat) -> int:
     """Check a prompt or a chat, and return its size in characters."""
-    if isinstance(given, str):
-        name, texts = "the prompt", [given]
-    else:
-        _check_chat(given)
-        name, texts = "the chat", list(_strings([given.messages, given.tools]))
-    size = sum(map(len, texts))
-    _check_count(name, size, "characters", limits.MAX_PROMPT_CHARS)
-    check_unicode(name, "".join(texts))
-    return size
+    if isinstance(given, Chat):
+        return _check_chat(given)
+    check_count("the prompt", len(given), "characters", limits.MAX_PROMPT_CHARS)
+    check_unicode("the prompt", given)
+    return len(given)
+
+
+def check_chat_counts(messages: int, tools: int, calls: int) -> None:
+    check_count("the chat", messages, "messages", limits.MAX_CHAT_MESSAGES)
+    check_count("the chat", tools, "tools", limits.MAX_TOOLS)
+    check_count("the chat", calls, "tool calls", limits.MAX_TOOL_CALLS)
+
+
+def check_count(name: str, count: int, unit: str, limit: int) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"{name} has {count} {unit}; the limit is {limit}")
 
 
 def check_token_ids(name: str, tokens: Collection[int], vocab_size: int) -> None:
@@ -93,28 +101,34 @@ def check_rule(rule: Rule, vocab_size: int) -> None:
             _check_range("delta of the margin rule", delta, Range(0))
 
 
-def _check_chat(chat: Chat) -> None:
+def _check_chat(chat: Chat) -> int:
+    """Check a chat, and return its size in characters."""
     if not chat.messages:
         raise InvalidRequestError("the chat has no messages")
-    _check_count("the chat", len(chat.messages), "messages", limits.MAX_CHAT_MESSAGES)
-    _check_count("the chat", len(chat.tools), "tools", limits.MAX_TOOLS)
+    calls = sum(len(message.get("tool_calls", ())) for message in chat.messages)
+    check_chat_counts(len(chat.messages), len(chat.tools), calls)
     for index, message in enumerate(chat.messages):
         # Templates paste a role into their own markup, or drop a message whose role they do not know.
         if message.get("role") not in _ROLES:
             raise InvalidRequestError(f"the role of message {index} must be one of {', '.join(_ROLES)}")
+    size = values = 0
+    for depth, level in enumerate(levels([*chat.messages, *chat.tools])):
+        values += sum(len(value) for value in level if isinstance(value, dict | list))
+        check_count("the chat", values, "JSON values or more", limits.MAX_JSON_VALUES)
+        size += _level_size(level, depth)
+    check_count("the chat", size, "characters", limits.MAX_PROMPT_CHARS)
+    return size
 
 
-def _strings(value: Any) -> Iterator[str]:
-    """Every string within a JSON value, keys included. It does not recurse, since the caller chose the depth."""
-    pending = [value]
-    while pending:
-        match pending.pop():
-            case str(text):
-                yield text
-            case Mapping() as mapping:
-                pending += [*mapping.keys(), *mapping.values()]
-            case [*items]:
-                pending += items
+def _level_size(level: list[Any], depth: int) -> int:
+    """What the keys and values at one depth of a chat cost a template, in characters. A message's own are at 1."""
+    text = "".join([value for value in level if isinstance(value, str)])
+    check_unicode("the chat", text)
+    # Writing a number takes far longer than copying its digits would, so it counts as many characters as it has bits.
+    bits = sum(value.bit_length() for value in level if isinstance(value, int))
+    bits += 64 * sum(isinstance(value, float) for value in level)
+    indentation = max(depth - 1, 0) * len(level)
+    return len(text) + bits + indentation
 
 
 def _check_sampling(given: Mapping[str, float]) -> None:
@@ -123,7 +137,7 @@ def _check_sampling(given: Mapping[str, float]) -> None:
 
 
 def _check_logit_bias(biases: Mapping[int, float], vocab_size: int) -> None:
-    _check_count("logit_bias", len(biases), "entries", limits.MAX_BIASED_TOKENS)
+    check_count("logit_bias", len(biases), "entries", limits.MAX_BIASED_TOKENS)
     check_token_ids("logit_bias", biases, vocab_size)
     for token, bias in biases.items():
         _check_range(f"logit_bias of token {token}", bias, BIAS_RANGE)
@@ -134,13 +148,13 @@ def _check_stopping(query: Query, vocab_size: int) -> None:
     _check_range("min_tokens", query.min_tokens, Range(0))
     if query.max_tokens is not None and query.min_tokens > query.max_tokens:
         raise InvalidRequestError(f"min_tokens ({query.min_tokens}) is above max_tokens ({query.max_tokens})")
-    _check_count("stop", len(query.stop), "strings", limits.MAX_STOP_STRINGS)
+    check_count("stop", len(query.stop), "strings", limits.MAX_STOP_STRINGS)
     for stop in query.stop:
         if not stop:
             raise InvalidRequestError("a stop string is empty")
-        _check_count("a stop string", len(stop), "characters", limits.MAX_STOP_CHARS)
+        check_count("a stop string", len(stop), "characters", limits.MAX_STOP_CHARS)
         check_unicode("a stop string", stop)
-    _check_count("stop_token_ids", len(query.stop_token_ids), "ids", limits.MAX_STOP_TOKEN_IDS)
+    check_count("stop_token_ids", len(query.stop_token_ids), "ids", limits.MAX_STOP_TOKEN_IDS)
     check_token_ids("stop_token_ids", query.stop_token_ids, vocab_size)
     if query.constraint is not None and (query.ignore_eos or query.min_tokens):
         option = "ignore_eos" if query.ignore_eos else "min_tokens"
@@ -155,7 +169,7 @@ def _check_speculation(speculation: Speculation, config: Config, vocab_size: int
 
 
 def _check_prediction(query: Query) -> None:
-    _check_count("prediction", len(query.prediction), "characters", limits.MAX_PREDICTION_CHARS)
+    check_count("prediction", len(query.prediction), "characters", limits.MAX_PREDICTION_CHARS)
     check_unicode("prediction", query.prediction)
     if query.prediction and query.speculation.needs_proposals:
         raise InvalidRequestError("prediction needs the exact rule: under another it would change the text")
@@ -187,8 +201,3 @@ def _option_that_needs_drafts(query: Query) -> str | None:
 def _check_range(name: str, value: float | None, allowed: Range) -> None:
     if value is not None and value not in allowed:
         raise InvalidRequestError(f"{name} must be {allowed}, not {value}")
-
-
-def _check_count(name: str, count: int, unit: str, limit: int) -> None:
-    if count > limit:
-        raise InvalidRequestError(f"{name} has {count} {unit}; the limit is {limit}")

@@ -1,23 +1,23 @@
 """From a query, as the user made it, to requests that the target can trust."""
 
-import asyncio
 import secrets
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
+from foredraft.cluster import limits
 from foredraft.cluster.api.checks import check_defaults, check_options, check_text_input, check_token_ids, check_unicode
-from foredraft.cluster.api.offload import LARGE_INPUT
+from foredraft.cluster.api.offload import LARGE_INPUT, run_in
 from foredraft.cluster.api.query import Chat, JsonSchema, Query, Regex
 from foredraft.cluster.config import Config
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.request import Request, Sampling
+from foredraft.text.encoder import TooManyTokensError
 from foredraft.text.grammar import json_schema_grammar, regex_grammar
 from foredraft.text.tokenizer import Tokenizer
-
-T = TypeVar("T")
 
 _DRAWN_SEED_BITS = 53  # What a JSON number carries exactly.
 
@@ -32,6 +32,7 @@ class Intake:
         # Large inputs queue among themselves, so that no number of them can take every thread from the others.
         self._small_pool = ThreadPoolExecutor(4, "intake")
         self._large_pool = ThreadPoolExecutor(2, "intake-large")
+        self._tokenize_pool = ThreadPoolExecutor(1, "intake-tokenize")  # Its inputs may be far larger than the context.
         self._grammar_pool = ThreadPoolExecutor(4, "intake-grammar")  # A grammar's size says little about its cost.
 
     async def requests(self, query: Query, vocab_size: int, context_length: int) -> list[Request]:
@@ -60,53 +61,68 @@ class Intake:
         return [replace(request, id=f"{request.id}-{choice}", choice=choice) for choice in range(query.n or 1)]
 
     async def tokenize(self, given: str | Chat) -> list[int]:
-        return await self._encode(given, check_text_input(given))
+        """The ids of an input, even if they would not fit the context."""
+        size = await self._checked_size(given)
+        pool = self._tokenize_pool if size > LARGE_INPUT else self._small_pool
+        with suppress(TooManyTokensError):
+            ids = await run_in(pool, lambda: self._encode(given, limits.MAX_TOKEN_IDS))
+            if len(ids) <= limits.MAX_TOKEN_IDS:
+                return ids
+        raise InvalidRequestError(f"the input has too many tokens; the limit is {limits.MAX_TOKEN_IDS}")
+
+    async def tokenize_within(self, given: str | Chat, context_length: int) -> list[int]:
+        """The ids of an input. One that is far too long for the context is refused before all of it is tokenised."""
+        size = await self._checked_size(given)
+        try:
+            return await run_in(self._pool_for(size), lambda: self._encode(given, context_length))
+        except TooManyTokensError:
+            raise _too_long(f"{size} characters", context_length) from None
 
     async def _prompt(self, given: str | Sequence[int] | Chat, vocab_size: int, context_length: int) -> tuple[int, ...]:
         if not given:
             raise InvalidRequestError("the prompt is empty")
-        limit = f"the context holds {context_length} tokens, the reply included"
         if isinstance(given, str | Chat):
-            size = check_text_input(given)
-            cannot_fit = size > context_length * self._tokenizer.longest_token_bytes  # Known without tokenising.
-            if cannot_fit:
-                raise InvalidRequestError(f"the prompt is too long: it has {size} characters and {limit}")
-            given = await self._encode(given, size)
+            given = await self.tokenize_within(given, context_length)
             if not given:
                 raise InvalidRequestError("the prompt is empty once tokenised")
         if len(given) >= context_length:
-            raise InvalidRequestError(f"the prompt is too long: it has {len(given)} tokens and {limit}")
+            raise _too_long(f"{len(given)} tokens", context_length)
         check_token_ids("the prompt", given, vocab_size)
         return tuple(given)
 
     async def _prediction(self, text: str, vocab_size: int, context_length: int) -> tuple[int, ...]:
         if not text:
             return ()
-        tokens = await _run(self._pool_for(len(text)), lambda: self._tokenizer.encode_output(text))
-        if len(tokens) > context_length:
-            raise InvalidRequestError(f"prediction has {len(tokens)} tokens, and the context holds {context_length}")
+        try:
+            tokens = await run_in(self._pool_for(len(text)), lambda: self._tokenizer.encode_text(text, context_length))
+        except TooManyTokensError:
+            raise InvalidRequestError(f"prediction has more tokens than the context holds, {context_length}") from None
         check_token_ids("prediction", tokens, vocab_size)
         return tuple(tokens)
+
+    async def _checked_size(self, given: str | Chat) -> int:
+        if isinstance(given, str):
+            return check_text_input(given)
+        return await run_in(self._small_pool, lambda: check_text_input(given))  # It visits each of the chat's values.
 
     def _pool_for(self, size: int) -> ThreadPoolExecutor:
         return self._large_pool if size > LARGE_INPUT else self._small_pool
 
-    async def _encode(self, given: str | Chat, size: int) -> list[int]:
-        pool = self._pool_for(size)
+    def _encode(self, given: str | Chat, limit: int) -> list[int]:
         if isinstance(given, str):
-            return await _run(pool, lambda: self._tokenizer.encode(given))
+            return self._tokenizer.encode(given, limit)
         # Templates paste or drop a role that they do not know, and "developer" is OpenAI's newer word for "system".
         messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in given.messages]
-        return await _run(pool, lambda: self._tokenizer.encode_chat(messages, given.tools))
+        return self._tokenizer.encode_chat(messages, given.tools, limit)
 
     async def _grammar(self, constraint: JsonSchema | Regex | None) -> str | None:
         match constraint:
             case JsonSchema(text):
                 check_unicode("json_schema", text)
-                return await _run(self._grammar_pool, lambda: json_schema_grammar(text))
+                return await run_in(self._grammar_pool, lambda: json_schema_grammar(text))
             case Regex(pattern):
                 check_unicode("regex", pattern)
-                return await _run(self._grammar_pool, lambda: regex_grammar(pattern))
+                return await run_in(self._grammar_pool, lambda: regex_grammar(pattern))
         return None
 
     def _max_tokens(self, query: Query, room: int) -> int:
@@ -125,5 +141,7 @@ class Intake:
         return replace(sampling, top_k=0) if keeps_every_token else sampling
 
 
-async def _run(pool: ThreadPoolExecutor, work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(pool, work)
+def _too_long(length: str, context_length: int) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"the prompt is too long: it has {length} and the context holds {context_length} tokens, the reply included"
+    )

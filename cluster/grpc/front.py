@@ -15,10 +15,11 @@ from foredraft.cluster import limits
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.api.offload import read_without_blocking
 from foredraft.cluster.api.query import Chunk
-from foredraft.cluster.grpc.messages import parse, read_query, read_tokenize_input, refuse_unknown_fields, write_chunk
+from foredraft.cluster.grpc.messages import read_query, read_tokenize_input, write_chunk
 from foredraft.cluster.grpc.receipts import read_audit, write_findings, write_issued
 from foredraft.cluster.grpc.services import DECODER
 from foredraft.cluster.grpc.status import abort, reporting_errors
+from foredraft.cluster.grpc.wire import parse, parse_request
 from foredraft.decoding.request import MAX_DRAFT_TOKENS
 from foredraft.protos import decoder_pb2 as pb
 
@@ -70,7 +71,7 @@ class GrpcFront:
     async def GetModelInfo(self, wire: bytes, grpc_context: Context) -> pb.GetModelInfoResponse:
         self._admit(wire, grpc_context)
         with reporting_errors(grpc_context):
-            refuse_unknown_fields(parse(pb.GetModelInfoRequest, wire))
+            parse_request(pb.GetModelInfoRequest, wire)
             config, info = self._service.config, self._engine.info
             return pb.GetModelInfoResponse(
                 target=config.target,

@@ -1,13 +1,14 @@
 """Translation between the gRPC messages and the types that both fronts share. `Service` checks the values."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any
 
-from google.protobuf.message import DecodeError, Message
-from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.message import Message
 
+from foredraft.cluster import limits
+from foredraft.cluster.api.checks import check_chat_counts, check_count
+from foredraft.cluster.api.json_reader import JsonReader
 from foredraft.cluster.api.query import (
     NO_PARAMETERS,
     Chat,
@@ -20,12 +21,11 @@ from foredraft.cluster.api.query import (
     Resume,
     Summary,
 )
+from foredraft.cluster.grpc.wire import parse_request
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Finish, Origin
 from foredraft.decoding.request import SAMPLING_OPTIONS, Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
 from foredraft.protos import decoder_pb2 as pb
-
-M = TypeVar("M", bound=Message)
 
 _MODES = {
     pb.MODE_UNSPECIFIED: Mode.AUTO,
@@ -38,17 +38,8 @@ _ORIGINS_BY_NUMBER = {number: origin for origin, number in _ORIGINS.items()}
 FINISH_REASONS = {Finish.STOP: pb.FINISH_REASON_STOP, Finish.LENGTH: pb.FINISH_REASON_LENGTH}
 
 
-def parse(kind: type[M], wire: bytes) -> M:
-    try:
-        return kind.FromString(wire)
-    except DecodeError:
-        raise InvalidRequestError(f"the request is not a well-formed {kind.DESCRIPTOR.name}") from None
-
-
 def read_query(wire: bytes) -> Query:
-    request = parse(pb.GenerateRequest, wire)
-    refuse_unknown_fields(request)
-    return to_query(request)
+    return to_query(parse_request(pb.GenerateRequest, wire))
 
 
 def to_query(request: pb.GenerateRequest) -> Query:
@@ -75,20 +66,7 @@ def to_query(request: pb.GenerateRequest) -> Query:
 
 
 def read_tokenize_input(wire: bytes) -> str | Chat:
-    request = parse(pb.TokenizeRequest, wire)
-    refuse_unknown_fields(request)
-    return _text_or_chat(request)
-
-
-def refuse_unknown_fields(message: Message) -> None:
-    """Refuse a field that this server does not know, at any depth, rather than ignore what a newer client asks."""
-    if unknown := UnknownFieldSet(message):
-        raise InvalidRequestError(f"{message.DESCRIPTOR.name} has no field {unknown[0].field_number} on this server")
-    for field, value in message.ListFields():
-        holds_messages = field.message_type and not field.message_type.GetOptions().map_entry
-        if holds_messages:
-            for child in value if field.is_repeated else [value]:
-                refuse_unknown_fields(child)
+    return _text_or_chat(parse_request(pb.TokenizeRequest, wire))
 
 
 def _optional(message: Message, name: str) -> Any:
@@ -100,39 +78,40 @@ def _text_or_chat(request: pb.GenerateRequest | pb.TokenizeRequest) -> str | Cha
     if request.HasField("prompt"):
         return request.prompt
     if request.HasField("chat"):
-        return Chat([_message(each) for each in request.chat.messages], [_tool(each) for each in request.chat.tools])
+        return _chat(request.chat)
     choices = ", ".join(field.name for field in request.DESCRIPTOR.oneofs_by_name["input"].fields)
     raise InvalidRequestError(f"the request has no input: set one of {choices}")
 
 
-def _message(message: pb.ChatMessage) -> dict[str, Any]:
+def _chat(chat: pb.Chat) -> Chat:
+    check_chat_counts(len(chat.messages), len(chat.tools), sum(len(each.tool_calls) for each in chat.messages))
+    reader = JsonReader("the tools' parameters and the calls' arguments", allow_inf_nan=True)
+    return Chat([_message(each, reader) for each in chat.messages], [_tool(each, reader) for each in chat.tools])
+
+
+def _message(message: pb.ChatMessage, reader: JsonReader) -> dict[str, Any]:
     """A message in the shape that chat templates take."""
-    calls = [
-        {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": _json_object(call.arguments, "a tool call's arguments")},
-        }
-        for call in message.tool_calls
-    ]
+    calls = [_call(each, reader) for each in message.tool_calls]
     extras = {"name": message.name, "tool_calls": calls, "tool_call_id": message.tool_call_id}
     return {"role": message.role, "content": message.content} | {key: value for key, value in extras.items() if value}
 
 
-def _tool(tool: pb.Tool) -> dict[str, Any]:
-    parameters = _json_object(tool.parameters, "a tool's parameters") if tool.parameters else NO_PARAMETERS
+def _call(call: pb.ToolCall, reader: JsonReader) -> dict[str, Any]:
+    arguments = _json_object(call.arguments, "a tool call's arguments", reader)
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _tool(tool: pb.Tool, reader: JsonReader) -> dict[str, Any]:
+    parameters = _json_object(tool.parameters, "a tool's parameters", reader) if tool.parameters else NO_PARAMETERS
     return {
         "type": "function",
         "function": {"name": tool.name, "description": tool.description, "parameters": parameters},
     }
 
 
-def _json_object(text: str, what: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text or "{}")
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
+def _json_object(text: str, what: str, reader: JsonReader) -> dict[str, Any]:
+    value = reader.read_object(text)
+    if value is None:
         raise InvalidRequestError(f"{what} must be a JSON object")
     return value
 
@@ -162,6 +141,7 @@ def _constraint(constraint: pb.Constraint) -> JsonSchema | Regex | None:
 
 
 def _resume(resume: pb.Resume) -> Resume:
+    check_count("resume", len(resume.choices), "choices", limits.MAX_CHOICES)
     choices = {
         each.index: Progress(tuple(each.token_ids), read_origins(each.origins), each.finished)
         for each in resume.choices

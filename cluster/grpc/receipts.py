@@ -3,7 +3,8 @@
 from typing import Any
 
 from foredraft.cluster.api.receipts import AuditQuery, Findings, Issued, Receipt
-from foredraft.cluster.grpc.messages import FINISH_REASONS, parse, read_origins, refuse_unknown_fields, to_query
+from foredraft.cluster.grpc.messages import FINISH_REASONS, read_origins, to_query
+from foredraft.cluster.grpc.wire import parse_request
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.request import SAMPLING_OPTIONS
 from foredraft.protos import decoder_pb2 as pb
@@ -18,8 +19,7 @@ def write_issued(issued: Issued) -> pb.Receipt:
 
 
 def read_audit(wire: bytes) -> AuditQuery:
-    request = parse(pb.AuditRequest, wire)
-    refuse_unknown_fields(request)
+    request = parse_request(pb.AuditRequest, wire)
     if not request.HasField("receipt"):
         raise InvalidRequestError("the request has no receipt")
     tolerance = request.tolerance if request.HasField("tolerance") else None

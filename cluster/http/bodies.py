@@ -1,10 +1,13 @@
-"""The shape of request bodies. Ranges are not checked here but in the service, for both fronts alike."""
+"""The shape of request bodies. Values are checked in the service, for both fronts alike, and only lengths here."""
 
+from codecs import BOM_UTF8
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
-from pydantic_core import from_json
 
+from foredraft.cluster import limits
+from foredraft.cluster.api.json_reader import JsonReader
 from foredraft.cluster.api.query import NO_PARAMETERS
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.request import SAMPLING_OPTIONS
@@ -31,23 +34,29 @@ class Body(BaseModel):
 
     metadata_fields: ClassVar[tuple[str, ...]] = ()  # They do not affect the reply.
     no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {}  # Unsupported, but these values ask for nothing.
+    has_token_ids: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
     def _drop_what_asks_for_nothing(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {
+        kept = {
             name: value
             for name, value in fields.items()
             if value is not None and name not in cls.metadata_fields and value not in cls.no_op_values.get(name, ())
         }
+        # Pydantic would make an error of each unknown field, and only the first is reported.
+        known = _field_names(cls)
+        for name in [name for name in kept if name not in known][1:]:
+            del kept[name]
+        return kept
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
         """Read a body, or raise `InvalidRequestError` with its first fault."""
         try:
-            fields = from_json(raw, allow_inf_nan=False)
+            fields = JsonReader("the body", has_token_ids=cls.has_token_ids).read(raw.removeprefix(BOM_UTF8))
         except ValueError as error:
             raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
         if not isinstance(fields, dict):
@@ -56,6 +65,22 @@ class Body(BaseModel):
             return cls.model_validate(fields)
         except ValidationError as error:
             raise _first_fault(error) from None
+
+
+@cache
+def _field_names(kind: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in kind.model_fields.items())
+
+
+def _at_most(limit: int, unit: str) -> BeforeValidator:
+    """Refuse a list or an object that is too long, before anything in it is looked at."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, list | dict) and len(value) > limit:
+            raise ValueError(f"has {len(value)} {unit}; the limit is {limit}")
+        return value
+
+    return BeforeValidator(check)
 
 
 def _first_fault(error: ValidationError) -> FieldError:
@@ -175,7 +200,7 @@ class GenerationBody(Body, SamplingFields):
 
     model: str | None = None
     n: int | None = None
-    logit_bias: dict[str, float] = {}
+    logit_bias: Annotated[dict[str, float], _at_most(limits.MAX_BIASED_TOKENS, "entries")] = {}
     max_tokens: int | None = None
     min_tokens: int = 0
     stop: Annotated[Items[str], BeforeValidator(_as_list)] = []
@@ -189,6 +214,16 @@ class GenerationBody(Body, SamplingFields):
     stream_options: StreamOptions = StreamOptions()
 
 
+def _few_calls(messages: Any) -> Any:
+    """Refuse messages that have too many tool calls between them, before any of those is looked at."""
+    if isinstance(messages, list):
+        lists = (message.get("tool_calls") for message in messages if isinstance(message, dict))
+        count = sum(len(calls) for calls in lists if isinstance(calls, list))
+        if count > limits.MAX_TOOL_CALLS:
+            raise ValueError(f"has {count} tool calls; the limit is {limits.MAX_TOOL_CALLS}")
+    return messages
+
+
 class ChatBody(GenerationBody):
     no_op_values: ClassVar = {
         "store": (False,),
@@ -199,11 +234,11 @@ class ChatBody(GenerationBody):
         "function_call": ("none",),
     }
 
-    messages: Items[Message]
+    messages: Annotated[Items[Message], BeforeValidator(_few_calls), _at_most(limits.MAX_CHAT_MESSAGES, "messages")]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: Items[Tool] = []
+    tools: Annotated[Items[Tool], _at_most(limits.MAX_TOOLS, "tools")] = []
     tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
 
@@ -223,6 +258,7 @@ def _one_prompt(prompt: Any) -> Any:
 
 class CompletionBody(GenerationBody):
     no_op_values: ClassVar = {"echo": (False,), "suffix": ("",), "best_of": (1,)}
+    has_token_ids = True
 
     prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
     logprobs: int | None = None

@@ -4,8 +4,10 @@ import json
 import re
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic_core import to_json
 
+from foredraft.cluster.api.checks import check_count
+from foredraft.cluster.api.json_reader import JsonReader
 from foredraft.cluster.api.query import Chat, JsonSchema, Query, Regex
 from foredraft.cluster.http.bodies import (
     ChatBody,
@@ -19,6 +21,7 @@ from foredraft.cluster.http.bodies import (
 )
 from foredraft.cluster.http.tools import ToolUse
 from foredraft.decoding.request import SAMPLING_OPTIONS, Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
+from foredraft.text.grammar import MAX_SCHEMA_CHARS
 
 _TOKEN_ID = re.compile("0|[1-9][0-9]{0,17}")
 
@@ -36,13 +39,16 @@ def chat_query(body: ChatBody, tools: ToolUse | None) -> Query:
     constraint = _constraint(body.response_format)
     if tools is not None and constraint is not None:
         raise FieldError("response_format", "would rule out tool calls; it needs tool_choice 'none'")
-    messages = [_message(f"messages.{index}", message) for index, message in enumerate(body.messages)]
+    if tools is not None and tools.call_schema is not None:
+        constraint = _schema_constraint(tools.call_schema)
+    arguments = JsonReader("the arguments of tool calls")
+    messages = [_message(f"messages.{index}", message, arguments) for index, message in enumerate(body.messages)]
     return _query(
         body,
         Chat(messages, tools.definitions if tools else ()),
         max_tokens,
         body.top_logprobs if body.logprobs else None,
-        tools.constraint if tools else constraint,
+        constraint,
     )
 
 
@@ -82,7 +88,7 @@ def _prediction(body: GenerationBody) -> str:
     return "".join(part.text for part in body.prediction.content)
 
 
-def _message(field: str, message: Message) -> dict[str, Any]:
+def _message(field: str, message: Message, arguments: JsonReader) -> dict[str, Any]:
     """A message as chat templates take it. `field` is its path in the body, for refusals."""
     if message.content is None and message.role != "assistant":
         raise FieldError(f"{field}.content", "Field required")
@@ -93,17 +99,15 @@ def _message(field: str, message: Message) -> dict[str, Any]:
     made = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
     made["content"] = "\n".join(part.text for part in message.content or ())
     if message.tool_calls:
-        made["tool_calls"] = [_call(f"{field}.tool_calls.{i}", call) for i, call in enumerate(message.tool_calls)]
+        calls = enumerate(message.tool_calls)
+        made["tool_calls"] = [_call(f"{field}.tool_calls.{index}", call, arguments) for index, call in calls]
     return made
 
 
-def _call(field: str, call: PastToolCall) -> dict[str, Any]:
+def _call(field: str, call: PastToolCall, reader: JsonReader) -> dict[str, Any]:
     """A past tool call as chat templates take it: its arguments are an object, where OpenAI has a string."""
-    try:
-        arguments = from_json(call.function.arguments or "{}", allow_inf_nan=False)
-    except ValueError:
-        arguments = None
-    if not isinstance(arguments, dict):
+    arguments = reader.read_object(call.function.arguments)
+    if arguments is None:
         raise FieldError(f"{field}.function.arguments", "must be a string that holds a JSON object")
     return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
 
@@ -112,10 +116,16 @@ def _constraint(wanted: ResponseFormat) -> JsonSchema | Regex | None:
     _check_goes_with("response_format.json_schema", wanted.json_schema, "type", wanted.type, "json_schema")
     _check_goes_with("response_format.regex", wanted.regex, "type", wanted.type, "regex")
     if wanted.json_schema is not None:
-        return JsonSchema(json.dumps(wanted.json_schema.definition, ensure_ascii=False))
+        return _schema_constraint(wanted.json_schema.definition)
     if wanted.regex is not None:
         return Regex(wanted.regex)
     return JsonSchema('{"type": "object"}') if wanted.type == "json_object" else None
+
+
+def _schema_constraint(schema: dict[str, Any]) -> JsonSchema:
+    # `json` is slow with numbers and holds the GIL, so the length is first checked on a faster and more compact text.
+    check_count("json_schema", len(to_json(schema).decode()), "characters", MAX_SCHEMA_CHARS)
+    return JsonSchema(json.dumps(schema, ensure_ascii=False))
 
 
 def _speculation(options: SpeculationOptions) -> Speculation:

@@ -1,10 +1,8 @@
 """What `tools` and `tool_choice` mean for one call."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft.cluster.api.query import JsonSchema
 from foredraft.cluster.http.bodies import ChatBody, FieldError
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.text.tool_calls import BARE, ToolSyntax, call_schema
@@ -15,7 +13,7 @@ class ToolUse:
     definitions: list[dict[str, Any]]  # For the chat template.
     callable_names: frozenset[str]
     syntax: ToolSyntax  # In which the reply's calls will be.
-    constraint: JsonSchema | None  # Forces one call.
+    call_schema: dict[str, Any] | None  # Forces one call.
     max_calls: int | None  # Any beyond these are dropped from the reply.
 
 
@@ -43,12 +41,11 @@ def tool_use(body: ChatBody, tokenizer: Tokenizer) -> ToolUse | None:
         if any(function.strict for function in functions.values()):
             raise FieldError("tools", "strict is enforced only when tool_choice is 'required' or names a tool")
         max_calls = None if body.parallel_tool_calls else 1
-        return ToolUse(definitions, frozenset(functions), syntax, constraint=None, max_calls=max_calls)
+        return ToolUse(definitions, frozenset(functions), syntax, call_schema=None, max_calls=max_calls)
 
     if choice.function is not None:
         if choice.function.name not in functions:
             raise FieldError("tool_choice", "names a function that is not among the tools")
         functions = {choice.function.name: functions[choice.function.name]}
     schema = call_schema({name: {"type": "object"} | function.parameters for name, function in functions.items()})
-    constraint = JsonSchema(json.dumps(schema, ensure_ascii=False))
-    return ToolUse(definitions, frozenset(functions), BARE, constraint, max_calls=1)
+    return ToolUse(definitions, frozenset(functions), BARE, schema, max_calls=1)

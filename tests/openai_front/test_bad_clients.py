@@ -47,6 +47,12 @@ def test_a_field_is_refused_by_name(front, path, fields, param):
     assert error_of(front().http.post(path, json=LEAST[path] | fields), 400)["param"] == param
 
 
+def test_a_body_may_open_with_a_byte_order_mark(front):
+    http = front().http
+    for path, body in LEAST.items():
+        assert http.post(path, content=json.dumps(body).encode("utf-8-sig")).status_code == 200
+
+
 def test_every_failure_has_openais_shape(front):
     http = front().http
     for body in b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}':

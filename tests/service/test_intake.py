@@ -128,7 +128,7 @@ def test_a_full_server_refuses_before_streaming():
 
 def test_huge_prompts_hold_up_no_small_one(monkeypatch):
     service, release, encode = scripted_service(TOKENIZER, [1]), threading.Event(), TOKENIZER.encode
-    monkeypatch.setattr(TOKENIZER, "encode", lambda text: encode(text) if len(text) < 10 else [release.wait(60)])
+    monkeypatch.setattr(TOKENIZER, "encode", lambda text, limit: encode(text) if len(text) < 10 else [release.wait(60)])
 
     async def run():
         huge = [asyncio.create_task(service.tokenize("x" * 100_000)) for _ in range(40)]
@@ -139,6 +139,11 @@ def test_huge_prompts_hold_up_no_small_one(monkeypatch):
         await asyncio.gather(*huge)
 
     asyncio.run(run())
+
+
+def test_a_special_token_in_a_prediction_stays_text():
+    (request,) = requests({"prediction": "a<|end|>b"})
+    assert TOKENIZER.decode(request.prediction) == "a<|end|>b"
 
 
 def test_a_developer_message_is_a_system_message_on_every_front():

@@ -45,6 +45,11 @@ def test_every_split_parses_as_the_whole(syntax, text, content, calls):
         assert parse(syntax, [text[:first], text[first:second], text[second:]]) == expected
 
 
+def test_a_reply_full_of_openers_is_read_only_so_far():
+    call, openers = f"<tool_call>{CALL}</tool_call>", "<tool_call>{" * 2000
+    assert parse(TAGGED, [call, openers, call]) == (openers + call, [FOUND])
+
+
 @pytest.mark.parametrize("syntax", [TAGGED, BARE])
 def test_plain_content_is_not_held_back(syntax):
     assert ToolCallParser(syntax, ["find"]).feed("Hello") == "Hello"
