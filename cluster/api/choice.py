@@ -8,8 +8,10 @@ from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Delta, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Guarantee, Request
 from foredraft.text.detokenizer import Detokenizer
-from foredraft.text.stops import StopScanner
+from foredraft.text.stops import ReplyStops
 from foredraft.text.tokenizer import Tokenizer
+
+_PROMPT_END_TOKENS = 1024  # How far back each choice looks for text that it continues. It runs on the event loop.
 
 
 class Choice:
@@ -22,11 +24,12 @@ class Choice:
         self._request = request
         self._tokenizer = tokenizer
         self._guarantee = guarantee
-        continues_prompt = not isinstance(query.input, Chat) and any(map(tokenizer.text_bytes, request.prompt))
+        prompt_end = request.prompt[-_PROMPT_END_TOKENS:]
+        continues_prompt = not isinstance(query.input, Chat) and any(map(tokenizer.text_bytes, prompt_end))
         # A grammar has matched every byte, so under one a first space is part of the text.
         starts_text = not continues_prompt and request.grammar is None
         self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
-        self._stops = StopScanner(query.stop)
+        self._stops = ReplyStops(query.stop, tokenizer.specials)
         self._origins: Counter[Origin] = Counter()
         self._resumed_stats = Stats()  # Of the tokens that a resumed call brought.
         if query.resume and request.output:
@@ -39,7 +42,7 @@ class Choice:
             tokens.append(token)
             self._origins[token.origin] += 1
             if token.id not in self._request.end_tokens:
-                shown, stopped = self._scan(self._detokenizer.feed(token.id))
+                shown, stopped = self._scan(self._detokenizer.feed(token.id), token.id)
                 text += shown
                 if stopped:
                     break
@@ -69,11 +72,10 @@ class Choice:
         alone, corrected = self._origins[Origin.ALONE], self._origins[Origin.CORRECTED]
         self._resumed_stats = Stats(target_passes=alone + corrected, drafted_tokens=len(origins) - alone)
 
-    def _scan(self, piece: str) -> tuple[str, bool]:
+    def _scan(self, piece: str, token: int | None = None) -> tuple[str, bool]:
         """Return the text that can be shown now, and whether a stop string has ended it."""
         # As with an end token, none of the first `min_tokens` tokens may end the text.
-        shown, stop = self._stops.feed(piece, may_stop=self._origins.total() > self._request.min_tokens)
-        return shown, stop is not None
+        return self._stops.feed(piece, token, may_stop=self._origins.total() > self._request.min_tokens)
 
     def _logprobs(self, tokens: Sequence[Token]) -> tuple[Logprob, ...]:
         spell = self._tokenizer.token_bytes

@@ -55,6 +55,14 @@ def test_a_stream_that_breaks_after_every_token_is_the_same_stream(front, patien
     assert by_choice(broken) == by_choice(patient.stream("x", seed=broken[0].seed, **options))
 
 
+def test_a_stop_string_with_a_special_token_ends_a_resumed_stream_and_passes_its_audit(front, patient, tiny_tokenizer):
+    front.engine.script = tiny_tokenizer.encode("ab<|start|>cd<|start|>ef<|end|>")
+    receipt = patient.generate("x", stop="<|start|>e", receipt=True).receipt
+    assert patient.audit(receipt).verdict == "consistent"
+    front.engine.sizes, front.engine.failure = (1,), LOST
+    assert "".join(reply.text for reply in patient.stream("x", stop="<|start|>e")) == receipt.text == "abcd"
+
+
 def test_the_async_client_resumes_and_retries(front, patient):
     expected, front.engine.failure = patient.generate("x"), LOST
 
@@ -184,10 +192,21 @@ def test_the_real_target_goes_on_to_the_same_tokens(server, options):
             assert rest.usage.completion_tokens == len(whole.token_ids)
 
 
+def test_a_grammar_that_fails_in_mid_reply_is_refused_with_its_cause(server):
+    wide = {"type": "object", "properties": {f"field_{index}": {"type": "null"} for index in range(1100)}}
+    properties = {"first": {"type": "boolean"}, "then": wide}
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    with pytest.raises(client.InvalidRequestError, match=r"row has \d+ items; max is"):
+        server.client.generate("x", json_schema=schema, seed=1, max_tokens=400)
+
+
 def test_an_output_that_breaks_its_grammar_fails_alone(server, tiny_tokenizer):
     before = server.client.info().load
-    with grpc.insecure_channel(server.grpc_address) as channel, pytest.raises(grpc.RpcError, match="allow no token"):
+    with grpc.insecure_channel(server.grpc_address) as channel:
         stub = DecoderStub(channel)
-        stub.Generate(resuming(stub, {"regex": "[a-z]{60}"}, progress(*tiny_tokenizer.encode("1 2")))[1])
+        _, request = resuming(stub, {"regex": "[a-z]{60}"}, progress(*tiny_tokenizer.encode("1 2")))
+        with pytest.raises(grpc.RpcError, match="doesn't satisfy the grammar") as raised:
+            stub.Generate(request)
+    assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     after = server.client.info().load
     assert (after.target_restarts, after.drafter_restarts) == (before.target_restarts, before.drafter_restarts)

@@ -63,6 +63,27 @@ def test_how_a_reply_ends(sizes, options, expected):
     assert outcome([*letters("abcdabcd"), EOS, *letters("xyz")], sizes, **options) == expected
 
 
+@pytest.mark.parametrize("sizes", [(1,), (3,), (64,)])
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"stop": ["<|start|>"]}, ("ab", 3, Finish.STOP)),
+        ({"stop": ["b<|start|>c"]}, ("a", 4, Finish.STOP)),
+        ({"stop": ["<|start|>e"]}, ("abcd", 7, Finish.STOP)),
+        ({"stop": ["<|start|>x"]}, ("abcde", 8, Finish.STOP)),
+        ({"stop": ["<|start|>x"], "max_tokens": 3}, ("ab", 3, Finish.LENGTH)),
+        ({"stop": ["<|start|>"], "min_tokens": 3}, ("abcd", 6, Finish.STOP)),
+        ({"stop": ["<|end|>"], "ignore_eos": True, "max_tokens": 9}, ("abcde", 8, Finish.STOP)),
+    ],
+)
+def test_a_special_token_in_a_stop_string_matches_that_token(sizes, options, expected):
+    assert outcome([*TOKENIZER.encode("ab<|start|>cd<|start|>e"), EOS, *letters("xyz")], sizes, **options) == expected
+
+
+def test_a_special_token_in_a_stop_string_matches_its_spelling_too():
+    assert outcome([*letters("ab<|start|>c"), EOS], (3,), stop=["<|start|>"]) == ("ab", 11, Finish.STOP)
+
+
 @pytest.mark.parametrize("position", range(6))
 @pytest.mark.parametrize("eos", [EOS, 70, 71])
 def test_every_eos_ends_it_at_every_position_of_a_window(position, eos):
