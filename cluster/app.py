@@ -40,7 +40,8 @@ def application(config: Config, *, embedded: bool = False, api_key: ApiKey | Non
     """Describe the deployment to Serve. An `api_key` that is required replaces that of the replicas' environment."""
     options: dict[str, Any]
     if embedded:
-        options = {"max_constructor_retry_count": 1}  # A wrong model stays wrong, and someone is waiting.
+        # A wrong model stays wrong, and someone is waiting: for a start, and for a lost replica to be noticed.
+        options = {"max_constructor_retry_count": 1, "health_check_period_s": 2, "health_check_timeout_s": 10}
     else:  # Serve's own number of tries stays: on a cluster a start can fail by bad luck, and must not end an update.
         options = {"request_router_config": routing.router_config(), "max_surge_percent": config.surge_percent}
     deployment = serve.deployment(

@@ -3,6 +3,15 @@
 `Sampling` declares the ranges of its own options, and text/grammar.py has the limits of constraints.
 """
 
+# What may wait in one proxy. Past a count, the oldest gives way.
+MAX_UNFINISHED_UPLOADS, UPLOAD_SECONDS = 128, 120
+MAX_WATCHES, WATCH_SECONDS = 4096, 3600
+READER_SECONDS = 600  # For which a client may read nothing, once every buffer on the way is full.
+MAX_HELD_BYTES = 512 * 1024 * 1024  # The requests of all open calls together.
+
+MAX_OPEN_TOKENIZE_CALLS = 512  # In one replica.
+MAX_REPLY_LOGPROBS = 3_000_000  # Of all choices and positions, the alternatives included.
+
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024  # A gRPC message or an HTTP body.
 MAX_JSON_VALUES = 256 * 1024  # In a body; and in a chat, once the JSON within its strings is parsed too.
 MAX_GRPC_FIELDS = 128 * 1024  # At any depth. A list of token ids is one.

@@ -44,6 +44,9 @@ _PATIENCE = {
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "300",
 }
 
+# There is one proxy, so the server is down until its loss is noticed.
+_VIGILANCE = {"RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "2"}
+
 # With a metrics port, these take the place of their thrifty values.
 _METRICS = {
     "RAY_enable_metrics_collection": "1",
@@ -69,7 +72,7 @@ def private_environment(home: Path, host: str, metrics: bool = False) -> dict[st
         "TRITON_HOME": os.environ.get("TRITON_HOME") or str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    return inherited | _PRIVACY | _THRIFT | _PATIENCE | (_METRICS if metrics else {}) | own
+    return inherited | _PRIVACY | _THRIFT | _PATIENCE | _VIGILANCE | (_METRICS if metrics else {}) | own
 
 
 def is_embedded() -> bool:

@@ -1,26 +1,32 @@
 """All of our uses of Ray's private names. tests/server and tests/cluster check their effects.
 
 Nine are replaced: three to start fewer processes, five to keep an embedded server's ports and messages in bounds, and
-one to hear that a replica is being retired. The functions after those only read or call what is private.
+one to put our guard around the HTTP proxy. What comes after those only reads or calls what is private.
 """
 
+import asyncio
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import grpc
 import ray
 from ray._private import utils
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.serve._private import constants, default_impl, replica
+from ray.serve._private.proxy import HTTPProxy
+from ray.serve._private.proxy_request_response import gRPCStreamingType
 from ray.serve.context import _get_global_client, _get_serve_request_context
 from ray.serve.metrics import Counter
 
 from foredraft.cluster.addresses import join_address
 from foredraft.cluster.limits import MAX_MESSAGE_BYTES
 from foredraft.cluster.loopback import HOST_VARIABLE
+from foredraft.decoding.errors import UnavailableError
 
 
 def _replace(owner: object, name: str, value: object) -> None:
@@ -59,15 +65,59 @@ def confine_replica() -> None:
     _replace(replica, "add_port_to_grpc_server", lambda server, wildcard: server.add_insecure_port("127.0.0.1:0"))
 
 
-def on_retirement(callback: Callable[[], None]) -> None:
-    """Have `callback` called when Serve stops routing to this replica and begins to wait for its open calls."""
-    wait_for_calls = replica.Replica._drain_ongoing_requests
+def wrap_http_proxy(middleware: Callable[..., Awaitable[None]]) -> None:
+    """Send this proxy's HTTP calls to `middleware(forward, scope, receive, send)`.
 
-    async def announce_and_wait(*args: Any, **kwargs: Any) -> None:
-        callback()
-        await wait_for_calls(*args, **kwargs)
+    Serve's own way to add middleware is a variable in the environment of every node, which a Serve config cannot set.
+    """
+    forward = HTTPProxy.__call__
 
-    _replace(replica.Replica, "_drain_ongoing_requests", announce_and_wait)
+    async def call(proxy: HTTPProxy, *arguments: Any) -> None:
+        await middleware(functools.partial(forward, proxy), *arguments)
+
+    _replace(HTTPProxy, "__call__", call)
+
+
+class ServeProxy:
+    """The proxy behind the gRPC server that Serve hands to a servicer function."""
+
+    def __init__(self, server: Any) -> None:
+        self._server = server
+        self._proxy = server.service_handler_factory.__self__
+
+    def add_service(self, name: str, handlers: dict[str, grpc.RpcMethodHandler]) -> None:
+        """Register handlers that run in the proxy. Serve would otherwise put its own in their place."""
+        self._server.add_passthrough_service(name)
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+
+    def forwarder(self, path: str, streams: bool) -> Callable[..., Any]:
+        """Serve's own handler for a method, which calls a replica. It takes the request and the gRPC context."""
+        kind = gRPCStreamingType.UNARY_STREAM if streams else gRPCStreamingType.UNARY_UNARY
+        return self._proxy.service_handler_factory(path, kind)
+
+    async def call_replica(self, method: str) -> Any:
+        """Call the replica that Serve's router picks. It waits while there is none."""
+        if (found := self._proxy.proxy_router.get_handle_for_endpoint("")) is None:
+            raise UnavailableError("no application is deployed")
+        _, handle, _ = found
+        response = handle.options(method_name=method, stream=False).remote()
+        try:
+            return await response
+        except asyncio.CancelledError:
+            response.cancel()
+            raise
+
+    def is_draining(self) -> bool:
+        return self._proxy._is_draining()
+
+    @contextmanager
+    def open_call(self) -> Iterator[None]:
+        """Keep a draining proxy from being stopped."""
+        self._proxy._ongoing_requests_start()
+        try:
+            yield
+        finally:
+            self._proxy._ongoing_requests_end()
 
 
 def request_id() -> str:

@@ -3,12 +3,9 @@
 import asyncio
 import os
 import sys
-from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
-
-from grpc_health.v1.health_pb2 import HealthCheckResponse as Health
-from ray.serve.grpc_util import RayServegRPCContext
 
 from foredraft.cluster import ray_internals
 from foredraft.cluster.api.auth import ApiKey
@@ -58,6 +55,13 @@ class Replica(GrpcFront):
         """Raise if Serve should replace this replica."""
         self._engine.check_health()
 
+    async def is_serving(self) -> bool:
+        """What the proxies' health checks ask."""
+        return self._engine.serving
+
+    async def drain(self) -> None:
+        await self._engine.drain(self._service.config.drain_seconds)
+
     async def timeline(self) -> dict[str, object]:
         return await self._engine.timeline()
 
@@ -69,32 +73,12 @@ class Replica(GrpcFront):
 class ClusterReplica(Replica):
     """One of several, which Serve adds, routes between and retires."""
 
-    async def __init__(self, config: Config, api_key: ApiKey | None) -> None:  # type: ignore[misc]
-        await super().__init__(config, api_key)
-        # Serve waits for every open call, and a health watch would never end. Calls that were already on their way
-        # here are still served.
-        ray_internals.on_retirement(self._end_health_watches)
-
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return autoscaling.report(self._engine.load())
 
     async def record_routing_stats(self) -> dict[str, bool]:
         has_room = self._engine.load().open_requests < self._service.config.capacity
         return routing.report(self._engine.serving, has_room)
-
-    async def Watch(self, wire: bytes, grpc_context: RayServegRPCContext) -> AsyncIterator[Health]:
-        """Report this replica's health once, and end the watch when it is down.
-
-        A replica cannot speak for the others, and the client's next watch is routed afresh.
-        """
-        async with aclosing(super().Watch(wire, grpc_context)) as changes:  # type: ignore[type-var]
-            health = await anext(changes)
-            yield health
-            is_down = health.status == Health.NOT_SERVING
-            if not is_down:  # It can only change for the worse. At retirement the changes just end.
-                is_down = await anext(changes, None) is not None
-            if is_down:
-                await asyncio.sleep(routing.REPORT_SECONDS)  # For the proxies to hear of it.
 
 
 def _load_tokenizer(config: Config) -> "Tokenizer":

@@ -17,6 +17,10 @@ class OverloadedError(ForedraftError):
     """The queue is full; the request may succeed later."""
 
 
+class SlowCallerError(ForedraftError):
+    """The caller took too long to send its request, or to read its reply."""
+
+
 class UnavailableError(ForedraftError):
     """The server is stopping or has no target."""
 

@@ -66,7 +66,7 @@ def pytest_collection_modifyitems(items):
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
     places = {group: place for place, group in enumerate(SLOWEST_FIRST)}
-    items.sort(key=lambda item: places.get(group_of(item), len(places)))
+    items.sort(key=lambda item: (places.get(group_of(item), len(places)), "ends_server" in item.keywords))
 
 
 def pytest_collection_finish():

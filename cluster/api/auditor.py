@@ -43,12 +43,12 @@ class Auditor:
 
     async def audit(self, query: AuditQuery) -> Findings:
         """Check a receipt's tokens against the target, and its model, prompt and text against its own request."""
-        self._engine.check_room(1)
         receipt = query.receipt
-        await asyncio.to_thread(self._check, query)
-        request = await self._request(receipt, query.cache_salt)
-        prompt_objections = await self._prompt_objections(receipt)
-        text_objections = await asyncio.to_thread(list, self._text_objections(receipt, request))
+        with self._engine.reserve(1):
+            await asyncio.to_thread(self._check, query)
+            request = await self._request(receipt, query.cache_salt)
+            prompt_objections = await self._prompt_objections(receipt)
+            text_objections = await asyncio.to_thread(list, self._text_objections(receipt, request))
 
         comparison = self._comparison(query)
         tokens = await self._replay(_as_audit(request, receipt))

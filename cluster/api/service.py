@@ -1,18 +1,20 @@
 """What both fronts call: a query goes in, and chunks of text come out."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
 from functools import cached_property
 
+from foredraft.cluster import limits
 from foredraft.cluster.api.auditor import Auditor
-from foredraft.cluster.api.choice import Choice, join
+from foredraft.cluster.api.choice import Choice
 from foredraft.cluster.api.intake import Intake
 from foredraft.cluster.api.query import Chat, Chunk, Query, Resume
 from foredraft.cluster.api.receipts import Issued
 from foredraft.cluster.api.resumption import check_resumable, request_digest, resumed
-from foredraft.cluster.api.source import TokenSource
+from foredraft.cluster.api.source import Reservation, TokenSource
 from foredraft.cluster.config import Config
+from foredraft.decoding.errors import InvalidRequestError, OverloadedError
 from foredraft.decoding.request import Request
 from foredraft.text.tokenizer import Tokenizer
 
@@ -25,8 +27,9 @@ class Reply:
         self.fingerprint = engine.info.fingerprint
         self.resumed_choices = frozenset(request.choice for request in requests if request.output)
         self.guarantee = query.speculation.guarantee(engine.info.invariant)
-        self.choice_count = len(requests)
+        self.indexes = [request.choice for request in requests]  # Of the choices that will come.
         self.issued: Issued | None = None  # The server's part of a receipt, if one was asked for.
+        self.reservation: Reservation | None = None
         self._requests = requests
         self._engine = engine
         self._choices = {request.id: Choice(query, request, tokenizer, self.guarantee) for request in requests}
@@ -37,7 +40,7 @@ class Reply:
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
         """The choices' chunks, interleaved. Closing it cancels the call."""
-        async with aclosing(self._engine.generate(self._requests)) as deltas:
+        async with aclosing(self._engine.generate(self._requests, self.reservation)) as deltas:
             async for delta in deltas:
                 chunk = self._choices[delta.request_id].take(delta)
                 at_stop_string = chunk.summary is not None and delta.finish is None  # The target cannot see those.
@@ -45,14 +48,7 @@ class Reply:
                     self._engine.complete(delta.request_id)
                 if chunk.token_ids or chunk.summary is not None:
                     yield chunk
-
-    async def collect(self) -> list[Chunk]:
-        """One whole chunk for each choice, in order."""
-        by_choice: dict[int, list[Chunk]] = {request.choice: [] for request in self._requests}
-        async with aclosing(self.chunks()) as chunks:
-            async for chunk in chunks:
-                by_choice[chunk.index].append(chunk)
-        return [join(chunks) for chunks in by_choice.values()]
+                await asyncio.sleep(0)  # A pass can bring many deltas, and other streams should not wait for them all.
 
 
 class Service:
@@ -63,27 +59,50 @@ class Service:
         self.tokenizer = tokenizer
         self.engine = engine
         self._intake = Intake(config, tokenizer)
+        self._open_tokenize_calls = 0
         self.auditor = Auditor(config.target, tokenizer, self._intake, engine)
 
-    async def open(self, query: Query) -> Reply:
-        """Check a query and return its reply, unread. So a refusal comes before anything is streamed."""
-        self.engine.check_room(1)  # A full server spends nothing on tokenising.
+    @asynccontextmanager
+    async def open(self, query: Query) -> AsyncIterator[Reply]:
+        """Check a query and give its reply, unread and with its places kept. So no refusal follows a first byte."""
+        with self.engine.reserve(1):  # A full server spends nothing on tokenising.
+            reply = await self._prepare(query)
+        with self.engine.reserve(len(reply.indexes)) as reply.reservation:
+            yield reply
+
+    async def tokenize(self, input: str | Chat) -> list[int]:
+        """The ids that this input would have as a prompt."""
+        if self._open_tokenize_calls >= limits.MAX_OPEN_TOKENIZE_CALLS:
+            raise OverloadedError(f"the limit of {limits.MAX_OPEN_TOKENIZE_CALLS} open calls to Tokenize is reached")
+        self._open_tokenize_calls += 1
+        try:
+            return await self._intake.tokenize(input)
+        finally:
+            self._open_tokenize_calls -= 1
+
+    async def _prepare(self, query: Query) -> Reply:
         info = self.engine.info
         if query.resume:
             check_resumable(query, query.resume, info.fingerprint)
         requests = await self._intake.requests(query, info.vocab_size, info.context_length)
+        _check_reply_size(requests)
         if query.resume:  # Reading the outputs so far can take long enough to hold up other streams.
             reply = await asyncio.to_thread(self._resumed, query, query.resume, requests)
         else:
             reply = Reply(query, requests, self.tokenizer, self.engine)
         if query.receipt:
             reply.issued = await asyncio.to_thread(self.auditor.issue, requests[0])
-        self.engine.check_room(reply.choice_count)
         return reply
-
-    async def tokenize(self, input: str | Chat) -> list[int]:
-        """The ids that this input would have as a prompt."""
-        return await self._intake.tokenize(input)
 
     def _resumed(self, query: Query, resume: Resume, requests: Sequence[Request]) -> Reply:
         return Reply(query, resumed(requests, resume, self.engine.info.vocab_size), self.tokenizer, self.engine)
+
+
+def _check_reply_size(requests: Sequence[Request]) -> None:
+    """Refuse a call whose logprobs could outgrow the limit. The rest of a reply is small beside them."""
+    most = sum(request.max_tokens * (1 + request.logprobs) for request in requests if request.logprobs is not None)
+    if most > limits.MAX_REPLY_LOGPROBS:
+        raise InvalidRequestError(
+            f"the reply could have {most} logprobs, and the limit is {limits.MAX_REPLY_LOGPROBS}: "
+            "ask for fewer choices, tokens or alternatives"
+        )

@@ -1,6 +1,8 @@
 """Where the service and the auditor get their tokens: the engine, seen without Ray."""
 
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Protocol
 
 from foredraft.actors.reports import TargetInfo
@@ -8,14 +10,23 @@ from foredraft.decoding.output import Delta
 from foredraft.decoding.request import Request
 
 
+@dataclass
+class Reservation:
+    """Places in the engine's queue that are kept for requests to come."""
+
+    places: int
+
+
 class TokenSource(Protocol):
     @property
     def info(self) -> TargetInfo: ...
 
-    def check_room(self, count: int) -> None:
-        """Raise if that many more requests would be refused now."""
+    def reserve(self, places: int) -> AbstractContextManager[Reservation]:
+        """Keep that many places until they are used or the block ends. It raises if there is no room."""
 
-    def generate(self, requests: Sequence[Request]) -> AsyncGenerator[Delta, None]:
+    def generate(
+        self, requests: Sequence[Request], reservation: Reservation | None = None
+    ) -> AsyncGenerator[Delta, None]:
         """The deltas of all these requests, interleaved. Closing it cancels those that are left."""
 
     def complete(self, request_id: str) -> None:

@@ -1,11 +1,13 @@
 """Requests in, tokens out, whatever happens to the actors in between. It lives on the replica's event loop."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.actors.reports import TargetInfo
+from foredraft.cluster.api.source import Reservation
 from foredraft.cluster.config import Config
 from foredraft.cluster.engine.child import Child
 from foredraft.cluster.engine.launcher import Launcher
@@ -57,6 +59,7 @@ class Engine:
         self._drafter = self._supervisor.drafter
         self._ledger = Ledger(config.max_running)
         self._calls: dict[str, _Call] = {}  # By request id.
+        self._reserved_places = 0
         self._draining = False
         self._given_up: str | None = None  # Why, once the engine will never serve again.
         self._metrics = Metrics()
@@ -71,7 +74,7 @@ class Engine:
         """Refuse new requests from now on, and wait up to `seconds` for the open ones to end."""
         self._draining = True
         deadline = asyncio.get_running_loop().time() + seconds
-        while self._calls and asyncio.get_running_loop().time() < deadline:
+        while (self._calls or self._reserved_places) and asyncio.get_running_loop().time() < deadline:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def close(self) -> None:
@@ -100,9 +103,20 @@ class Engine:
         if self._given_up or self._draining:
             self._metrics.refuse("unavailable")
             raise UnavailableError(self._given_up or "the server is stopping")
-        if len(self._ledger) + count > self._capacity:
+        if len(self._ledger) + self._reserved_places + count > self._capacity:
             self._metrics.refuse("overloaded")
             raise OverloadedError(f"the queue is full: max_running and max_queued allow {self._capacity} requests")
+
+    @contextmanager
+    def reserve(self, places: int) -> Iterator[Reservation]:
+        """Keep that many places until they are used or the block ends. A drain waits for them too."""
+        self.check_room(places)
+        reservation = Reservation(places)
+        self._reserved_places += places
+        try:
+            yield reservation
+        finally:
+            self._release(reservation)
 
     def load(self) -> Load:
         target, drafter = self._target, self._drafter
@@ -131,9 +145,15 @@ class Engine:
                 events.append({"ph": "X", "name": name, "args": {"rows": rows}, **when, **where})
         return {"traceEvents": events}
 
-    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[Delta, None]:
+    async def generate(
+        self, requests: Sequence[Request], reservation: Reservation | None = None
+    ) -> AsyncGenerator[Delta, None]:
         """The deltas of all `requests`, interleaved. Closing it cancels what is left."""
-        self.check_room(len(requests))
+        if reservation:
+            self.check_health()
+            self._release(reservation)
+        else:
+            self.check_room(len(requests))
         call = _Call({request.id for request in requests})
         try:
             for request in requests:
@@ -187,6 +207,10 @@ class Engine:
         self._given_up = self._given_up or reason
         for call in self._calls.values():
             call.changed.set()
+
+    def _release(self, reservation: Reservation) -> None:
+        self._reserved_places -= reservation.places
+        reservation.places = 0
 
     def _end(self, request_id: str, outcome: Outcome) -> None:
         """Forget a request, and cancel it at the target if it is still there. A second call does nothing."""

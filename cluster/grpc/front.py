@@ -1,14 +1,11 @@
 """The gRPC methods. Serve calls each by its bare name, with the request's bytes and a `grpc_context`."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from grpc import StatusCode
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthListResponse
-from grpc_health.v1.health_pb2 import HealthCheckResponse as Health
 from ray.serve.grpc_util import RayServegRPCContext as Context
 
 from foredraft.cluster import limits
@@ -17,7 +14,6 @@ from foredraft.cluster.api.offload import read_without_blocking
 from foredraft.cluster.api.query import Chunk
 from foredraft.cluster.grpc.messages import read_query, read_tokenize_input, write_chunk
 from foredraft.cluster.grpc.receipts import read_audit, write_findings, write_issued
-from foredraft.cluster.grpc.services import DECODER
 from foredraft.cluster.grpc.status import abort, reporting_errors
 from foredraft.cluster.grpc.wire import parse, parse_request
 from foredraft.decoding.request import MAX_DRAFT_TOKENS
@@ -27,49 +23,44 @@ if TYPE_CHECKING:  # They import transformers, and the process that builds the a
     from foredraft.cluster.api.service import Reply, Service
     from foredraft.cluster.engine.engine import Engine
 
-_HEALTH_NAMES = ("", DECODER.full_name)
-_WATCH_PERIOD_SECONDS = 0.2
-
 
 class GrpcFront:
     def __init__(self, service: "Service", engine: "Engine", api_key: ApiKey) -> None:
         self._service = service
         self._engine = engine
         self._api_key = api_key
-        self._watches_end = False
 
     async def Generate(self, wire: bytes, grpc_context: Context) -> pb.GenerateResponse:
-        self._admit(wire, grpc_context)
+        self._admit(grpc_context)
         with reporting_errors(grpc_context):
-            reply = await self._service.open(await read_without_blocking(read_query, wire))
-            first, *others = (_response(chunk, reply, opens_choice=True) for chunk in await reply.collect())
-            first.other_choices.extend(others)
-            return first
+            query = await read_without_blocking(read_query, wire)
+            async with self._service.open(query) as reply:
+                return await _whole(reply)
 
     async def GenerateStream(self, wire: bytes, grpc_context: Context) -> AsyncIterator[pb.GenerateResponse]:
-        self._admit(wire, grpc_context)
+        self._admit(grpc_context)
         with reporting_errors(grpc_context):
-            reply = await self._service.open(await read_without_blocking(read_query, wire))
+            query = await read_without_blocking(read_query, wire)
             begun: set[int] = set()
-            async with aclosing(reply.chunks()) as chunks:
+            async with self._service.open(query) as reply, aclosing(reply.chunks()) as chunks:
                 async for chunk in chunks:
                     yield _response(chunk, reply, opens_choice=chunk.index not in begun)
                     begun.add(chunk.index)
 
     async def Audit(self, wire: bytes, grpc_context: Context) -> pb.AuditResponse:
-        self._admit(wire, grpc_context)
+        self._admit(grpc_context)
         with reporting_errors(grpc_context):
             query = await read_without_blocking(read_audit, wire)
             return write_findings(await self._service.auditor.audit(query))
 
     async def Tokenize(self, wire: bytes, grpc_context: Context) -> pb.TokenizeResponse:
-        self._admit(wire, grpc_context)
+        self._admit(grpc_context)
         with reporting_errors(grpc_context):
             given = await read_without_blocking(read_tokenize_input, wire)
             return pb.TokenizeResponse(token_ids=await self._service.tokenize(given))
 
     async def GetModelInfo(self, wire: bytes, grpc_context: Context) -> pb.GetModelInfoResponse:
-        self._admit(wire, grpc_context)
+        self._admit(grpc_context)
         with reporting_errors(grpc_context):
             parse_request(pb.GetModelInfoRequest, wire)
             config, info = self._service.config, self._engine.info
@@ -98,51 +89,25 @@ class GrpcFront:
                 load=asdict(self._engine.load()),
             )
 
-    # grpc.health.v1, which needs no key because probes carry none.
-
-    async def Check(self, wire: bytes, grpc_context: Context) -> Health:
-        with reporting_errors(grpc_context):
-            health = self._health(parse(HealthCheckRequest, wire).service)
-        if health.status == Health.SERVICE_UNKNOWN:
-            raise abort(grpc_context, StatusCode.NOT_FOUND, f"the only service here is {DECODER.full_name}")
-        return health
-
-    async def List(self, wire: bytes) -> HealthListResponse:
-        return HealthListResponse(statuses={name: self._health(name) for name in _HEALTH_NAMES})
-
-    async def Watch(self, wire: bytes, grpc_context: Context) -> AsyncIterator[Health]:
-        with reporting_errors(grpc_context):
-            name = parse(HealthCheckRequest, wire).service
-        reported = None
-        while True:
-            if (health := self._health(name)) != reported:
-                reported = health
-                yield health
-            elif self._watches_end:
-                return
-            await asyncio.sleep(_WATCH_PERIOD_SECONDS)
-
-    async def drain(self) -> None:
-        """Let open requests finish, then end the health watches, which would keep the server from stopping."""
-        await self._engine.drain(self._service.config.drain_seconds)
-        self._end_health_watches()
-
-    def _end_health_watches(self) -> None:
-        """Have each watch end once it has reported the present status."""
-        self._watches_end = True
-
-    def _health(self, name: str) -> Health:
-        if name not in _HEALTH_NAMES:
-            return Health(status=Health.SERVICE_UNKNOWN)
-        return Health(status=Health.SERVING if self._engine.serving else Health.NOT_SERVING)
-
-    def _admit(self, wire: bytes, context: Context) -> None:
-        """Refuse a call that lacks the key or is too large, before it is parsed."""
+    def _admit(self, context: Context) -> None:
+        """Refuse a call that lacks the key, before it is parsed."""
         if not self._api_key.admits(dict(context.invocation_metadata()).get("authorization")):
             raise abort(context, StatusCode.UNAUTHENTICATED, "the API key is missing or wrong")
-        if len(wire) > limits.MAX_MESSAGE_BYTES:  # In gRPC's own words, since a proxy that has the limit uses them.
-            details = f"Received message larger than max ({len(wire)} vs. {limits.MAX_MESSAGE_BYTES})"
-            raise abort(context, StatusCode.RESOURCE_EXHAUSTED, details)
+
+
+async def _whole(reply: "Reply") -> pb.GenerateResponse:
+    """The stream's messages as one. They are merged as they come, so that no step takes long."""
+    whole = pb.GenerateResponse()
+    messages = {index: whole.other_choices.add() if place else whole for place, index in enumerate(reply.indexes)}
+    texts: dict[int, list[str]] = {index: [] for index in reply.indexes}
+    async with aclosing(reply.chunks()) as chunks:
+        async for chunk in chunks:
+            message, text = messages[chunk.index], texts[chunk.index]
+            message.MergeFrom(_response(chunk, reply, opens_choice=not text))
+            text.append(chunk.text)
+            if chunk.summary:
+                message.text = "".join(text)  # Merging replaces a string.
+    return whole
 
 
 def _response(chunk: Chunk, reply: "Reply", opens_choice: bool) -> pb.GenerateResponse:

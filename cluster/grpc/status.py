@@ -9,13 +9,20 @@ from ray.serve.exceptions import gRPCStatusError
 from ray.serve.grpc_util import RayServegRPCContext
 
 from foredraft.cluster.api.resumption import ChangedModelError
-from foredraft.decoding.errors import ForedraftError, InvalidRequestError, OverloadedError, UnavailableError
+from foredraft.decoding.errors import (
+    ForedraftError,
+    InvalidRequestError,
+    OverloadedError,
+    SlowCallerError,
+    UnavailableError,
+)
 
 logger = logging.getLogger(__name__)
 
 _CODES = {
     InvalidRequestError: StatusCode.INVALID_ARGUMENT,
     OverloadedError: StatusCode.RESOURCE_EXHAUSTED,
+    SlowCallerError: StatusCode.DEADLINE_EXCEEDED,
     UnavailableError: StatusCode.UNAVAILABLE,
     ChangedModelError: StatusCode.FAILED_PRECONDITION,
 }
@@ -25,6 +32,10 @@ _OUR_FAILURE = "the request failed: "
 
 class Abort(Exception):
     """Ends the call. Only the code and the details that were set on its context reach the client."""
+
+
+def code_of(error: ForedraftError) -> StatusCode:
+    return next((code for kind, code in _CODES.items() if isinstance(error, kind)), StatusCode.INTERNAL)
 
 
 def abort(context: RayServegRPCContext, code: StatusCode, details: str) -> Abort:
@@ -40,8 +51,7 @@ def reporting_errors(context: RayServegRPCContext) -> Iterator[None]:
     try:
         yield
     except ForedraftError as error:
-        code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), StatusCode.INTERNAL)
-        raise abort(context, code, str(error)) from None
+        raise abort(context, code_of(error), str(error)) from None
     except Exception:
         logger.exception("a gRPC call failed")
         raise abort(context, StatusCode.INTERNAL, "the server's log says why") from None

@@ -1,10 +1,11 @@
 """The OpenAI-compatible HTTP front. docs/http.md is its reference."""
 
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException as AnyHttpException
 from starlette.requests import ClientDisconnect
 
@@ -17,10 +18,14 @@ from foredraft.cluster.http.bodies import ChatBody, CompletionBody, GenerationBo
 from foredraft.cluster.http.choices import ChatChoice, Json, TextChoice
 from foredraft.cluster.http.completion import Completion
 from foredraft.cluster.http.errors import respond_to_error
+from foredraft.cluster.http.events import EVENT_STREAM
+from foredraft.cluster.http.large_json import LargeJsonResponse
 from foredraft.cluster.http.queries import chat_query, completion_query
 from foredraft.cluster.http.tools import ToolUse, tool_use
-from foredraft.cluster.http.transport import EventStream, read_body, while_connected
+from foredraft.cluster.http.transport import CancellableResponse, read_body
 from foredraft.decoding.errors import ForedraftError
+
+_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def build_app(service: Service, api_key: ApiKey) -> FastAPI:
@@ -41,12 +46,12 @@ def build_app(service: Service, api_key: ApiKey) -> FastAPI:
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body, tools, query = await read_without_blocking(read_chat, await read_body(request))
-        return await _answer(request, service, body, query, lambda: ChatChoice(tools))
+        return _answer(service, body, query, lambda: ChatChoice(tools))
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
         body = await read_without_blocking(CompletionBody.parse, await read_body(request))
-        return await _answer(request, service, body, completion_query(body), lambda: TextChoice(service.tokenizer))
+        return _answer(service, body, completion_query(body), lambda: TextChoice(service.tokenizer))
 
     @v1.get("/models")
     async def models() -> Response:
@@ -65,22 +70,22 @@ def build_app(service: Service, api_key: ApiKey) -> FastAPI:
     return app
 
 
-async def _answer(
-    request: Request,
-    service: Service,
-    body: GenerationBody,
-    query: Query,
-    new_choice: Callable[[], ChatChoice | TextChoice],
+def _answer(
+    service: Service, body: GenerationBody, query: Query, new_choice: Callable[[], ChatChoice | TextChoice]
 ) -> Response:
     """Answer a query whole or as a stream. If the client hangs up, its requests are cancelled."""
 
-    async def respond() -> Response:
-        completion = Completion(await service.open(query), service.config.target, new_choice)
-        if body.stream:
-            return EventStream(completion.events(body.stream_options.include_usage))
-        return JSONResponse(await completion.whole())
+    @asynccontextmanager
+    async def respond() -> AsyncIterator[StreamingResponse]:
+        async with service.open(query) as reply:
+            completion = Completion(reply, service.config.target, new_choice)
+            if body.stream:
+                async with aclosing(completion.events(body.stream_options.include_usage)) as events:
+                    yield StreamingResponse(events, headers=_UNBUFFERED, media_type=EVENT_STREAM)
+            else:
+                yield LargeJsonResponse(await completion.whole())
 
-    return await while_connected(request.receive, respond())
+    return CancellableResponse(respond())
 
 
 def _model(service: Service, started: int) -> Json:

@@ -3,6 +3,7 @@
 import math
 import secrets
 import string
+from collections.abc import Iterator
 from typing import Any
 
 from foredraft.cluster.api.query import Chunk, Logprob
@@ -18,7 +19,7 @@ _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
 class TextChoice:
-    """A choice of /v1/completions. `streamed` returns None for a chunk that has nothing to show."""
+    """A choice of /v1/completions. `streamed` gives what a chunk adds to the stream, which may be nothing."""
 
     id_prefix = "cmpl"
     whole_object = streamed_object = "text_completion"
@@ -31,14 +32,17 @@ class TextChoice:
         return {
             "index": chunk.index,
             "text": chunk.text,
-            "logprobs": self._logprobs(chunk.logprobs) if chunk.logprobs else None,
+            "logprobs": self.logprobs(chunk),
             "finish_reason": chunk.summary.finish.value if chunk.summary else None,
         }
 
-    def streamed(self, chunk: Chunk) -> Json | None:
-        return self.whole(chunk) if chunk.text or chunk.logprobs or chunk.summary else None
+    def streamed(self, chunk: Chunk) -> Iterator[Json]:
+        if chunk.text or chunk.logprobs or chunk.summary:
+            yield self.whole(chunk)
 
-    def _logprobs(self, logprobs: tuple[Logprob, ...]) -> Json:
+    def logprobs(self, chunk: Chunk) -> Json | None:
+        if not (logprobs := chunk.logprobs):
+            return None
         offsets = []
         for entry in logprobs:
             offsets.append(self._offset)
@@ -46,7 +50,7 @@ class TextChoice:
         return {
             "tokens": [_spelling(entry) for entry in logprobs],
             "token_logprobs": [_finite(entry) for entry in logprobs],
-            "top_logprobs": [{_spelling(top): _finite(top) for top in (*entry.top, entry)} for entry in logprobs],
+            "top_logprobs": [_by_spelling([*entry.top, entry]) for entry in logprobs],
             "text_offset": offsets,
         }
 
@@ -68,19 +72,32 @@ class ChatChoice:
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if calls:
             message |= {"content": content or None, "tool_calls": [_tool_call(call) for call in calls]}
-        return {"message": message} | _chat_fields(chunk, called=bool(calls))
+        return {"message": message} | self._common_fields(chunk, called=bool(calls))
 
-    def streamed(self, chunk: Chunk) -> Json | None:
+    def streamed(self, chunk: Chunk) -> Iterator[Json]:
+        if not self._begun:  # On its own: the `openai` package counts the logprobs of a choice's first event twice.
+            self._begun = True
+            opening = {"role": "assistant", "content": ""}
+            yield {"delta": opening, "index": chunk.index, "logprobs": None, "finish_reason": None}
         content, calls = self._split(chunk)
-        delta: Json = {} if self._begun else {"role": "assistant", "content": ""}
-        self._begun = True
+        delta: Json = {}
         if content:
             delta["content"] = content
         if calls:
             delta["tool_calls"] = [{"index": index} | _tool_call(call) for index, call in enumerate(calls)]
-        if not (delta or chunk.logprobs or chunk.summary):
-            return None
-        return {"delta": delta} | _chat_fields(chunk, called=bool(calls))
+        if delta or chunk.logprobs or chunk.summary:
+            yield {"delta": delta} | self._common_fields(chunk, called=bool(calls))
+
+    def logprobs(self, chunk: Chunk) -> Json | None:
+        entries = [_entry(entry) | {"top_logprobs": [_entry(top) for top in entry.top]} for entry in chunk.logprobs]
+        return {"content": entries, "refusal": None} if entries else None
+
+    def _common_fields(self, chunk: Chunk, called: bool) -> Json:
+        finish_reason = None
+        if chunk.summary:
+            finish = chunk.summary.finish
+            finish_reason = "tool_calls" if called and finish is Finish.STOP else finish.value
+        return {"index": chunk.index, "logprobs": self.logprobs(chunk), "finish_reason": finish_reason}
 
     def _split(self, chunk: Chunk) -> tuple[str, list[ToolCall]]:
         """Return the chunk's content, and with the last chunk all the tool calls."""
@@ -91,19 +108,6 @@ class ChatChoice:
         return content + rest, calls[: self._max_calls]
 
 
-def _chat_fields(chunk: Chunk, called: bool) -> Json:
-    finish_reason = None
-    if chunk.summary:
-        finish = chunk.summary.finish
-        finish_reason = "tool_calls" if called and finish is Finish.STOP else finish.value
-    entries = [_entry(entry) | {"top_logprobs": [_entry(top) for top in entry.top]} for entry in chunk.logprobs]
-    return {
-        "index": chunk.index,
-        "logprobs": {"content": entries, "refusal": None} if entries else None,
-        "finish_reason": finish_reason,
-    }
-
-
 def _tool_call(call: ToolCall) -> Json:
     # Nine letters and digits, because Mistral's templates take back no other id.
     call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
@@ -112,6 +116,14 @@ def _tool_call(call: ToolCall) -> Json:
 
 def _entry(entry: Logprob) -> Json:
     return {"token": _spelling(entry), "logprob": _finite(entry), "bytes": list(entry.piece)}
+
+
+def _by_spelling(likeliest_first: list[Logprob]) -> dict[str, float]:
+    """Of two tokens that are spelled alike, such as a byte token and a piece, the likelier one stays."""
+    logprobs: dict[str, float] = {}
+    for entry in likeliest_first:
+        logprobs.setdefault(_spelling(entry), _finite(entry))
+    return logprobs
 
 
 def _spelling(entry: Logprob) -> str:

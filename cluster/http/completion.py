@@ -1,15 +1,18 @@
 """A reply as OpenAI's completion object, or as its stream of events."""
 
-import json
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 
-from foredraft.cluster.api.query import Summary
+from foredraft.cluster.api.choice import join
+from foredraft.cluster.api.query import Chunk, Summary
 from foredraft.cluster.api.service import Reply
 from foredraft.cluster.http.choices import ChatChoice, Json, TextChoice
 from foredraft.cluster.http.errors import describe
+from foredraft.cluster.http.events import DONE, event
+from foredraft.cluster.http.large_json import EncodedArray
 from foredraft.decoding.errors import ForedraftError
 
 _SPECULATION_COUNTS = (
@@ -25,7 +28,7 @@ _SPECULATION_COUNTS = (
 class Completion:
     def __init__(self, reply: Reply, model: str, new_choice: Callable[[], ChatChoice | TextChoice]) -> None:
         self._reply = reply
-        self._choices = [new_choice() for _ in range(reply.choice_count)]
+        self._choices = [new_choice() for _ in reply.indexes]
         self._endpoint = type(self._choices[0])  # For the names that differ between the two.
         # Every event repeats these, so that even a broken stream can be reproduced.
         self._header = {
@@ -38,12 +41,21 @@ class Completion:
         }
 
     async def whole(self) -> Json:
-        """The completion object, once every choice has ended."""
-        chunks = await self._reply.collect()
-        summaries = [chunk.summary for chunk in chunks if chunk.summary]
+        """The completion object, once every choice has ended. Its logprobs are encoded as they come."""
+        parts: list[list[Chunk]] = [[] for _ in self._choices]
+        logprobs: list[Json] = [{} for _ in self._choices]
+        async with aclosing(self._reply.chunks()) as chunks:
+            async for chunk in chunks:
+                _gather(logprobs[chunk.index], self._choices[chunk.index].logprobs(chunk) or {})
+                parts[chunk.index].append(replace(chunk, token_ids=(), origins=(), logprobs=()))
+        wholes = [join(each) for each in parts]
+        summaries = [chunk.summary for chunk in wholes if chunk.summary]
         return self._header | {
             "object": self._endpoint.whole_object,
-            "choices": [self._choices[chunk.index].whole(chunk) for chunk in chunks],
+            "choices": [
+                self._choices[chunk.index].whole(chunk) | {"logprobs": logprobs[chunk.index] or None}
+                for chunk in wholes
+            ],
             "usage": _usage(summaries),
             "speculation": _speculation(summaries),
         }
@@ -59,21 +71,27 @@ class Completion:
                 async for chunk in chunks:
                     if chunk.summary:
                         summaries.append(chunk.summary)
-                    if choice := self._choices[chunk.index].streamed(chunk):
-                        all_ended = len(summaries) == self._reply.choice_count
-                        totals = {"speculation": _speculation(summaries)} if all_ended else {}
-                        yield _event(header | {"choices": [choice]} | totals)
+                    all_ended = len(summaries) == len(self._choices)
+                    for choice in self._choices[chunk.index].streamed(chunk):
+                        totals = (
+                            {"speculation": _speculation(summaries)} if all_ended and choice["finish_reason"] else {}
+                        )
+                        yield event(header | {"choices": [choice]} | totals)
         except ForedraftError as error:  # The status line is gone, so the error is an event.
-            yield _event(describe(error).body)
+            yield event(describe(error).body)
         else:
             if include_usage:
-                yield _event(header | {"choices": [], "usage": _usage(summaries)})
-        yield "data: [DONE]\n\n"
+                yield event(header | {"choices": [], "usage": _usage(summaries)})
+        yield DONE
 
 
-def _event(data: Json) -> str:
-    # ASCII only: some clients also split lines at U+2028 and U+0085.
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+def _gather(whole: Json, part: Json) -> None:
+    """Add a chunk's logprobs to those of its choice."""
+    for name, value in part.items():
+        if isinstance(value, list):
+            whole.setdefault(name, EncodedArray()).extend(value)
+        else:
+            whole[name] = value
 
 
 def _usage(summaries: Sequence[Summary]) -> Json:

@@ -11,7 +11,13 @@ from starlette.requests import ClientDisconnect
 
 from foredraft.cluster.api.checks import UnknownModelError
 from foredraft.cluster.http.bodies import FieldError
-from foredraft.decoding.errors import ForedraftError, InvalidRequestError, OverloadedError, UnavailableError
+from foredraft.decoding.errors import (
+    ForedraftError,
+    InvalidRequestError,
+    OverloadedError,
+    SlowCallerError,
+    UnavailableError,
+)
 
 _RETRY_SOON = {"Retry-After": "1"}
 
@@ -30,6 +36,10 @@ class Failure:
         kind = "invalid_request_error" if callers_fault else "server_error"
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
+    @property
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status, self.headers)
+
 
 def describe(error: Exception) -> Failure:
     """The status and the message for an exception. What is unexpected gives nothing away."""
@@ -42,6 +52,8 @@ def describe(error: Exception) -> Failure:
             return Failure(400, str(error))
         case OverloadedError():
             return Failure(429, str(error), "overloaded", headers=_RETRY_SOON)
+        case SlowCallerError():
+            return Failure(408, str(error), headers={"Connection": "close"})
         case UnavailableError():
             return Failure(503, str(error), "unavailable", headers=_RETRY_SOON)
         case ForedraftError():
@@ -55,5 +67,4 @@ def describe(error: Exception) -> Failure:
 
 
 async def respond_to_error(request: Request, error: Exception) -> JSONResponse:
-    failure = describe(error)
-    return JSONResponse(failure.body, failure.status, failure.headers)
+    return describe(error).response

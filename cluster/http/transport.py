@@ -1,11 +1,11 @@
 """Reading a bounded body, and noticing that the client has gone."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
-from contextlib import aclosing, suppress
+from collections.abc import Coroutine
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any, TypeVar
 
-from fastapi import HTTPException, Request
+from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -16,12 +16,17 @@ T = TypeVar("T")
 
 
 async def read_body(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))  # The HTTP parser has seen to it that this is a number.
     body = bytearray()
     async for part in request.stream():
         body += part
-        if len(body) > MAX_MESSAGE_BYTES:
-            raise HTTPException(413, f"the body is larger than the limit of {MAX_MESSAGE_BYTES} bytes")
+        _check_size(len(body))
     return bytes(body)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_MESSAGE_BYTES:
+        raise HTTPException(413, f"the body is larger than the limit of {MAX_MESSAGE_BYTES} bytes")
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
@@ -44,18 +49,18 @@ async def _disconnection(receive: Receive) -> None:
         pass
 
 
-class EventStream(StreamingResponse):
-    """A response of server-sent events that cancels its call when the client goes.
+class CancellableResponse(Response):
+    """Makes a response and sends it, all within the block of `making`, and stops at once if the client goes.
 
-    Starlette would leave the abandoned generator to the garbage collector.
+    Starlette would go on making it, and leave an abandoned stream to the garbage collector.
     """
 
-    def __init__(self, events: AsyncGenerator[str, None]) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(events, headers=headers, media_type="text/event-stream")
-        self._events = events
+    def __init__(self, making: AbstractAsyncContextManager[StreamingResponse]) -> None:
+        super().__init__()
+        self._making = making
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect):
-            async with aclosing(self._events):
-                await while_connected(receive, self.stream_response(send))
+        async with AsyncExitStack() as stack:
+            response = await while_connected(receive, stack.enter_async_context(self._making))
+            with suppress(ClientDisconnect):
+                await while_connected(receive, response.stream_response(send))

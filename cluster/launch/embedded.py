@@ -156,6 +156,8 @@ class EmbeddedServer:
     def _lost(self) -> UnavailableError:
         """Wait for the head to end, and return the error that says how it did."""
         status = self._head.wait()
-        last_line = self._head_output.read_text(errors="replace").strip().rpartition("\n")[2]
+        cause_file = self._head_output.with_name(head.CAUSE_FILE)
+        report = cause_file if cause_file.exists() else self._head_output
+        last_line = report.read_text(errors="replace").strip().rpartition("\n")[2]
         cause = f"signal {-status}" if status < 0 else (last_line or f"exit status {status}")
         return UnavailableError(f"the server's Ray stopped unexpectedly: {cause}")

@@ -16,10 +16,12 @@ from typing import Any
 import psutil
 
 from foredraft.cluster.config import Config
+from foredraft.cluster.launch import watchdog
 from foredraft.cluster.telemetry import scrapes
 from foredraft.decoding.errors import ForedraftError, UnavailableError
 
 LOG_PIPE = "log.fifo"  # In the private home.
+CAUSE_FILE = "cause.txt"  # There too, if the head has given up.
 _OBJECT_STORE_BYTES = 128 << 20  # Only large requests, and features for a block drafter, pass through it.
 _ANSWER_SECONDS = 10.0
 
@@ -60,6 +62,7 @@ class _Head:
 
     def __init__(self) -> None:
         self._loop = asyncio.Runner()  # A handle stays bound to the loop that first used it.
+        self._draining = False
 
     def start_ray(self, config: Config) -> None:
         import ray
@@ -77,16 +80,27 @@ class _Head:
         from foredraft.cluster import app
 
         self._replica = app.deploy(app.application(self._config, embedded=True))
+        threading.Thread(target=self._end_when_past_mending, daemon=True).start()
 
     def drain(self) -> None:
         from foredraft.cluster import ray_internals
 
+        self._draining = True
         deadline = time.monotonic() + self._config.drain_seconds
         self._call_replica("drain", self._config.drain_seconds + _ANSWER_SECONDS)
         ray_internals.flush_proxy(max(deadline - time.monotonic(), 1.0))
 
     def timeline(self) -> dict[str, Any]:
         return self._call_replica("timeline", _ANSWER_SECONDS)
+
+    def _end_when_past_mending(self) -> None:
+        from foredraft.cluster import ray_internals
+
+        cause = watchdog.keep_watch(ray_internals.serve_details)
+        if not self._draining:  # Then the proxy is meant to go, and the drain has a deadline of its own.
+            kill_session(os.getpid())
+            Path(os.environ["RAY_TMPDIR"], CAUSE_FILE).write_text(cause)
+            os._exit(1)
 
     def _call_replica(self, method: str, seconds: float) -> Any:
         async def call() -> Any:

@@ -20,6 +20,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from foredraft.protos import decoder_pb2 as pb
 from foredraft.protos.decoder_pb2_grpc import DecoderStub
 from support import manifests
+from support.callers import narrow_channel, wordy_request
 from support.server import wait_until
 from support.streams import LONG, hold, inch
 
@@ -45,6 +46,7 @@ def test_streams_outlive_scaling_an_update_and_a_lost_node(cluster, server, tiny
             story.check_that_every_socket_is_on_loopback()
             story.check_that_sessions_stick()
             story.check_health_with_a_target_down()
+            story.check_that_a_reader_that_is_behind_can_cancel()
             story.scale_down()
             story.update(target=tiny_target, drafter="none")
             story.lose_the_node(caplog)
@@ -137,30 +139,45 @@ class Story:
 
     def check_health_with_a_target_down(self):
         session_id, lost = self.sessions[self.second], target_on(self.second)
-        watch = self.watch(self.second)
+        watch = self.watch()
         lost.kill()
         (reloading,) = self.wait(lambda: set(self.second.processes("ray::TargetActor")) - {lost}, "it is replaced")
         reloading.suspend()
-        assert list(watch) == []  # It ends, and never says that the service is down.
         self.wait(lambda: self.open_requests(session_id) > 0, "the session has moved to the first replica")
         assert {self.health.Check(HealthCheckRequest()).status for _ in range(10)} == {HealthCheckResponse.SERVING}
         reloading.resume()
         self.wait(lambda: self.open_requests(session_id) == 0, "the session is back")
+        heard = []
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(heard.extend, watch)
+            time.sleep(0.5)
+            watch.cancel()
+        assert heard == []  # It never said that the service was down.
+
+    def check_that_a_reader_that_is_behind_can_cancel(self):
+        session_id, target = self.sessions[self.second], target_on(self.second)
+        with narrow_channel(self.cluster.grpc_address) as channel:
+            call = DecoderStub(channel).GenerateStream(wordy_request(n=1), metadata=[("session_id", session_id)])
+            self.client.generate("x", max_tokens=40, ignore_eos=True, session_id=session_id)  # The window fills.
+            target.suspend()
+            assert self.open_requests(session_id) == 1
+            call.cancel()
+            self.wait(lambda: self.open_requests(session_id) == 0, "the replica has dropped it")
+            target.resume()
 
     def scale_down(self):
         (other,) = hold(target_on(self.second), self.client, [LONG], self.sessions[self.second])
         streams = {self.first: self.long, self.second: other}
-        watches = {node: self.watch(node) for node in streams}
+        watch = self.watch()  # It must not hold a replica up.
         self.run_until_done(self.first, lambda: all(stream.done for stream in self.short))
         leaving = self.wait_for_a_drain()
-        assert list(watches[leaving]) == []
         assert all(stream.midway for stream in streams.values())
         self.finish([*streams.values(), *self.short], *streams)
         (self.survivor,) = set(streams) - {leaving}
         self.spare = leaving
         self.wait(lambda: self.states() == {self.survivor: "RUNNING"}, "one replica is left")
         self.wait(lambda: not any(map(leaving.processes, ("ray::Target", "ray::Drafter"))), "its actors have gone")
-        watches[self.survivor].cancel()
+        watch.cancel()
 
     def update(self, **models):
         streams = hold(target_on(self.survivor), self.client, [LONG] * 3)
@@ -212,10 +229,8 @@ class Story:
         metadata = [("session_id", session_id)] if session_id else []
         return self.decoder.GetModelInfo(pb.GetModelInfoRequest(), metadata=metadata).load.open_requests
 
-    def watch(self, node):
-        watch = self.health.Watch(
-            HealthCheckRequest(), metadata=[("session_id", self.sessions[node])], timeout=PATIENCE
-        )
+    def watch(self):
+        watch = self.health.Watch(HealthCheckRequest(), timeout=PATIENCE)
         assert next(watch).status == HealthCheckResponse.SERVING
         return watch
 

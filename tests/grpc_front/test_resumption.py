@@ -134,7 +134,7 @@ def test_the_servers_own_failure_is_not(front, patient):
 
 def test_a_session_travels_as_metadata(front, patient, monkeypatch):
     seen = []
-    monkeypatch.setattr(GrpcFront, "_admit", lambda _, wire, context: seen.append(dict(context.invocation_metadata())))
+    monkeypatch.setattr(GrpcFront, "_admit", lambda _, context: seen.append(dict(context.invocation_metadata())))
     patient.generate("x", session_id="a"), list(patient.stream("x", session_id="b")), patient.generate("x")
     assert [metadata.get("session_id") for metadata in seen] == ["a", "b", None]
     with pytest.raises(client.InvalidRequestError, match="session_id"):

@@ -6,6 +6,9 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from foredraft.cluster.api.query import Chunk, Logprob
+from foredraft.cluster.http import large_json
+from foredraft.cluster.http.choices import TextChoice
 from foredraft.decoding.errors import GenerationError, OverloadedError, UnavailableError
 from foredraft.decoding.request import Margin, Mode, Sampling, Speculation
 from foredraft.text.grammar import json_schema_grammar, regex_grammar
@@ -38,10 +41,42 @@ def test_a_chat_stream_adds_up_to_the_whole_reply(front, sizes):
     for choice in whole.choices:
         parts = [ChatCompletionChunk.model_validate(event.to_dict()).choices[0] for event in events]
         parts = [part for part in parts if part.index == choice.index]
-        assert parts[0].delta.role == "assistant"
+        opening = parts.pop(0)
+        assert (opening.delta.role, opening.delta.content, opening.logprobs) == ("assistant", "", None)
         assert "".join(part.delta.content or "" for part in parts) == choice.message.content == "the ✓ model\u2028"
         assert [entry for part in parts for entry in part.logprobs.content] == choice.logprobs.content
         assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["stop"]
+
+
+def test_the_stream_helper_counts_each_logprob_once(front):
+    completions, options = front(TEXT).client.chat.completions, CHAT | {"n": 2, "logprobs": True}
+    with completions.stream(**options) as stream:
+        streamed = stream.get_final_completion().choices
+    assert [choice.logprobs for choice in streamed] == [each.logprobs for each in completions.create(**options).choices]
+
+
+def test_a_large_reply_is_encoded_and_sent_a_little_at_a_time(front, monkeypatch):
+    server, encoded, pieces = front(TEXT), [], []
+    encode, in_pieces = large_json._encode, large_json._in_pieces
+
+    async def measured(parts):
+        async for piece in in_pieces(parts):
+            pieces.append(len(piece))
+            yield piece
+
+    monkeypatch.setattr(large_json, "_encode", lambda value: encoded.append(encode(value)) or encoded[-1])
+    monkeypatch.setattr(large_json, "_in_pieces", measured)
+    options = {"n": 4, "max_tokens": 200, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+    response = server.http.post("/v1/chat/completions", json=CHAT | options)
+    assert [len(choice["logprobs"]["content"]) for choice in response.json()["choices"]] == [200] * 4
+    assert sum(pieces) == len(response.content) == int(response.headers["content-length"]) > 800_000
+    assert max(map(len, encoded)) < 10_000 and max(pieces) < 140_000
+
+
+def test_of_two_tokens_that_are_spelled_alike_the_likelier_stays(front):
+    piece, byte = Logprob(1, b"a", -1.0), Logprob(2, b"a", -9.0)
+    chunk = Chunk(0, "a", (2,), (), (Logprob(2, b"a", -9.0, top=(piece, byte)),))
+    assert TextChoice(front().tokenizer).logprobs(chunk)["top_logprobs"] == [{"a": -1.0}]
 
 
 def test_chat_logprobs_carry_each_tokens_bytes(front):
@@ -133,6 +168,6 @@ def test_a_failure_in_mid_stream_is_raised_by_the_client(front):
     server = front(sizes=(1,))
     server.engine.failure = GenerationError("the target died")
     stream = server.client.chat.completions.create(**CHAT, stream=True)
-    assert next(stream).choices[0].delta.content == "the"
+    assert [next(stream).choices[0].delta.content for _ in range(2)] == ["", "the"]
     with pytest.raises(openai.APIError, match="the target died"):
         next(stream)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from contextlib import closing
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
 import grpc
@@ -13,9 +13,11 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from foredraft.client import InvalidRequestError
+from foredraft.cluster import limits
 from foredraft.protos import decoder_pb2 as pb
 from foredraft.protos.decoder_pb2_grpc import DecoderStub
 from support import tiny
+from support.callers import half_sent_body, narrow_channel, wordy_request
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # What the openai package says of /v1/completions.
 
@@ -138,6 +140,28 @@ def test_cancelling_a_stream_midway(server, channel):
         call.cancel()
         server.wait_for_load(open_requests=0)
     server.wait_for_load(**EMPTY)
+
+
+def test_cancelling_a_stream_whose_reader_is_behind(server):
+    with narrow_channel(server.grpc_address) as channel:
+        call = DecoderStub(channel).GenerateStream(wordy_request())
+        next(call)
+        server.client.generate("x", max_tokens=40, ignore_eos=True)  # Meanwhile the unread messages fill the window.
+        with server.paused("TargetActor"):
+            assert server.client.info().load.open_requests
+            call.cancel()
+            server.wait_for_load(open_requests=0)
+    server.wait_for_load(**EMPTY)
+
+
+def test_half_sent_bodies_give_way_to_newer_calls(server, http):
+    with ExitStack() as stack:
+        oldest, *_ = (
+            stack.enter_context(half_sent_body(server.host, server.http_port))
+            for _ in range(limits.MAX_UNFINISHED_UPLOADS + 9)
+        )
+        assert oldest.recv(100).startswith(b"HTTP/1.1 408")
+        assert http.completions.create(model="", prompt="x", max_tokens=1).choices
 
 
 @pytest.mark.parametrize("stream", [False, True])

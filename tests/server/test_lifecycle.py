@@ -7,6 +7,7 @@ import json
 import signal
 from contextlib import closing
 
+import httpx2
 import pytest
 from ray._private.ray_constants import DEFAULT_DASHBOARD_AGENT_LISTEN_PORT
 
@@ -26,6 +27,27 @@ def test_a_server_with_metrics_leaves_the_agents_fixed_port_to_the_next_one(serv
 def test_only_the_actors_load_torch(server):
     loaded = {each for each in server.processes() if any("libtorch" in part.path for part in each.memory_maps())}
     assert loaded == {server.actor(name) for name in ("TargetActor", "DrafterActor")}
+
+
+@pytest.mark.ends_server
+def test_a_lost_replica_is_reported_to_everyone_and_a_lost_raylet_ends_the_server(server):
+    def health():
+        return {httpx2.get(server.http_url + path, timeout=120).status_code for path in ("/health", "/-/healthz")}
+
+    assert health() == {200}
+    body = {"prompt": "x", "stream": True}
+    with server.paused("TargetActor"), httpx2.stream("POST", f"{server.http_url}/v1/completions", json=body) as stream:
+        server.actor("ServeReplica").kill()
+        error, done = (line.removeprefix("data: ") for line in stream.iter_lines() if line)
+    assert (json.loads(error)["error"]["code"], done) == ("unavailable", "[DONE]")
+    assert health() == {503}
+    server.wait_for(lambda: "the replica was lost" in server.output, "it warns")
+
+    (raylet,) = (process for process in server.processes() if process.name() == "raylet")
+    raylet.kill()
+    assert server.wait() == 1
+    assert server.output.splitlines()[-1] == "error: the server's Ray stopped unexpectedly: its raylet has died"
+    assert not server.leftovers()
 
 
 def test_generate_starts_a_server_of_its_own_beside_another(server, tiny_target, tmp_path):

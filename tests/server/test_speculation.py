@@ -118,7 +118,7 @@ def test_a_prediction_is_drafted_from_on_both_fronts(server, tiny_target):
     [
         ({"mode": "off"}, "prediction needs drafts"),
         ({"rule": "rejection"}, "prediction needs the exact rule"),
-        ({"prediction": "X" * 600}, "prediction has 600 tokens"),
+        ({"prediction": "X" * 600}, "prediction has more tokens than the context"),
     ],
 )
 def test_a_prediction_that_cannot_be_honoured_is_refused(server, options, cause):

@@ -9,11 +9,12 @@ from foredraft.cluster.api.query import Query
 from foredraft.cluster.api.service import Service
 from foredraft.cluster.config import Config
 from foredraft.cluster.engine.ledger import GIVE_UP_AFTER, TRIAL_TOKENS
-from foredraft.decoding.errors import GenerationError, OverloadedError, UnavailableError
+from foredraft.decoding.errors import GenerationError, InvalidRequestError, OverloadedError, UnavailableError
 from foredraft.decoding.output import Delta, Stats, Token
 from foredraft.decoding.request import Request, Sampling
 from support import vocabularies
 from support.fake_actors import PASS_SECONDS, Stream, all_whole, midway, started, text
+from support.scripted_engine import answer_of
 from support.virtual_time import in_virtual_time, now, until
 
 TOKENIZER = vocabularies.byte_level()
@@ -41,6 +42,30 @@ async def test_the_requests_of_one_call_are_interleaved_and_a_slow_reader_gets_l
         for seed in (1, 2):
             assert [t.id for delta in deltas if delta.request_id == str(seed) for t in delta.tokens] == text(seed, 30)
         assert outcomes == ["completed"] * 2 and engine.load().open_requests == 0
+
+
+@in_virtual_time
+async def test_a_burst_is_refused_before_any_reply_is_read_and_an_unread_reply_frees_its_places():
+    async with started(max_running=2, max_queued=1) as (engine, _):
+        service = Service(Config(max_running=2, max_queued=1), TOKENIZER, engine)
+        async with service.open(Query([5], n=2)), service.open(Query([5], max_tokens=3)) as reply:
+            with pytest.raises(OverloadedError):
+                await answer_of(service, Query([5]))
+            draining = asyncio.create_task(engine.drain(60))
+            await asyncio.sleep(1)
+            assert sum([len(chunk.token_ids) async for chunk in reply.chunks()]) == 3
+            await asyncio.sleep(1)
+            assert not draining.done()
+        await asyncio.wait_for(draining, 1)
+
+
+@in_virtual_time
+async def test_a_refused_call_keeps_no_place():
+    async with started(max_running=2, max_queued=0) as (engine, _):
+        service = Service(Config(max_running=2, max_queued=0), TOKENIZER, engine)
+        with pytest.raises(InvalidRequestError):
+            await answer_of(service, Query([5], max_tokens=0))
+        assert len(await answer_of(service, Query([5], n=2, max_tokens=1))) == 2
 
 
 @in_virtual_time
@@ -164,10 +189,10 @@ async def test_a_failure_after_a_stop_string_is_no_part_of_the_reply(outcomes):
             target.publish(Delta(request_id, tokens, Stats()), Delta(request_id, (), Stats(), error="a dead end"))
 
         target.submit = answer
-        (chunk,) = await (await service.open(Query([5], stop=["."]))).collect()
+        (chunk,) = await answer_of(service, Query([5], stop=["."]))
         assert chunk.text == "ab"
         with pytest.raises(GenerationError, match="a dead end"):
-            await (await service.open(Query([5]))).collect()
+            await answer_of(service, Query([5]))
         assert outcomes == ["completed", "failed"]
 
 

@@ -9,7 +9,7 @@ from foredraft.cluster.api.query import Chat, JsonSchema, Query, Regex
 from foredraft.decoding.errors import InvalidRequestError, OverloadedError, StartupError
 from foredraft.decoding.request import Margin, Mode, Rejection, Sampling, Speculation, TopK
 from support import vocabularies
-from support.scripted_engine import query, scripted_service
+from support.scripted_engine import answer_of, query, scripted_service
 
 TOKENIZER = vocabularies.byte_level()
 USER = {"role": "user", "content": "hi"}
@@ -17,11 +17,7 @@ USER = {"role": "user", "content": "hi"}
 
 def requests(options, tokenizer=TOKENIZER, **settings):
     service = scripted_service(tokenizer, [1], **settings)
-
-    async def run():
-        await (await service.open(query(**{"input": [5, 6]} | options))).collect()
-
-    asyncio.run(run())
+    asyncio.run(answer_of(service, query(**{"input": [5, 6]} | options)))
     return service.engine.requests
 
 
@@ -123,7 +119,7 @@ def test_a_full_server_refuses_before_streaming():
     service = scripted_service(TOKENIZER, [1])
     service.engine.refusal = OverloadedError("full")
     with pytest.raises(OverloadedError):
-        asyncio.run(service.open(Query("hi")))
+        asyncio.run(answer_of(service, Query("hi")))
 
 
 def test_huge_prompts_hold_up_no_small_one(monkeypatch):
@@ -133,7 +129,7 @@ def test_huge_prompts_hold_up_no_small_one(monkeypatch):
     async def run():
         huge = [asyncio.create_task(service.tokenize("x" * 100_000)) for _ in range(40)]
         await asyncio.sleep(0)
-        await service.open(Query("hi"))
+        await answer_of(service, Query("hi"))
         assert not any(task.done() for task in huge)
         release.set()
         await asyncio.gather(*huge)

@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from foredraft.cluster import limits
 from foredraft.cluster.api.choice import Choice
 from foredraft.cluster.api.query import Chat, Query, Regex
-from foredraft.decoding.errors import GenerationError
+from foredraft.decoding.errors import GenerationError, InvalidRequestError, OverloadedError
 from foredraft.decoding.output import Delta, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Guarantee, Rejection, Request, Speculation, TopK
 from support import vocabularies
-from support.scripted_engine import query, scripted_service
+from support.scripted_engine import answer_of, query, scripted_service
 
 TOKENIZER = vocabularies.byte_level()
 EOS = 1
@@ -26,10 +27,7 @@ def letters(text):
 
 
 def collect(service, prompt="go", **options):
-    async def run():
-        return await (await service.open(query(prompt, **options))).collect()
-
-    return asyncio.run(run())
+    return asyncio.run(answer_of(service, query(prompt, **options)))
 
 
 def outcome(script, sizes, tokenizer=TOKENIZER, **options):
@@ -112,7 +110,8 @@ def test_it_equals_decoding_each_prefix_and_searching_it(words, stops, sizes, ma
 def test_text_is_held_only_while_it_may_be_a_stop():
     async def run():
         service = scripted_service(TOKENIZER, letters("xabyabc"), sizes=(1,))
-        return [chunk.text async for chunk in (await service.open(Query("go", stop=["abc"]))).chunks()]
+        async with service.open(Query("go", stop=["abc"])) as reply:
+            return [chunk.text async for chunk in reply.chunks()]
 
     assert asyncio.run(run()) == ["x", "", "", "aby", "", "", ""]
 
@@ -142,7 +141,7 @@ def test_nothing_runs_before_it_is_read_or_after_it_is_closed():
     service = scripted_service(TOKENIZER, letters("a"))
 
     async def run():
-        async with aclosing((await service.open(Query("go", n=3))).chunks()) as chunks:
+        async with service.open(Query("go", n=3)) as reply, aclosing(reply.chunks()) as chunks:
             assert not service.engine.requests
             await anext(chunks)
             assert len(service.engine.live) == 3
@@ -178,3 +177,20 @@ def test_counts_come_from_the_origins(speculation, unproposed):
     choice = Choice(Query("go"), Request("r", (5,), 10, speculation=speculation), TOKENIZER, Guarantee.APPROXIMATE)
     summary = choice.take(Delta("r", tuple(Token(70, origin) for origin in origins), Stats(), Finish.LENGTH)).summary
     assert (summary.accepted_tokens, summary.relaxed_tokens, summary.unproposed_tokens) == (3, 2, unproposed)
+
+
+def test_a_reply_with_too_many_logprobs_is_refused_before_it_is_generated():
+    service = scripted_service(TOKENIZER, letters("a"), context_length=4096)
+    with pytest.raises(InvalidRequestError, match=f"the limit is {limits.MAX_REPLY_LOGPROBS}"):
+        collect(service, n=128, max_tokens=2000, logprobs=20)
+    assert not service.engine.requests
+
+
+def test_calls_to_tokenize_are_bounded():
+    async def run():
+        service = scripted_service(TOKENIZER, [1])
+        calls = [service.tokenize("a") for _ in range(limits.MAX_OPEN_TOKENIZE_CALLS + 1)]
+        *answers, refusal = await asyncio.gather(*calls, return_exceptions=True)
+        assert answers == [await service.tokenize("a")] * len(answers) and isinstance(refusal, OverloadedError)
+
+    asyncio.run(run())

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -21,7 +23,7 @@ from foredraft.decoding.errors import InvalidRequestError
 from foredraft.protos import decoder_pb2 as pb
 from foredraft.text.encoder import Encoder
 from support import tiny, vocabularies
-from support.scripted_engine import scripted_service
+from support.scripted_engine import answer_of, scripted_service
 from support.scripted_front import scripted_front
 
 TOKENIZER = vocabularies.byte_level(vocabularies.TAGGED_TOOLS)
@@ -206,7 +208,7 @@ def test_a_text_that_cannot_fit_the_context_is_not_tokenised_to_its_end(tokenise
         "prediction": Query("a", prediction=text),
     }
     with pytest.raises(InvalidRequestError, match=f"context holds,? {CONTEXT}"):
-        asyncio.run(scripted_service(TOKENIZER, [1], context_length=CONTEXT).open(query[place]))
+        asyncio.run(answer_of(scripted_service(TOKENIZER, [1], context_length=CONTEXT), query[place]))
     assert 0 < sum(tokenised) < CONTEXT
 
 
@@ -222,8 +224,8 @@ def test_an_audit_does_not_tokenise_an_input_that_cannot_fit(tokenised):
 def test_a_long_prompt_that_just_fits_keeps_its_ids():
     text = tiny.CORPUS * 400
     ids = tiny.tokenizer().encode(text)
-    reply = asyncio.run(scripted_service(TOKENIZER, [1], context_length=len(ids) + 1).open(Query(text, receipt=True)))
-    assert list(reply.issued.prompt_ids) == ids
+    with scripted_front(TOKENIZER, [1], context_length=len(ids) + 1) as front:
+        assert list(front.client.generate(text, receipt=True).receipt.prompt_ids) == ids
 
 
 def test_tokenize_goes_past_the_context_up_to_its_own_limit(monkeypatch):
@@ -233,3 +235,11 @@ def test_tokenize_goes_past_the_context_up_to_its_own_limit(monkeypatch):
     for length in 1001, 100_000:
         with pytest.raises(InvalidRequestError, match="too many tokens; the limit is 1000"):
             asyncio.run(service.tokenize("x" * length))
+
+
+def test_the_docs_state_every_limit():
+    table = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    for name, value in vars(limits).items():
+        if name.isupper():
+            stated = f"{value >> 20} MiB" if name.endswith("BYTES") else f"{value:,}"
+            assert re.search(rf"(?<![\d,]){stated}(?!,?\d)", table), name

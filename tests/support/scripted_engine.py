@@ -1,9 +1,11 @@
 """An engine that plays back given tokens, for testing what stands in front of the real one."""
 
 import asyncio
+from contextlib import aclosing, contextmanager
 from itertools import cycle, islice
 from types import SimpleNamespace
 
+from foredraft.cluster.api.choice import join
 from foredraft.cluster.api.query import Query
 from foredraft.cluster.api.service import Service
 from foredraft.cluster.config import Config
@@ -42,11 +44,16 @@ class ScriptedEngine:
         if self.refusal:
             raise self.refusal
 
+    @contextmanager
+    def reserve(self, places):
+        self.check_room(places)
+        yield
+
     def complete(self, request_id):
         self.live.remove(request_id)
         self.cancelled.append(request_id)
 
-    async def generate(self, requests):
+    async def generate(self, requests, reservation=None):
         self.requests += requests
         streams = {request.id: self._deltas(request) for request in requests}
         self.live |= streams.keys()
@@ -93,6 +100,13 @@ def query(input, **options):
     """A `Query` whose sampling options are given beside the others, as a caller gives them."""
     sampling = {name: options.pop(name) for name in SAMPLING_OPTIONS if name in options}
     return Query(input, sampling=sampling, **options)
+
+
+async def answer_of(service, query):
+    """One whole chunk for each choice, in order."""
+    async with service.open(query) as reply, aclosing(reply.chunks()) as stream:
+        chunks = [chunk async for chunk in stream]
+    return [join([chunk for chunk in chunks if chunk.index == index]) for index in reply.indexes]
 
 
 def scripted_service(tokenizer, script, sizes=(3,), context_length=512, **settings):

@@ -1,7 +1,6 @@
-"""The real gRPC front on a real port, over the scripted engine and with no Ray."""
+"""The real gRPC front on a real port, behind the real guards of the proxy, over the scripted engine and with no Ray."""
 
 import contextlib
-import inspect
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -11,7 +10,9 @@ from anyio.from_thread import start_blocking_portal
 from foredraft.client import Client
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.grpc.front import GrpcFront
-from foredraft.cluster.grpc.services import DECODER, HEALTH
+from foredraft.cluster.proxy.grpc_calls import add_handlers
+from foredraft.cluster.proxy.health import Health
+from foredraft.cluster.proxy.uploads import Uploads
 from support.scripted_engine import scripted_service
 
 
@@ -30,7 +31,7 @@ def scripted_front(tokenizer, script, api_key=None, **settings):
     front = GrpcFront(service, engine, ApiKey(api_key))
     with (
         start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(_serving(front)) as address,
+        portal.wrap_async_context_manager(_serving(front, engine)) as address,
         Client(address, api_key=api_key or "", timeout=120, retry_seconds=0) as client,
         grpc.insecure_channel(address) as channel,
     ):
@@ -38,38 +39,46 @@ def scripted_front(tokenizer, script, api_key=None, **settings):
 
 
 @contextlib.asynccontextmanager
-async def _serving(front):
+async def _serving(front, engine):
+    async def is_serving():
+        return engine.serving
+
     server = grpc.aio.server(options=[("grpc.max_receive_message_length", -1)])
-    for service in (DECODER, HEALTH):
-        handlers = {method.name: _as_serve_calls_it(getattr(front, method.name)) for method in service.methods}
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
+    add_handlers(_Proxy(server, front), Uploads(), Health(is_serving, lambda: False, reroute_seconds=0))
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     yield f"127.0.0.1:{port}"
     await server.stop(None)
 
 
-def _as_serve_calls_it(method):
-    def call(wire, context):
-        return method(wire, *[context] * ("grpc_context" in inspect.signature(method).parameters))
+class _Proxy:
+    """Stands in for `ray_internals.ServeProxy`, with the front as its one replica."""
 
-    async def end(context, error):
-        await context.abort(context.code() or grpc.StatusCode.INTERNAL, context.details() or repr(error))
+    open_call = staticmethod(contextlib.nullcontext)
 
-    async def unary(wire, context):
-        try:
-            return (await call(wire, context)).SerializeToString()
-        except Exception as error:
-            await end(context, error)
+    def __init__(self, server, front):
+        self._server, self._front = server, front
 
-    async def stream(wire, context):
-        try:
-            async with contextlib.aclosing(call(wire, context)) as messages:
-                async for message in messages:
-                    await context.write(message.SerializeToString())
-        except Exception as error:
-            await end(context, error)
+    def add_service(self, name, handlers):
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
-    if inspect.isasyncgenfunction(method):
-        return grpc.unary_stream_rpc_method_handler(stream)
-    return grpc.unary_unary_rpc_method_handler(unary)
+    def forwarder(self, path, streams):
+        method = getattr(self._front, path.rpartition("/")[2])
+
+        async def end(context, error):
+            await context.abort(context.code() or grpc.StatusCode.INTERNAL, context.details() or repr(error))
+
+        async def unary(wire, context):
+            try:
+                return (await method(wire, context)).SerializeToString()
+            except Exception as error:
+                await end(context, error)
+
+        async def stream(wire, context):
+            try:
+                async for message in method(wire, context):
+                    yield message.SerializeToString()
+            except Exception as error:
+                await end(context, error)
+
+        return stream if streams else unary

@@ -102,8 +102,8 @@ def http_replies():
     tokenizer = vocabularies.byte_level()
 
     async def whole(new_choice):
-        reply = await scripted_service(tokenizer, "hi").open(Query("go", logprobs=1))
-        return await Completion(reply, "tiny", new_choice).whole()
+        async with scripted_service(tokenizer, "hi").open(Query("go", logprobs=1)) as reply:
+            return await Completion(reply, "tiny", new_choice).whole()
 
     for route, new_choice in (("chat", lambda: ChatChoice(None)), ("completions", lambda: TextChoice(tokenizer))):
         reply = asyncio.run(whole(new_choice))

@@ -1,0 +1,91 @@
+"""The proxy's gRPC handlers. A request goes on to the replica as bytes, which spares the proxy a parse."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import grpc
+from grpc.aio import EOF, ServicerContext
+from grpc_health.v1 import health_pb2
+
+from foredraft.cluster import limits
+from foredraft.cluster.grpc.status import code_of
+from foredraft.cluster.proxy.grpc_health import GrpcHealth
+from foredraft.cluster.proxy.health import Health
+from foredraft.cluster.proxy.uploads import Uploads
+from foredraft.cluster.ray_internals import ServeProxy
+from foredraft.decoding.errors import ForedraftError, InvalidRequestError, SlowCallerError
+from foredraft.protos import decoder_pb2
+
+DECODER = decoder_pb2.DESCRIPTOR.services_by_name["Decoder"]
+HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
+
+# It returns the response, or writes a stream of them to the context.
+Answer = Callable[[bytes, ServicerContext], Awaitable[bytes | None]]
+
+
+def add_handlers(proxy: ServeProxy, uploads: Uploads, health: Health) -> None:
+    """Register the decoder and the health service."""
+    own_answers = GrpcHealth(health, DECODER.full_name)
+    for service in (DECODER, HEALTH):
+        handlers: dict[str, grpc.RpcMethodHandler] = {}
+        for method in service.methods:
+            if service is HEALTH:
+                answer = getattr(own_answers, method.name)
+            else:
+                forward = proxy.forwarder(f"/{service.full_name}/{method.name}", method.server_streaming)
+                answer = partial(_relay_stream, forward) if method.server_streaming else forward
+            handlers[method.name] = _handler(answer, method.server_streaming, proxy, uploads)
+        proxy.add_service(service.full_name, handlers)
+
+
+def _handler(answer: Answer, streams: bool, proxy: ServeProxy, uploads: Uploads) -> grpc.RpcMethodHandler:
+    """A handler that reads the request itself, since gRPC would wait for it without end. The wire is the same."""
+
+    async def handle(_: object, context: ServicerContext) -> bytes | None:
+        try:
+            async with uploads.arriving():
+                wire = await context.read()
+            if wire is EOF:
+                raise InvalidRequestError("the call has no request")
+            if len(wire) > limits.MAX_MESSAGE_BYTES:  # In gRPC's own words, which it uses where it has the limit.
+                details = f"Received message larger than max ({len(wire)} vs. {limits.MAX_MESSAGE_BYTES})"
+                await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
+            with uploads.holding(len(wire)), proxy.open_call():
+                return await answer(wire, context)
+        except ForedraftError as error:
+            await context.abort(code_of(error), str(error))
+
+    return grpc.stream_stream_rpc_method_handler(handle) if streams else grpc.stream_unary_rpc_method_handler(handle)
+
+
+async def _relay_stream(
+    forward: Callable[[bytes, ServicerContext], AsyncIterator[bytes]], wire: bytes, context: ServicerContext
+) -> None:
+    """Pass the replica's messages on. However that ends, the replica's call ends too."""
+    messages = forward(wire, context)
+    begun = False
+    try:
+        async for message in messages:
+            if not begun:  # Apart from the first message, or no status could follow should that one never be read.
+                await context.send_initial_metadata(())
+                begun = True
+            async with asyncio.timeout(limits.READER_SECONDS):
+                await context.write(message)
+    except TimeoutError:
+        raise SlowCallerError(f"the caller read nothing for {limits.READER_SECONDS} s") from None
+    finally:
+        await _cancel(messages)
+
+
+async def _cancel(messages: AsyncIterator[Any]) -> None:
+    """Cancel the replica's call, if it is still open.
+
+    Serve does that only when it is cancelled while it waits for the next message. Closing its generator does not.
+    """
+    with suppress(TimeoutError):
+        async with asyncio.timeout(0):
+            async for _ in messages:
+                pass

@@ -1,0 +1,105 @@
+"""The guard around Serve's HTTP proxy, between a made-up client and a made-up Serve, in virtual time."""
+
+import asyncio
+import json
+
+import pytest
+
+from foredraft.cluster import limits
+from foredraft.cluster.proxy.health import Health
+from foredraft.cluster.proxy.http_calls import HttpGuard
+from foredraft.cluster.proxy.uploads import Uploads
+from support.virtual_time import in_virtual_time, now
+
+STREAM = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
+EVENT = {"type": "http.response.body", "body": b"data: 1\n\n", "more_body": True}
+END = {"type": "http.response.body", "body": b""}
+
+
+def part(body, more=False):
+    return {"type": "http.request", "body": body, "more_body": more}
+
+
+async def call(serve, *parts, path="/v1/completions", headers=(), reads=True, serving=True):
+    """The status and the body that a client gets, which sends `parts` and then stays."""
+    unsent, got = list(parts), []
+
+    async def receive():
+        return unsent.pop(0) if unsent else await asyncio.Event().wait()
+
+    async def send(message):
+        got.append(message)
+        if not reads:
+            await asyncio.Event().wait()
+
+    guard = HttpGuard(Uploads(), Health(lambda: asyncio.sleep(0, serving), lambda: False, 0), ("/health",))
+    await guard(serve, {"type": "http", "path": path, "headers": list(headers)}, receive, send)
+    return got[0]["status"], b"".join(message.get("body", b"") for message in got)
+
+
+def answering(*messages):
+    async def serve(scope, receive, send):
+        serve.request = await receive()
+        for message in messages:
+            await send(message)
+
+    return serve
+
+
+async def never_called(scope, receive, send):
+    raise AssertionError("the call took one of Serve's places")
+
+
+@in_virtual_time
+async def test_serve_gets_the_body_whole_and_its_answer_passes_unchanged():
+    serve = answering(STREAM, EVENT, END)
+    assert await call(serve, part(b"{", more=True), part(b"}")) == (200, EVENT["body"])
+    assert serve.request["body"] == b"{}"
+
+
+@in_virtual_time
+async def test_half_a_body_times_out():
+    status, body = await call(never_called, part(b"{", more=True))
+    assert (status, now()) == (408, limits.UPLOAD_SECONDS)
+    assert f"{limits.UPLOAD_SECONDS} s" in json.loads(body)["error"]["message"]
+
+
+@in_virtual_time
+async def test_a_large_body_is_refused_by_its_header_or_else_as_it_grows():
+    announced = [(b"content-length", b"%d" % (limits.MAX_MESSAGE_BYTES + 1))]
+    assert (await call(never_called, headers=announced))[0] == 413
+    assert (await call(never_called, *[part(b" " * 2**20, more=True)] * 9))[0] == 413
+    assert now() == 0
+
+
+@in_virtual_time
+async def test_a_stream_that_loses_its_replica_ends_with_an_error_event():
+    _, body = await call(answering(STREAM, EVENT), part(b"{}"))
+    first, error, done, _ = (event.removeprefix("data: ") for event in body.decode().split("\n\n"))
+    assert (first, json.loads(error)["error"]["code"], done) == ("1", "unavailable", "[DONE]")
+
+
+@in_virtual_time
+async def test_a_call_that_loses_its_replica_before_the_answer_gets_503():
+    status, body = await call(answering(), part(b"{}"))
+    assert (status, json.loads(body)["error"]["code"]) == (503, "unavailable")
+
+
+@in_virtual_time
+async def test_a_client_that_stops_reading_counts_as_gone():
+    heard = []
+
+    async def serve(scope, receive, send):
+        await receive()
+        for message in (STREAM, EVENT, EVENT):
+            await send(message)
+        heard.append(await receive())
+
+    await call(serve, part(b"{}"), reads=False)
+    assert (heard, now()) == ([{"type": "http.disconnect"}], limits.READER_SECONDS)
+
+
+@pytest.mark.parametrize(("serving", "status"), [(True, 200), (False, 503)])
+@in_virtual_time
+async def test_health(serving, status):
+    assert (await call(never_called, path="/health", serving=serving))[0] == status
