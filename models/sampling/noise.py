@@ -10,15 +10,14 @@ from math import inf, log
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import leading_zeros
 
 from foredraft.models.jit import kernel
+from foredraft.models.sampling.truncation import BLOCK, Candidates
 
 SAMPLER_VERSION = 1
 u64 = np.uint64
 
-_NOISE_BOUND = 37  # The largest uniform is 1 - 2**-53, whose noise is 36.7.
-_ABOVE_LN_2 = 0.7
+_BELOW_LOG2_E = 1.44
 
 
 class Stream(IntEnum):
@@ -51,31 +50,75 @@ def _uniform(bits: Any) -> float:
 
 
 @kernel
-def _select_top(logits: np.ndarray, noisy: bool, key: Any, tokens: np.ndarray, scores: np.ndarray) -> int:
-    """Fill `tokens` and `scores` with the highest scores, best first, and return how many were found.
+def _may_reach(threshold: float, logit: float, bits: Any) -> bool:
+    """False only if the noise of these bits leaves the logit below `threshold`. It takes no logarithm, and vectorises.
 
-    Logarithms are most of the cost, so a token gets its noise only if two cheap bounds leave it a chance.
+    The noise is below -ln(1 - u), which is at most n ln 2 unless u starts with n one bits.
     """
+    ones = (threshold - logit) * _BELOW_LOG2_E
+    ones = ones if ones < 52 else 52.0  # The uniform has no more. This also catches the NaN of -inf less -inf.
+    ones = ones if ones > 0 else 0.0
+    return (~bits >> u64(1)) >> u64(63 - np.int32(ones)) == u64(0)
+
+
+@kernel
+def _score(threshold: float, logit: float, noisy: bool, key: Any, token: int) -> float:
+    """The token's score. If that is below `threshold`, it may be given as -inf."""
+    if not noisy:
+        return logit
+    bits = _child(key, u64(token))
+    return logit - log(-log(_uniform(bits))) if _may_reach(threshold, logit, bits) else -inf
+
+
+@kernel
+def _any_may_reach(threshold: float, tokens: np.ndarray, logits: np.ndarray, noisy: bool, key: Any) -> bool:
+    """False only if all of these tokens score below `threshold`."""
+    hopeful = 0
+    if noisy:
+        for index in range(logits.size):
+            hopeful += _may_reach(threshold, logits[index], _child(key, u64(np.uint32(tokens[index]))))
+    else:
+        for index in range(logits.size):
+            hopeful += logits[index] >= threshold
+    return hopeful > 0
+
+
+@kernel
+def _select_top(
+    tokens: np.ndarray, logits: np.ndarray, noisy: bool, key: Any, best: np.ndarray, scores: np.ndarray
+) -> int:
+    """Fill `best` and `scores` with the tokens that score highest, best first, and return how many were found."""
     count = 0
     threshold = -inf  # The score to beat: the last on the list, once that is full.
-    for token in range(logits.size):
-        score = logits[token]
-        if noisy and score + _NOISE_BOUND > threshold:
-            bits = _child(key, u64(token))
-            # The noise is below -ln(1 - u), and if u starts with n one bits, that is at most (n + 1) ln 2.
-            leading_ones = leading_zeros(~bits)
-            if score + _ABOVE_LN_2 * (leading_ones + u64(1)) <= threshold:
-                continue
-            score -= log(-log(_uniform(bits)))
-        if score > threshold:
-            place = min(count, tokens.size - 1)
-            while place and scores[place - 1] < score:  # Strictly, so that among equals the lower id stays ahead.
-                tokens[place], scores[place] = tokens[place - 1], scores[place - 1]
-                place -= 1
-            tokens[place], scores[place] = token, score
-            count = min(count + 1, tokens.size)
-            threshold = scores[-1] if count == tokens.size else -inf
+    for start in range(0, logits.size, BLOCK):
+        end = min(start + BLOCK, logits.size)
+        if not _any_may_reach(threshold, tokens[start:end], logits[start:end], noisy, key):
+            continue
+        for index in range(start, end):
+            score = _score(threshold, logits[index], noisy, key, tokens[index])
+            if score > threshold:
+                place = min(count, best.size - 1)
+                while place and scores[place - 1] < score:  # Strictly, so that among equals the first stays ahead.
+                    best[place], scores[place] = best[place - 1], scores[place - 1]
+                    place -= 1
+                best[place], scores[place] = tokens[index], score
+                count = min(count + 1, best.size)
+                threshold = scores[-1] if count == best.size else -inf
     return count
+
+
+@kernel
+def _count_ahead(tokens: np.ndarray, logits: np.ndarray, noisy: bool, key: Any, own: int, limit: int) -> int:
+    """How many candidates rank ahead of the one at the index `own`. Counting ends at `limit`."""
+    own_score = _score(-inf, logits[own], noisy, key, tokens[own])
+    ahead = 0
+    for index in range(logits.size):
+        score = _score(own_score, logits[index], noisy, key, tokens[index])
+        if score > own_score or (score == own_score and index < own):
+            ahead += 1
+            if ahead == limit:
+                break
+    return ahead
 
 
 def fold(state: int, values: Iterable[int]) -> int:
@@ -98,16 +141,16 @@ def gumbel(key: int, token: int) -> float:
     return -log(-log(uniform(key, token)))
 
 
-def gumbels(key: int, tokens: np.ndarray) -> np.ndarray:
-    """The noise of a few tokens at once. NumPy runs the kernels' own source."""
-    return -np.log(-np.log(_uniform.py_func(_child.py_func(u64(key), tokens.astype(u64)))))
-
-
-def top_tokens(logits: np.ndarray, key: int | None, count: int) -> tuple[list[int], list[float]]:
+def top_tokens(candidates: Candidates, key: int | None, count: int) -> tuple[list[int], list[float]]:
     """The `count` tokens with the highest scores, best first, and those scores.
 
-    `logits` is float64. Without a key there is no noise. Ties go to the lowest id, and a token at -inf is left out.
+    Without a key there is no noise. Ties go to the earlier candidate, and a token at -inf is left out.
     """
-    tokens, scores = np.empty(count, np.int64), np.empty(count, np.float64)
-    found = _select_top(logits, key is not None, u64(key or 0), tokens, scores)
-    return tokens[:found].tolist(), scores[:found].tolist()
+    best, scores = np.empty(count, np.int64), np.empty(count, np.float64)
+    found = _select_top(*candidates, key is not None, u64(key or 0), best, scores)
+    return best[:found].tolist(), scores[:found].tolist()
+
+
+def is_among_top(candidates: Candidates, key: int | None, count: int, index: int) -> bool:
+    """Whether `top_tokens` would list the allowed candidate at `index`, in a time that does not grow with `count`."""
+    return _count_ahead(*candidates, key is not None, u64(key or 0), index, count) < count

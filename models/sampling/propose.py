@@ -11,7 +11,7 @@ from foredraft.decoding.protocol import Distribution, Guess
 from foredraft.decoding.request import Rejection, Request
 from foredraft.models.runner import MAX_TOP_TOKENS, Batch, Output, RowSampling, Runner, TopTokens, run_by_segment
 from foredraft.models.sampling.sampler import DeadEndError
-from foredraft.models.sampling.truncation import keep_highest
+from foredraft.models.sampling.truncation import Candidates, keep_highest
 
 CHILDREN = MAX_TOP_TOKENS  # The target's token is among the drafter's first eight about 19 times in 20.
 MIN_CONFIDENCE = 0.002  # A runner-up that is less likely is dropped.
@@ -60,8 +60,8 @@ def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
     distribution = None
     if _needs_distribution(tree.request):
         # Cut before the draw, so that what is sent is the very distribution that was drawn from.
-        keep_highest(processed.logits, min(DISTRIBUTION_TOKENS, vocab_size))
-        distribution = _distribution(processed.logits)
+        processed = replace(processed, candidates=keep_highest(processed.candidates, DISTRIBUTION_TOKENS))
+        distribution = _distribution(processed.candidates)
     return _with_confidences(TopTokens(*processed.top_tokens(CHILDREN)), temperature, distribution)
 
 
@@ -82,10 +82,10 @@ def _resized(logits: np.ndarray, vocab_size: int) -> np.ndarray:
     return np.pad(logits, (0, vocab_size - len(logits)), constant_values=-inf)
 
 
-def _distribution(logits: np.ndarray) -> Distribution:
-    allowed = np.flatnonzero(logits > -inf)
-    weights = np.exp(logits[allowed])
-    return Distribution(tuple(allowed.tolist()), tuple((weights / weights.sum()).tolist()))
+def _distribution(candidates: Candidates) -> Distribution:
+    allowed = candidates.logits > -inf
+    weights = np.exp(candidates.logits[allowed])
+    return Distribution(tuple(candidates.tokens[allowed].tolist()), tuple((weights / weights.sum()).tolist()))
 
 
 def _with_confidences(top: TopTokens, temperature: float, distribution: Distribution | None) -> list[Guess]:

@@ -72,9 +72,7 @@ def examine(untruncated: ProcessedLogits, sampling: Sampling, rule: Rule, token:
 def _truncated(untruncated: ProcessedLogits, sampling: Sampling) -> ProcessedLogits:
     if untruncated.greedy:
         return untruncated
-    logits = untruncated.logits.copy()
-    truncate(logits, sampling)
-    return replace(untruncated, logits=logits)
+    return replace(untruncated, candidates=truncate(untruncated.candidates, sampling))
 
 
 def _error(
@@ -93,7 +91,7 @@ def _error(
 
     tolerated_rivals = rule.k - 1 if isinstance(rule, TopK) else 0
     tolerated_score = untruncated.score(token) + (rule.delta if isinstance(rule, Margin) else 0)
-    rivals, scores = truncated.top_tokens(min(tolerated_rivals + _SPARE_RIVALS, len(truncated.logits)))
+    rivals, scores = truncated.top_tokens(min(tolerated_rivals + _SPARE_RIVALS, truncated.vocab_size))
     to_remove = [
         min(score - tolerated_score, cutoff.distance(rival, inward=False))
         for rival, score in zip(rivals, scores, strict=True)

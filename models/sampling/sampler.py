@@ -4,20 +4,23 @@ Two arguments recur. `text` is the prompt and the committed output, which only e
 tokens between that text and the position in question.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf, isfinite, log
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from foredraft.decoding.output import Logprobs, Refusal
-from foredraft.decoding.request import Request
+from foredraft.decoding.request import Request, Sampling
+from foredraft.decoding.sharing import Shared
 from foredraft.models.runner import MAX_DEVICE_TOP_K, MAX_TOP_TOKENS, RowSampling, TopTokens
 from foredraft.models.sampling import noise
+from foredraft.models.sampling.exponentials import SHORT_ROW, sum_exp
 from foredraft.models.sampling.noise import Stream
-from foredraft.models.sampling.truncation import truncate
+from foredraft.models.sampling.penalties import Penalties
+from foredraft.models.sampling.truncation import Candidates, truncate, without_forbidden
 
 if TYPE_CHECKING:  # `make test-gpu` does without llguidance.
     from foredraft.text.grammar import Matcher
@@ -37,11 +40,17 @@ class DeadEndError(Exception):
 class ProcessedLogits:
     """One position's logits under the request's settings, with the noise that picks among them."""
 
-    logits: np.ndarray  # float64 [vocabulary]: the highest is 0, and what is forbidden is -inf.
+    candidates: Candidates  # In the order of their ids.
+    vocab_size: int
     greedy: bool  # Then there is no noise, and a score is the logit alone.
     seed: int
     choice: int
     history: int  # The hash of the text before the position.
+
+    @cached_property
+    def logits(self) -> np.ndarray:
+        """The whole row, float64 [vocabulary]: the highest is 0, and what is forbidden is -inf."""
+        return self._whole_row(self.candidates.logits, -inf)
 
     def key(self, stream: Stream) -> int:
         """The key of that stream's noise at this position."""
@@ -49,7 +58,12 @@ class ProcessedLogits:
 
     def top_tokens(self, count: int) -> tuple[list[int], list[float]]:
         """The `count` allowed tokens with the highest scores, best first, and those scores."""
-        return noise.top_tokens(self.logits, None if self.greedy else self.key(Stream.PICK), count)
+        return noise.top_tokens(self.candidates, self._pick_key(), count)
+
+    def is_among_top(self, count: int, token: int) -> bool:
+        """Whether the token is one of `top_tokens(count)`."""
+        index = int(self._indices(token))
+        return self.allows(token) and noise.is_among_top(self.candidates, self._pick_key(), count, index)
 
     def pick(self) -> int:
         """The token with the highest score."""
@@ -58,14 +72,58 @@ class ProcessedLogits:
 
     def score(self, token: int) -> float:
         """The token's processed logit plus its noise."""
-        return float(self.logits[token]) + (0.0 if self.greedy else noise.gumbel(self.key(Stream.PICK), token))
+        noise_of_token = 0.0 if self.greedy else noise.gumbel(self.key(Stream.PICK), token)
+        return float(self.logits_of(token)) + noise_of_token
 
     def allows(self, token: int) -> bool:
-        return bool(self.logits[token] > -inf)
+        return bool(self.logits_of(token) > -inf)
+
+    def logits_of(self, tokens: int | np.ndarray) -> np.ndarray:
+        """`logits[tokens]`, without making the whole row."""
+        indices = self._indices(tokens)
+        return np.where(self.candidates.tokens[indices] == tokens, self.candidates.logits[indices], -inf)
+
+    def total_weight(self) -> float:
+        """What the exponential of a logit is divided by, to give its probability.
+
+        A sum's rounding depends on the places of its terms, so it always runs over the whole row.
+        """
+        if len(self.candidates.tokens) > self.vocab_size // 4:
+            return sum_exp(self.logits)
+        return float(self._whole_row(np.exp(self.candidates.logits), 0).sum())
 
     def probabilities(self) -> np.ndarray:
         weights = np.exp(self.logits)
         return weights / weights.sum()
+
+    def _pick_key(self) -> int | None:
+        return None if self.greedy else self.key(Stream.PICK)
+
+    def _indices(self, tokens: int | np.ndarray) -> np.ndarray:
+        """Where the tokens are among the candidates. One that is not there gets the index of another."""
+        return np.searchsorted(self.candidates.tokens[:-1], np.asarray(tokens, np.int32))
+
+    def _whole_row(self, values: np.ndarray, elsewhere: float) -> np.ndarray:
+        """Spread the candidates' values over the vocabulary."""
+        if len(values) == self.vocab_size:
+            return values
+        row = np.full(self.vocab_size, elsewhere, np.float64)
+        row[self.candidates.tokens] = values
+        return row
+
+
+class _CallConstants:
+    """What the samplers of a call's choices have in common."""
+
+    def __init__(self, prompt: Sequence[int], sampling: Sampling) -> None:
+        self.history = noise.fold(0, prompt)
+        self.biased_tokens = np.array([token for token, _ in sampling.logit_bias], np.int64)
+        self.biases = np.array([bias for _, bias in sampling.logit_bias], np.float64)
+        penalized = prompt if sampling.repetition_penalty != 1 else ()
+        self.penalized_prompt_tokens = np.array(sorted(set(penalized)), np.int64)
+
+
+_CALL_CONSTANTS = Shared(_CallConstants)
 
 
 class Sampler:
@@ -74,56 +132,69 @@ class Sampler:
     def __init__(self, request: Request, matcher: "Matcher | None" = None) -> None:
         sampling = request.sampling
         self._request = request
-        self._biased_tokens = np.array([token for token, _ in sampling.logit_bias], np.int64)
-        self._biases = np.array([bias for _, bias in sampling.logit_bias], np.float64)
-        penalizes_repetition = sampling.repetition_penalty != 1
-        self._prompt_tokens = np.unique(request.prompt) if penalizes_repetition else None
-        self._penalizes = penalizes_repetition or sampling.presence_penalty != 0 or sampling.frequency_penalty != 0
+        self._call = _CALL_CONSTANTS.get(request.cache_salt, tuple(request.prompt), sampling)
+        penalizes = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
 
         # The three below have each seen the first `_length` tokens of the text.
         self._length = len(request.prompt)
-        self._history = noise.fold(0, request.prompt)
-        self._output_counts: Counter[int] = Counter()
+        self._history = self._call.history
+        self._penalties = Penalties(sampling, self._call.penalized_prompt_tokens) if penalizes else None
         self._matcher = matcher
 
     def process(self, raw: np.ndarray, text: Sequence[int], path: Sequence[int]) -> ProcessedLogits:
         """Apply the steps of docs/sampler.md to the model's `raw` logits for the position after `text` and `path`."""
-        self._catch_up(text)
+        self.catch_up(text)
         request, sampling = self._request, self._request.sampling
         logits = raw.astype(np.float64)
         if self._matcher:
-            logits[~self._matcher.allowed(path)] = -inf
+            logits = np.where(self._matcher.allowed(path), logits, -inf)
         if sampling.logit_bias:
-            logits[self._biased_tokens] += self._biases
+            logits[self._call.biased_tokens] += self._call.biases
         if self._below_min_tokens(text, path):
             logits[[token for token in request.end_tokens if token < len(logits)]] = -inf
-        if self._penalizes:
-            self._penalize(logits, path)
+        if self._penalties:
+            self._penalties.apply(logits, path)
 
         peak = logits.max()
         if not isfinite(peak):
             raise DeadEndError(self._why_no_token() if peak < 0 else "the logits are not finite")
         logits -= peak
         greedy = sampling.temperature == 0
+        candidates = Candidates.of_row(logits)
         if not greedy:
-            with np.errstate(over="ignore"):
-                logits /= sampling.temperature
-            truncate(logits, sampling)
-        return ProcessedLogits(logits, greedy, sampling.seed, request.choice, self._history_after(path))
+            if self._matcher:  # It often leaves only a few.
+                candidates = without_forbidden(candidates)
+            _divide(candidates.logits, sampling.temperature)
+            candidates = truncate(candidates, sampling)
+        history = self._history_after(path)
+        return ProcessedLogits(candidates, len(logits), greedy, sampling.seed, request.choice, history)
 
     def row_sampling(self, text: Sequence[int], path: Sequence[int]) -> RowSampling | None:
         """What a device needs to find that position's top tokens, or None if only the host can find them."""
         sampling = self._request.sampling
-        edits_logits = self._matcher or sampling.logit_bias or self._penalizes or self._below_min_tokens(text, path)
+        edits_logits = self._matcher or sampling.logit_bias or self._penalties or self._below_min_tokens(text, path)
         if edits_logits:
             return None
         if sampling.temperature == 0:
             return _GREEDY
         if sampling.top_k > MAX_DEVICE_TOP_K:
             return None
-        self._catch_up(text)
+        self.catch_up(text)
         key = noise.make_key(sampling.seed, self._request.choice, Stream.PICK, self._history_after(path))
         return RowSampling(key, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+
+    def catch_up(self, text: Sequence[int]) -> None:
+        """Take in the tokens that were committed since the last call. The methods above do that by themselves."""
+        new_tokens = text[self._length :]
+        if not new_tokens:
+            return
+        self._length = len(text)
+        self._history = noise.fold(self._history, new_tokens)
+        if self._penalties:
+            self._penalties.commit(new_tokens)
+        if self._matcher:
+            for token in new_tokens:
+                self._matcher.advance(token)
 
     def _why_no_token(self) -> Refusal:
         if self._matcher and (cause := self._matcher.error):
@@ -136,53 +207,36 @@ class Sampler:
     def _history_after(self, path: Sequence[int]) -> int:
         return noise.fold(self._history, path) if path else self._history
 
-    def _catch_up(self, text: Sequence[int]) -> None:
-        """Take in the tokens that were committed since the last call."""
-        new_tokens = text[self._length :]
-        if not new_tokens:
-            return
-        self._length = len(text)
-        self._history = noise.fold(self._history, new_tokens)
-        self._output_counts.update(new_tokens)
-        if self._matcher:
-            for token in new_tokens:
-                self._matcher.advance(token)
 
-    def _penalize(self, logits: np.ndarray, path: Sequence[int]) -> None:
-        """Apply the repetition penalty to the prompt's and the output's tokens, and the other two to the output's."""
-        sampling = self._request.sampling
-        counts = self._output_counts.copy()
-        counts.update(path)
-        output_tokens = np.fromiter(counts, np.int64, len(counts))
-        if self._prompt_tokens is not None:
-            seen, penalty = np.concatenate([self._prompt_tokens, output_tokens]), sampling.repetition_penalty
-            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        occurrences = np.fromiter(counts.values(), np.float64, len(counts))
-        logits[output_tokens] -= sampling.presence_penalty + sampling.frequency_penalty * occurrences
+def _divide(logits: np.ndarray, temperature: float) -> None:
+    if temperature != 1:
+        with np.errstate(over="ignore"):
+            logits /= temperature
 
 
 def rank_candidates(tokens: np.ndarray, raw: np.ndarray, sampling: RowSampling) -> TopTokens:
     """The top tokens at a position where only `tokens` are allowed, and their finite logits are `raw`."""
-    logits = raw.astype(np.float64) - raw.max()
-    if sampling.temperature:
-        with np.errstate(over="ignore"):
-            logits /= sampling.temperature
-        truncate(logits, sampling)
-        logits += noise.gumbels(sampling.key, tokens)  # Noise goes by a token's id, not by its place in `tokens`.
-    places, scores = noise.top_tokens(logits, None, MAX_TOP_TOKENS)
-    return TopTokens(tokens[places].tolist(), scores)
+    candidates = Candidates(tokens.astype(np.int32), raw.astype(np.float64) - raw.max())
+    if not sampling.temperature:
+        return TopTokens(*noise.top_tokens(candidates, None, MAX_TOP_TOKENS))
+    _divide(candidates.logits, sampling.temperature)
+    return TopTokens(*noise.top_tokens(truncate(candidates, sampling), sampling.key, MAX_TOP_TOKENS))
 
 
 def logprobs(raw: np.ndarray, token: int, alternatives: int) -> Logprobs:
     """The log probabilities of `token` and of the likeliest `alternatives`, before any of the request's settings."""
-    values = raw.astype(np.float64)
-    values -= values.max()
-    values -= log(np.exp(values).sum())
-    top = zip(*noise.top_tokens(values, None, alternatives), strict=True) if alternatives else ()
+    values = np.subtract(raw, raw.max(), dtype=np.float64)
+    values -= log(sum_exp(values))
+    top = zip(*noise.top_tokens(Candidates.of_row(values), None, alternatives), strict=True) if alternatives else ()
     return Logprobs(float(values[token]), tuple(top))
 
 
 def warm_up() -> None:
     """Compile the sampler's kernels, or load them, before a request has to wait for that."""
-    processed = Sampler(Request("", (0,), 1)).process(np.zeros(2, np.float32), (0,), ())
-    processed.score(processed.pick())
+    raw = -np.arange(4 * SHORT_ROW, dtype=np.float32)
+    sampling = Sampling(top_k=2 * SHORT_ROW, top_p=0.9, repetition_penalty=2)
+    processed = Sampler(Request("", (0,), 1, sampling)).process(raw, (0,), ())
+    pick = processed.pick()
+    processed.score(pick)
+    processed.is_among_top(2, pick)
+    logprobs(raw, pick, 1)

@@ -47,7 +47,7 @@ class RankingRunner(toy.ToyRunner):
         if not sampling:
             return row
         processed = Sampler(Request("", (0,), 1, Sampling(0, *sampling[1:]))).process(row, (0,), ())
-        return TopTokens(*noise.top_tokens(processed.logits, sampling.key if sampling.temperature else None, 8))
+        return TopTokens(*noise.top_tokens(processed.candidates, sampling.key if sampling.temperature else None, 8))
 
 
 @pytest.mark.parametrize("spare", [0, 3], ids=["one vocabulary", "a wider drafter"])

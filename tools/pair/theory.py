@@ -7,6 +7,7 @@ import numpy as np
 from foredraft.decoding.protocol import Distribution
 from foredraft.decoding.request import Exact, Margin, Rejection, Rule, TopK
 from foredraft.models.sampling import noise
+from foredraft.models.sampling.truncation import Candidates
 
 TOP_K_DRAWS = 8  # For each position, so thousands for a figure.
 
@@ -55,7 +56,7 @@ def _same_winner(p: np.ndarray, q: np.ndarray, head_start: float) -> float:
 def _among_leaders(p: np.ndarray, q: np.ndarray, k: int, random: np.random.Generator) -> float:
     """This one has no closed form, and is estimated from other noise than the reply's."""
     with np.errstate(divide="ignore"):
-        target, drafter = np.log(p), np.log(q)
+        target, drafter = Candidates.of_row(np.log(p)), Candidates.of_row(np.log(q))
     keys = random.integers(2**63, size=TOP_K_DRAWS).tolist()
     kept = sum(noise.top_tokens(drafter, key, 1)[0][0] in noise.top_tokens(target, key, k)[0] for key in keys)
     return kept / len(keys)
