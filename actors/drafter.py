@@ -1,19 +1,20 @@
 """The drafter's loop: plan, tell the target, expand, record."""
 
 import gc
+import logging
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
 from math import inf
 from typing import Any
 
+from foredraft.actors.compiler import GrammarCompiler
 from foredraft.actors.loop import Link, Loop, Mailbox, Span
 from foredraft.actors.reports import Report
 from foredraft.decoding.drafter.planner import Step
+from foredraft.decoding.protocol import Sync
 from foredraft.decoding.request import Request
 from foredraft.models.drafters.kinds import Setting, open_drafter
 from foredraft.models.sampling.sampler import Sampler, warm_up
-from foredraft.text.grammar import Grammars, Matcher
+from foredraft.text.grammar import Grammars
 
 
 class Drafter:
@@ -26,8 +27,7 @@ class Drafter:
         self._target = Link()
         self._target_incarnation = -1
         self._last: Step | None = None
-        self._compilers = ThreadPoolExecutor(4, "grammar")
-        self._compiling = lru_cache(256)(self._compile)  # Each must stay until its request is sent again.
+        self._wanted_grammars: dict[str, str] = {}  # By the ids of the requests that the last `Sync` introduced.
 
     def load(self, name: str | None, device: str, threads: int, target: str) -> None:
         """With no name there is no model, and only hints are drafted."""
@@ -37,8 +37,9 @@ class Drafter:
     def start(self, target_name: str, vocab_size: int, pages_of_target: int, shares_device: bool) -> int:
         """Returns its context length."""
         self._shares_device = shares_device
-        self._grammars = Grammars(target_name, vocab_size)
+        self._compiler = GrammarCompiler(Grammars(target_name, vocab_size).matcher)
         self._planner = self._source.start(Setting(vocab_size, pages_of_target, self._sampler, self._incarnation))
+        self._planner.on_failure = _warn
         gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a step.
         self._loop.start()
         return self._planner.context_length
@@ -65,6 +66,7 @@ class Drafter:
         planner, now = self._planner, time.monotonic()
         if sync := self._mailbox.take():
             planner.receive(sync)
+            self._release_grammars(sync)
         step = planner.plan()
         if drafts := planner.report(step, self._last):
             self._target.send(drafts)
@@ -78,10 +80,25 @@ class Drafter:
         return now
 
     def _sampler(self, request: Request) -> Sampler | None:
+        """The request's sampler, or None while its grammar is being compiled."""
         if not request.grammar:
             return Sampler(request)
-        compiling = self._compiling(request.grammar)
-        return Sampler(request, compiling.result().fresh()) if compiling.done() else None
+        compilation = self._compiler.want(request.grammar, request.id)
+        self._wanted_grammars[request.id] = request.grammar
+        if not compilation.done():
+            return None
+        if error := compilation.exception():  # A panic in llguidance is no `Exception`.
+            raise RuntimeError("its grammar did not compile") from error
+        return Sampler(request, compilation.result().fresh())
 
-    def _compile(self, grammar: str) -> Future[Matcher]:
-        return self._compilers.submit(self._grammars.matcher, grammar)
+    def _release_grammars(self, sync: Sync) -> None:
+        """Stop compiling for the requests that the target no longer introduces: they are acknowledged, or over."""
+        introduced = {update.request.id for update in sync.updates.values() if update.request}
+        for request_id in self._wanted_grammars.keys() - introduced:
+            self._compiler.release(self._wanted_grammars.pop(request_id), request_id)
+
+
+def _warn(request: Request, error: Exception) -> None:
+    """Log the kind of error alone, because its message may quote the request."""
+    kind = type(error.__cause__ or error).__name__
+    logging.getLogger(__name__).warning("request %s goes undrafted: the drafter raised %s", request.id, kind)

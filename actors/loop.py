@@ -49,6 +49,10 @@ class Loop:
         """Have the loop's thread do this before its next step."""
         self._posted.put(action)
 
+    def wake(self) -> None:
+        """Have the loop take a step, even if it is asleep."""
+        self.post(lambda: None)
+
     @contextmanager
     def span(self, name: str, rows: int) -> Iterator[None]:
         start = time.time()
@@ -105,7 +109,7 @@ class Mailbox:
         message = pickle.loads(payload)
         with self._lock:
             if self._newest is None:
-                self._loop.post(lambda: None)  # Wakes it.
+                self._loop.wake()
             if self._newest is None or message.stamp > self._newest.stamp:
                 self._newest = message
 

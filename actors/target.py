@@ -4,13 +4,13 @@ import gc
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from foredraft.actors.arrivals import Arrivals
+from foredraft.actors.compiler import GrammarCompiler
 from foredraft.actors.loop import Link, Loop, Mailbox, Span
 from foredraft.actors.reports import Meeting, ModelChoice, Report, TargetInfo
 from foredraft.decoding.batch import PAGE_SIZE
@@ -19,7 +19,7 @@ from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.errors import first_line
 from foredraft.decoding.output import Delta, Outbox, Stats
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.request import Submission
+from foredraft.decoding.request import Request, Submission
 from foredraft.decoding.target.channel import ReadFeatures
 from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.drafters.block.features import FeatureStore
@@ -30,7 +30,7 @@ from foredraft.models.ranks.mirror import Leader
 from foredraft.models.ranks.ranks import Ranks
 from foredraft.models.ranks.rendezvous import open_store
 from foredraft.models.sampling.noise import SAMPLER_VERSION
-from foredraft.models.sampling.sampler import Sampler, warm_up
+from foredraft.models.sampling.sampler import warm_up
 from foredraft.models.sampling.verify import verify
 from foredraft.models.timing import time_passes
 from foredraft.text.grammar import Grammars
@@ -45,10 +45,7 @@ class Target:
         self._mailbox = Mailbox(self._loop)
         self._drafter = Link()
         self._outbox = Outbox()
-        # A cancellation can overtake its submission. The engine would then repeat it, but only after the prefill.
-        self._cancelled: deque[str] = deque(maxlen=1024)
         self._news = threading.Condition()
-        self._compilers = ThreadPoolExecutor(4, "grammar")
         self._read_features: ReadFeatures | None = None
 
     def convene(self, addresses: tuple[str, ...]) -> Meeting:
@@ -72,7 +69,8 @@ class Target:
             runner = FeatureStore(runner, taps.projection.outputs)
             self._read_features = runner.read
         self._model = replace(model, runner=runner)
-        self._grammars = Grammars(choice.name, runner.shape.vocab_size)
+        compiler = GrammarCompiler(Grammars(choice.name, runner.shape.vocab_size).matcher)
+        self._arrivals = Arrivals(compiler, on_ready=self._loop.wake, on_failure=self._fail)
         warm_up()
 
     def start(self, max_running: int, kv_cache_tokens: int | None, shares_device: bool) -> TargetInfo:
@@ -81,7 +79,9 @@ class Target:
         controller = Controller(CostTable(time_passes(runner)), shares_device)
         pages = self._count_pages(self._device, max_running, kv_cache_tokens)
         runner.reserve(pages)
-        self._scheduler = Scheduler(PagePool(pages), controller, max_running, self._incarnation, self._read_features)
+        self._scheduler = Scheduler(
+            PagePool(pages), controller, max_running, runner.shape.vocab_size, self._incarnation, self._read_features
+        )
         gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a pass.
         self._loop.start()
         return TargetInfo(
@@ -108,13 +108,11 @@ class Target:
 
     def submit(self, submissions: list[Submission]) -> None:
         for submission in submissions:
-            if submission.request.grammar:
-                self._compilers.submit(self._prepare, submission)
-            else:
-                self._prepare(submission)
+            self._arrivals.add(submission)
 
     def cancel(self, request_id: str) -> None:
-        self._cancelled.append(request_id)
+        """The request is in no pass after the one that is running or being planned."""
+        self._arrivals.cancel(request_id)
         self._loop.post(lambda: self._scheduler.cancel(request_id))
 
     def receive(self, drafts: bytes) -> None:
@@ -138,21 +136,15 @@ class Target:
     def spans(self) -> list[Span]:
         return list(self._loop.spans)
 
-    def _prepare(self, submission: Submission) -> None:
-        request = submission.request
-        try:
-            sampler = Sampler(request, self._grammars.matcher(request.grammar) if request.grammar else None)
-        except Exception as error:  # In the pool it would vanish, and the request would hang.
-            self._publish([Delta(request.id, (), Stats(), error=first_line(error))])
-        else:
-            self._loop.post(lambda: self._enqueue(submission, sampler))
-
-    def _enqueue(self, submission: Submission, sampler: Sampler) -> None:
-        if submission.request.id not in self._cancelled:
-            self._scheduler.submit(submission.request, submission.output, sampler)
+    def _fail(self, request: Request, error: BaseException) -> None:
+        self._publish([Delta(request.id, (), Stats(), error=first_line(error))])
 
     def _step(self) -> float:
-        scheduler, now = self._scheduler, time.monotonic()
+        scheduler = self._scheduler
+        # A request in the scheduler has its own copy of the prompt, so the back of the queue stays outside.
+        for submission, sampler in self._arrivals.take(scheduler.admission.room):
+            scheduler.submit(submission.request, submission.output, sampler)
+        now = time.monotonic()
         if drafts := self._mailbox.take():
             scheduler.receive(drafts, now)
         jobs = scheduler.plan(now)

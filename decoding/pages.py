@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from foredraft.decoding.batch import PAGE_SIZE, pages_for
+from foredraft.decoding.sharing import Shared
 
 
 class PagePool:
@@ -70,15 +71,28 @@ class PagePool:
         return self._page_by_digest.get(digest)
 
 
+class _PromptDigests:
+    """The digests of a prompt's first 0, 1, ... full pages. The tables that share them add each as it is needed."""
+
+    def __init__(self, salt: str, prompt: tuple[int, ...]) -> None:
+        self.full_pages = len(prompt) // PAGE_SIZE
+        self.digests = [hashlib.blake2b(salt.encode(), person=b"salt").digest()]
+
+
+_PROMPT_DIGESTS = Shared(_PromptDigests)
+
+
 class PageTable:
     """The pages of one growing text: its block table."""
 
-    def __init__(self, pool: PagePool, tokens: Sequence[int], salt: str) -> None:
+    def __init__(self, pool: PagePool, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> None:
+        """`tokens` start with `prompt`, which is hashed once for all the tables that have it."""
         self.pages: list[int] = []  # It holds a reference to each.
         self.computed = 0  # How many tokens, from the first on, have their keys and values in the pages.
         self._pool = pool
         self._tokens = tokens  # The owner's list, which only grows.
-        self._digests = [hashlib.blake2b(salt.encode(), person=b"salt").digest()]  # Of the first 0, 1, ... pages.
+        self._prompt = _PROMPT_DIGESTS.get(salt, salt, tuple(prompt))
+        self._later_digests: list[bytes] = []  # They go on from the prompt's last.
 
     @property
     def pending(self) -> int:
@@ -131,8 +145,9 @@ class PageTable:
 
     def _digest(self, index: int) -> bytes:
         """A hash of the salt and all the text up to the end of page `index`."""
-        while len(self._digests) <= index + 1:
-            start = (len(self._digests) - 1) * PAGE_SIZE
-            text = array("q", self._tokens[start : start + PAGE_SIZE]).tobytes()
-            self._digests.append(hashlib.blake2b(self._digests[-1] + text).digest())
-        return self._digests[index + 1]
+        shared, later = self._prompt.digests, self._later_digests
+        while (hashed := len(shared) - 1 + len(later)) <= index:
+            text = array("q", self._tokens[hashed * PAGE_SIZE : (hashed + 1) * PAGE_SIZE]).tobytes()
+            digest = hashlib.blake2b((later or shared)[-1] + text).digest()
+            (shared if hashed < self._prompt.full_pages else later).append(digest)
+        return shared[index + 1] if index < self._prompt.full_pages else later[index - self._prompt.full_pages]

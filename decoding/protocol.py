@@ -11,7 +11,8 @@ things make that harmless.
 2. Each message is a whole state, not an event. A `Sync` names every request to be drafted for and carries all that
    the drafter has not acknowledged; a request that it omits is over. `Drafts` holds the tree of every request that
    the drafter knows, and the trees' anchors are the acknowledgement; a request that it omits must be sent again.
-   Loss, cancellation, preemption and a restarted drafter are all the same case.
+   Loss, cancellation, preemption and a restarted drafter are all the same case. Only a request that the drafter
+   has *declined*, because something went wrong with it there, is not sent again: the target writes it alone.
 
 3. Each message has a `Stamp`, and the highest wins. A mailbox never needs to hold more than one.
 
@@ -21,7 +22,7 @@ in the same way as tokens, a bounded stretch at a time.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, isclose
 from typing import Any, NamedTuple
 
 from foredraft.decoding.request import Request
@@ -96,6 +97,18 @@ class Distribution(NamedTuple):
 
     tokens: tuple[int, ...]
     probabilities: tuple[float, ...]
+
+    def could_give(self, token: int, vocab_size: int) -> bool:
+        """Whether this is a distribution over distinct tokens of the vocabulary, from which `token` can be drawn."""
+        tokens, probabilities = self
+        return (
+            token in tokens
+            and len(set(tokens)) == len(tokens) == len(probabilities)
+            and 0 <= min(tokens) <= max(tokens) < vocab_size
+            and isclose(sum(probabilities), 1)
+            and min(probabilities) >= 0
+            and probabilities[tokens.index(token)] > 0
+        )
 
 
 # The fields of a `Guess`. A tree has hundreds and is sent at every step, and plain tuples pickle ten times faster.
@@ -179,3 +192,4 @@ class Drafts:
     drafts: Mapping[int, Draft]  # By the keys of that `Sync`.
     traits: Traits
     costs: DrafterCosts
+    declined: frozenset[int] = frozenset()  # The keys of that `Sync` for which it will never draft.

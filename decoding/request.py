@@ -139,6 +139,11 @@ class Request:
     def max_length(self) -> int:
         return len(self.prompt) + self.max_tokens
 
+    @property
+    def needs_distribution(self) -> bool:
+        """Whether the target weighs a proposal by the drafter's probabilities."""
+        return isinstance(self.speculation.rule, Rejection) and self.sampling.temperature != 0
+
 
 @dataclass(frozen=True)
 class Submission:

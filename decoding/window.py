@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from foredraft.decoding.protocol import Guess, TokenTree
 
+_MAX_CONFIDENCE = 1 + 1e-9  # With room for rounding.
+
 
 @dataclass
 class Window:
@@ -18,6 +20,18 @@ class Window:
         for guess in self.proposals:
             chances.append(chances[-1] * guess.confidence)
         return chances
+
+    def is_valid(self, vocab_size: int, needs_distribution: bool) -> bool:
+        """Whether the target can safely verify it. The drafter is another process, and kernels check no bounds."""
+        placed = [*enumerate(self.proposals), *self.runners_up]
+        for _, guess in placed:
+            if not (0 <= guess.token < vocab_size and 0 <= guess.confidence <= _MAX_CONFIDENCE):
+                return False
+        if self.runners_up and len({(index, guess.token) for index, guess in placed}) < len(placed):
+            return False  # Two rows of a pass would have one name.
+        return not needs_distribution or all(
+            guess.distribution and guess.distribution.could_give(guess.token, vocab_size) for guess in self.proposals
+        )
 
     def as_tree(self, depth: int) -> TokenTree:
         """The tokens of the first `depth` proposals and of their runners-up."""

@@ -50,7 +50,7 @@ class LocalEngine:
         """Empty both runners' caches. A `planner` with no `drafter` gives only hints."""
         self._target, self._planner, self._drafter = target, planner, drafter
         controller = Controller(CostTable({1: ROW_SECONDS, 2: 2 * ROW_SECONDS}), shares_device=True)
-        self._scheduler = Scheduler(PagePool(pages), controller, max_running)
+        self._scheduler = Scheduler(PagePool(pages), controller, max_running, target.shape.vocab_size)
         target.reserve(pages)
         if planner:
             self._scheduler.channel.reconnect(incarnation=0, context_length=planner.context_length)
@@ -92,7 +92,7 @@ class LocalEngine:
         if drafts := self._planner.report(next_step=None, last_step=None):
             self._scheduler.receive(drafts, _NOW)
 
-    def _propose(self, step: Step) -> list[list[Guess]]:
+    def _propose(self, step: Step) -> list[list[Guess] | Exception]:
         assert self._drafter is not None
         return propose(self._drafter, step, self._target.shape.vocab_size)
 

@@ -50,8 +50,9 @@ class BlockPlanner(Planner):
 
     def plan(self) -> Step | None:
         step, starved = Step(), set()
+        frontiers = self._frontiers()
         for key, tree in self.trees.items():
-            wants_block = bool(self._follow_hints(tree))
+            wants_block = bool(frontiers[tree])
             if tree.table.reuse():
                 self._has_news = True  # The target need not send the features that the prefix cache had.
             if not self._plan_block(tree, self._features.get(key), wants_block, step):
@@ -59,19 +60,17 @@ class BlockPlanner(Planner):
         self._note_starved(starved)
         return step if step.expansions else None
 
-    def record(self, step: Step, results: list[Block | None]) -> None:
-        """Add each block to its tree, as far as the target's thresholds want it."""
-        for expansion, block in zip(step.expansions, results, strict=True):
-            tree, segment = expansion.tree, expansion.segment
-            if block is None:  # It read features.
-                tree.table.advance(segment.end)
-                continue
-            while frontier := tree.frontier():
-                _, path = frontier[0]
-                if len(path) >= segment.outputs:
-                    break
-                tree.expand(path, self._calibration.merge(tree, path, block(path)))
-        self._has_news = True
+    def _record(self, expansion: Expansion, result: Block | None) -> None:
+        """Add a block to its tree, as far as the target's thresholds want it."""
+        tree, segment = expansion.tree, expansion.segment
+        if result is None:  # It read features.
+            tree.table.advance(segment.end)
+            return
+        while frontier := tree.frontier():
+            _, path = frontier[0]
+            if len(path) >= segment.outputs:
+                break
+            tree.expand(path, self._calibration.merge(tree, path, result(path)))
 
     def _plan_block(self, tree: DraftTree, features: Features | None, wants_block: bool, step: Step) -> bool:
         """Add the unread features to the step, and a block if no more are missing. Returns whether there was room."""

@@ -1,15 +1,17 @@
 """Draft sources that need no model: find the end of the text somewhere else, and guess what followed it there."""
 
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
+from foredraft.decoding.drafter.ngrams import NGRAM_LENGTHS, FixedIndex, GrowingIndex
 from foredraft.decoding.request import Request
+from foredraft.decoding.sharing import Shared
 
-NGRAM_LENGTHS = (4, 2, 1)  # What is indexed, longest first.
 LONGEST_MATCH = 32
 CANDIDATES = 6  # How many occurrences of an n-gram are compared, on each side of the expected position.
+
+_INDEXES = Shared(FixedIndex)
 
 
 class Hint(NamedTuple):
@@ -32,7 +34,8 @@ def sources_for(request: Request) -> list[Source]:
     # How far a hint is trusted depends on other requests, so it must not reach a text that depends on its proposals.
     if request.speculation.needs_proposals:
         return []
-    return [Prediction(request), Repetition()] if request.prediction else [Repetition()]
+    repetition = Repetition(request.prompt, request.cache_salt)
+    return [Prediction(request), repetition] if request.prediction else [repetition]
 
 
 class Repetition:
@@ -40,16 +43,23 @@ class Repetition:
 
     _BELIEFS = (0.15, 0.35, 0.6, 0.8, 0.9, 0.95)  # For a match of 1, 2, 4, 8, 16 and 32 tokens.
 
-    def __init__(self) -> None:
-        self._index = _NgramIndex()
+    def __init__(self, prompt: Sequence[int] = (), cache_salt: str = "") -> None:
+        """The text must start with `prompt`, whose index is shared with other requests."""
+        self._prompt = _INDEXES.get(cache_salt, tuple(prompt))
+        self._rest = GrowingIndex(start=len(prompt))
 
     def hint(self, text: Sequence[int], path: Sequence[int]) -> Hint | None:
-        match = self._index.search(text, _suffix(text, path), near=len(text))
+        self._rest.catch_up(text)
+        match = _search(text, _suffix(text, path), self._latest_followers)
         if match is None:
             return None
         position, length = match
         bucket = _floor_log2(length)
         return Hint(text[position], ("repetition", bucket), self._BELIEFS[bucket])
+
+    def _latest_followers(self, ngram: Sequence[int]) -> list[int]:
+        followers = self._rest.latest_followers(ngram, CANDIDATES)
+        return followers + self._prompt.followers(ngram, len(self._prompt.text), CANDIDATES - len(followers))
 
 
 class Prediction:
@@ -59,12 +69,13 @@ class Prediction:
 
     def __init__(self, request: Request) -> None:
         # With the end of the prompt in front, the first token is found like any other.
-        self._corpus = [*request.prompt[-NGRAM_LENGTHS[0] :], *request.prediction]
-        self._index = _NgramIndex()
+        self._index = _INDEXES.get(request.cache_salt, (*request.prompt[-NGRAM_LENGTHS[0] :], *request.prediction))
+        self._corpus = self._index.text
         self._position = 0  # Where in the corpus the committed text last matched well.
 
     def hint(self, text: Sequence[int], path: Sequence[int]) -> Hint | None:
-        match = self._index.search(self._corpus, _suffix(text, path), near=self._position + len(path))
+        followers = partial(self._index.followers, near=self._position + len(path), count=CANDIDATES)
+        match = _search(self._corpus, _suffix(text, path), followers)
         if match is None:
             return None
         position, length = match
@@ -74,38 +85,22 @@ class Prediction:
         return Hint(self._corpus[position], ("prediction", bucket), self._BELIEFS[bucket])
 
 
-class _NgramIndex:
-    """Finds a suffix in one corpus, which may grow between searches, in a time that does not grow with it."""
+def _search(
+    corpus: Sequence[int], suffix: list[int], followers: Callable[[Sequence[int]], list[int]]
+) -> tuple[int, int] | None:
+    """The position in `corpus` that follows the longest match of the end of `suffix`, and the match's length.
 
-    def __init__(self) -> None:
-        self._followers: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # The positions after an n-gram.
-        self._indexed = 1  # The first position that is not in there yet. Position 0 follows nothing.
-
-    def search(self, corpus: Sequence[int], suffix: list[int], near: int) -> tuple[int, int] | None:
-        """The position in `corpus` that follows the longest match of the end of `suffix`, and the match's length.
-
-        Ties go to the closest position from `near` on, and then to the closest before it.
-        """
-        self._index_new_tokens(corpus)
-        for length in NGRAM_LENGTHS:
-            if positions := self._followers.get(tuple(suffix[-length:])):
-                break
-        else:
-            return None
-        middle = bisect_left(positions, near)
-        if length == 1:  # No pair matches, so all are equal. In a long text this is the usual case.
-            return positions[min(middle, len(positions) - 1)], 1
-        ahead = positions[middle : middle + CANDIDATES]
-        behind = positions[max(middle - CANDIDATES, 0) : middle]
-        matches = [(position, _match_length(corpus, position, suffix)) for position in ahead + behind[::-1]]
-        return max(matches, key=lambda match: match[1])
-
-    def _index_new_tokens(self, corpus: Sequence[int]) -> None:
-        for position in range(self._indexed, len(corpus)):
-            for length in NGRAM_LENGTHS:
-                if length <= position:
-                    self._followers[tuple(corpus[position - length : position])].append(position)
-        self._indexed = max(len(corpus), 1)
+    `followers` gives the positions to compare for an n-gram. Ties go to the first of them.
+    """
+    for length in NGRAM_LENGTHS:
+        if positions := followers(suffix[-length:]):
+            break
+    else:
+        return None
+    if length == 1:  # No pair matches, so all are equal. In a long text this is the usual case.
+        return positions[0], 1
+    matches = [(position, _match_length(corpus, position, suffix)) for position in positions]
+    return max(matches, key=lambda match: match[1])
 
 
 def _match_length(corpus: Sequence[int], position: int, suffix: list[int]) -> int:

@@ -8,8 +8,8 @@ One step of the drafter's loop is
     planner.record(step, results)
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from foredraft.decoding.batch import Segment
@@ -24,6 +24,7 @@ SURE_HINT = 0.93  # A hint with this confidence is taken without a step of the m
 PREFILL_SECONDS = 0.05  # How long a step may spend reading prompts,
 MIN_PREFILL_ROWS, MAX_PREFILL_ROWS = 32, 512  # within these bounds.
 CATCH_UP_ROWS = 20  # A verdict's worth of unread text is not a prompt, and never queues behind one.
+MAX_TOKENS_LEARNED = 256  # Of one `Sync`. A request that is resumed may bring a great many.
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,9 @@ class Planner:
         self.context_length = context_length
         self.make_sources = make_sources
         self.trees: dict[int, DraftTree] = {}  # By the target's keys.
+        # Told of an exception that concerns one request. If it returns, that request is declined and the rest go on.
+        self.on_failure: Callable[[Request, Exception], None] = _raise
+        self._declined: set[int] = set()  # Keys, until the target stops sending them.
         self._costs = costs  # None if there is no draft model, but only hints.
         # It may return None for "not yet". The request then goes unacknowledged, and is sent again.
         self._make_sampler = make_sampler
@@ -86,15 +90,19 @@ class Planner:
         self._unanswered_syncs += 1
         for key in [key for key in self.trees if target_restarted or key not in sync.updates]:
             self.trees.pop(key).release()
+        self._declined = set() if target_restarted else self._declined & sync.updates.keys()
         for key, update in sync.updates.items():
-            if key not in self.trees and update.request and (sampler := self._make_sampler(update.request)):
-                self.trees[key] = DraftTree(update.request, sampler, self.pool, self.make_sources(update.request))
-            if key in self.trees:
-                self._apply(update, self.trees[key])
+            if update.request and key not in self.trees and key not in self._declined:
+                self._open(key, update.request)
+            if tree := self.trees.get(key):
+                try:
+                    self._apply(update, tree)
+                except Exception as error:
+                    self._give_up(tree, error)
 
     def plan(self) -> Step | None:
         """The model's next step, with its pages reserved. None if it has nothing to do."""
-        frontiers = {tree: self._follow_hints(tree) for tree in self.trees.values()}
+        frontiers = self._frontiers()
         if self._costs is None:
             return None
         step, starved = Step(), set()
@@ -125,19 +133,52 @@ class Planner:
         self._unanswered_syncs = 0
         self._last_sent = self._last_sent.next()
         drafts = {key: self._draft(tree) for key, tree in self.trees.items()}
-        return Drafts(self._last_sent, self._last_received, drafts, self.traits, self._costs or DrafterCosts())
+        costs = self._costs or DrafterCosts()
+        return Drafts(self._last_sent, self._last_received, drafts, self.traits, costs, frozenset(self._declined))
 
     def record(self, step: Step, results: list[Any]) -> None:
         """Add a step's guesses to the trees.
 
-        Each expansion's result is a list of `Guess`, best first, whose confidences are not calibrated yet.
+        Each expansion has a result for `_record`, or the exception that its request's sampler raised.
         """
-        for expansion, guesses in zip(step.expansions, results, strict=True):
-            tree, path, segment = expansion.tree, expansion.path, expansion.segment
-            if not path:  # It read committed text.
-                tree.table.advance(segment.end)
-            if segment.outputs:
-                tree.expand(path, self._calibration.merge(tree, path, guesses))
+        failures: dict[DraftTree, Exception] = {}
+        for expansion, result in zip(step.expansions, results, strict=True):
+            try:
+                if isinstance(result, Exception):
+                    raise result
+                self._record(expansion, result)
+            except Exception as error:
+                failures[expansion.tree] = error
+        for tree, failure in failures.items():  # Only now, as a tree may have several expansions.
+            self._give_up(tree, failure)
+        self._has_news = True
+
+    def _record(self, expansion: Expansion, result: Any) -> None:
+        """Add one expansion's result: a list of `Guess`, best first, whose confidences are not calibrated yet."""
+        tree, path, segment = expansion.tree, expansion.path, expansion.segment
+        if not path:  # It read committed text.
+            tree.table.advance(segment.end)
+        if segment.outputs:
+            tree.expand(path, self._calibration.merge(tree, path, result))
+
+    def _open(self, key: int, request: Request) -> None:
+        """Give a new request its tree, unless its sampler is not ready."""
+        request = _without_copies(request, (tree.request for tree in self.trees.values()))
+        try:
+            if sampler := self._make_sampler(request):
+                self.trees[key] = DraftTree(request, sampler, self.pool, self.make_sources(request))
+        except Exception as error:
+            self._decline(key, request, error)
+
+    def _give_up(self, tree: DraftTree, error: Exception) -> None:
+        """Drop a tree, and decline its request."""
+        key = next(key for key, other in self.trees.items() if other is tree)
+        self.trees.pop(key).release()
+        self._decline(key, tree.request, error)
+
+    def _decline(self, key: int, request: Request, error: Exception) -> None:
+        self.on_failure(request, error)
+        self._declined.add(key)
         self._has_news = True
 
     def _apply(self, update: Update, tree: DraftTree) -> None:
@@ -147,11 +188,22 @@ class Planner:
             tree.params = DraftParams()
             return
         if new_tokens := update.tokens[len(tree.tokens) - update.start :]:
-            for token in new_tokens:
-                self._calibration.learn(tree, token)
+            for index, token in enumerate(new_tokens):
+                if len(new_tokens) - index <= MAX_TOKENS_LEARNED:
+                    self._calibration.learn(tree, token)
                 tree.commit(token)
             tree.drop_guesses_if_behind()
         tree.params = update.params
+
+    def _frontiers(self) -> dict[DraftTree, list[Tip]]:
+        """Follow the hints in every tree, and return what is left for the model in each."""
+        frontiers = {}
+        for tree in list(self.trees.values()):
+            try:
+                frontiers[tree] = self._follow_hints(tree)
+            except Exception as error:
+                self._give_up(tree, error)
+        return frontiers
 
     def _follow_hints(self, tree: DraftTree) -> list[Tip]:
         """Grow the tree wherever that takes no model. Returns the frontier that is left for the model."""
@@ -201,6 +253,19 @@ class Planner:
         backlog = tree.table.pending if reading_a_prompt else 0
         stuck = tree in self._starved or tree.last_proposal().children == []
         return Draft(len(tree.tokens), tree.root.pack(), backlog, stuck)
+
+
+def _raise(request: Request, error: Exception) -> None:
+    raise error
+
+
+def _without_copies(request: Request, known: Iterable[Request]) -> Request:
+    """The request, with the large fields of another choice of its call. Each `Sync` brings copies of its own."""
+    for other in known:
+        large = {name: getattr(other, name) for name in ("sampling", "grammar", "prediction", "prompt")}
+        if all(getattr(request, name) == value for name, value in large.items()):
+            return replace(request, **large)
+    return request
 
 
 def _prefill_budget(costs: DrafterCosts) -> int:

@@ -62,7 +62,7 @@ class DraftTree:
         self.request = request
         self.sampler = sampler  # The model's state for this request. The core only keeps it alive.
         self.tokens = list(request.prompt)  # The committed text, as far as the target has sent it.
-        self.table = PageTable(pool, self.tokens, request.cache_salt)
+        self.table = PageTable(pool, self.tokens, request.cache_salt, request.prompt)
         self.root = Node(self.tokens[-1])  # The last committed token.
         self.sources = sources  # Of hints.
         self.hit_rates: defaultdict[Hashable, DecayingMean] = defaultdict(DecayingMean)  # Of its guesses, by kind.

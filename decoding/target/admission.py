@@ -10,6 +10,9 @@ from foredraft.decoding.target.sequence import Sequence
 # A prompt that does not fit yet lets smaller ones behind it go first, but only so often, or it would never run.
 LOOKAHEAD = 4
 MAX_OVERTAKES = 32
+# Finding a text's pages takes about a microsecond for each. Once the texts that were started in a step have this many,
+# the others wait for the next step.
+MAX_PAGES_PER_STEP = 16_384
 
 
 class _Load(NamedTuple):
@@ -36,6 +39,11 @@ class Admission:
         self._overtakes = 0  # Of the request at the head of the queue.
         self._refused_at: _Load | None = None
 
+    @property
+    def room(self) -> int:
+        """How many more requests the next `admit` could look at. Any beyond those can as well wait elsewhere."""
+        return max(self._max_running + LOOKAHEAD - len(self.running) - len(self.waiting), 0)
+
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
 
@@ -51,7 +59,8 @@ class Admission:
 
     def admit(self) -> None:
         """Start waiting requests, for as long as they fit."""
-        while self.waiting and len(self.running) < self._max_running:
+        pages = 0
+        while self.waiting and len(self.running) < self._max_running and pages < MAX_PAGES_PER_STEP:
             # Trying costs a walk over the prompts, so a refusal stands until something has changed in their favour.
             load = _Load(len(self.running), min(len(self.waiting), LOOKAHEAD), self._pool.available)
             if self._refused_at and load.is_no_better_than(self._refused_at):
@@ -62,6 +71,7 @@ class Admission:
                 if self._try_allocate(sequence):
                     self._overtakes = 0 if sequence is candidates[0] else self._overtakes + 1
                     self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+                    pages += len(sequence.table.pages)
                     break
             else:
                 self._refused_at = load

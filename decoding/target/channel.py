@@ -54,9 +54,13 @@ class DrafterChannel:
         # An answer to an earlier incarnation of the target has keys that mean nothing to this one.
         answers_us = message.answers.incarnation == self._last_sent.incarnation
         drafts = message.drafts if answers_us else {}
+        declined = message.declined if answers_us else frozenset()
         self._last_answered = message.answers.number if answers_us else 0
         for sequence in sequences:
             draft = drafts.get(sequence.key)
+            if sequence.undrafted or sequence.key in declined or (draft and not _fits_the_text(draft, sequence)):
+                sequence.stop_drafting()
+                continue
             if _got_on_with_the_prompt(sequence.draft, draft):
                 sequence.waiting_since = now
             sequence.draft = draft
@@ -106,6 +110,11 @@ class DrafterChannel:
         else:
             request, start = sequence.request, len(sequence.request.prompt)
         return Update(request, start, tuple(sequence.tokens[start:]), params, features)
+
+
+def _fits_the_text(draft: Draft, sequence: Sequence) -> bool:
+    """Whether the positions that the draft names exist."""
+    return 0 <= (draft.features_read or 0) <= draft.anchor <= len(sequence.tokens)
 
 
 def _got_on_with_the_prompt(before: Draft | None, after: Draft | None) -> bool:

@@ -34,6 +34,7 @@ class Scheduler:
         pool: PagePool,
         controller: Controller,
         max_running: int,
+        vocab_size: int,
         incarnation: int = 0,
         read_features: ReadFeatures | None = None,
     ) -> None:
@@ -45,6 +46,7 @@ class Scheduler:
         self.judged = [0] * MAX_DRAFT_TOKENS
         self.kept = [0] * MAX_DRAFT_TOKENS
         self._waiter = DraftWaiter(controller, self.channel)
+        self._vocab_size = vocab_size
         self._keys = count()
 
     @property
@@ -125,7 +127,8 @@ class Scheduler:
             # The last token can come from the row after a window, unless the rule needs a proposal for it too.
             useful = sequence.remaining if sequence.needs_proposals else sequence.remaining - 1
             within_drafters_context = self.channel.context_length + 1 - len(sequence.tokens)
-            params = self.controller.draft_params(sequence, room=max(min(useful, within_drafters_context), 0))
+            room = 0 if sequence.undrafted else max(min(useful, within_drafters_context), 0)
+            params = self.controller.draft_params(sequence, room)
             sequence.draft_params, sequence.needs_draft_params = params, False
             sequence.waiting_since = now
             sequence.window_was_ready = bool(params.max_branches and self._offer(sequence, 1).proposals)
@@ -157,10 +160,14 @@ class Scheduler:
         return [verify_job(sequence, window, self.pool) for sequence, window in windows.items()]
 
     def _offer(self, sequence: Sequence, max_length: int) -> Window:
-        """The drafts that could be verified for the request now."""
+        """The drafts that could be verified for the request now. One that is invalid ends its drafting."""
         if sequence.needs_proposals and self.controller.overlap.awaits_redraft(sequence):
             return Window()  # The next draft will propose otherwise, and choosing between the two would bias the text.
-        return sequence.drafted_window(max_length)
+        window = sequence.drafted_window(max_length)
+        if window.proposals and not window.is_valid(self._vocab_size, sequence.request.needs_distribution):
+            sequence.stop_drafting()
+            return Window()
+        return window
 
     def _commit(self, job: Job, tokens: list[Token]) -> Delta:
         """Append a verdict's tokens to the text, and roll the cache back to them."""

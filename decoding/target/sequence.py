@@ -21,10 +21,11 @@ class Sequence:
         self.needs_proposals = request.speculation.needs_proposals  # Its rule cannot pick a token without one.
         self.sampler = sampler  # The model's state for this request. The core only keeps it alive.
         self.tokens = [*request.prompt, *output]  # Only grows. The model has never read the last of them yet.
-        self.table = PageTable(pool, self.tokens, request.cache_salt)
+        self.table = PageTable(pool, self.tokens, request.cache_salt, request.prompt)
         self.stats = Stats()
         self.acceptance = DecayingMean()  # Of its own proposals.
         self.draft: Draft | None = None  # The newest; None while the drafter does not know this request.
+        self.undrafted = False  # The drafter has failed at it, and is not asked again.
 
         # The next window. After each verdict and each preemption the scheduler sets the other three afresh.
         self.needs_draft_params = True
@@ -73,6 +74,11 @@ class Sequence:
         """
         if len(self.tokens) == len(self.request.prompt):
             self.stats.cached_tokens = min(self.stats.cached_tokens + tokens, self.table.computed)
+
+    def stop_drafting(self) -> None:
+        """Have the target write the rest alone, whatever the request's mode and rule."""
+        self.undrafted = True
+        self.draft, self.draft_params = None, DraftParams()
 
     def drafted_window(self, max_length: int) -> Window:
         """What the drafter has sent for the next `max_length` positions, up to an end token or the request's limit."""

@@ -8,7 +8,6 @@ import numpy as np
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.drafter.planner import Expansion, Step
 from foredraft.decoding.protocol import Distribution, Guess
-from foredraft.decoding.request import Rejection, Request
 from foredraft.models.runner import MAX_TOP_TOKENS, Batch, Output, RowSampling, Runner, TopTokens, run_by_segment
 from foredraft.models.sampling.sampler import DeadEndError
 from foredraft.models.sampling.truncation import Candidates, keep_highest
@@ -18,9 +17,10 @@ MIN_CONFIDENCE = 0.002  # A runner-up that is less likely is dropped.
 DISTRIBUTION_TOKENS = 64  # Under the rejection rule, a proposal is drawn from only this many tokens.
 
 
-def propose(runner: Runner, step: Step, vocab_size: int, background: bool = False) -> list[list[Guess]]:
+def propose(runner: Runner, step: Step, vocab_size: int, background: bool = False) -> list[list[Guess] | Exception]:
     """Run one pass over the step's expansions, and return the guesses of each. One that only reads has none.
 
+    If a request's sampler raises an exception, that stands in for its guesses, and the others' are not lost.
     `vocab_size` is the target's. The two models may pad one tokenizer to different widths.
     """
     own_vocab_size = runner.shape.vocab_size
@@ -28,19 +28,29 @@ def propose(runner: Runner, step: Step, vocab_size: int, background: bool = Fals
     if own_vocab_size < vocab_size:
         segments = [_without_unknown_tokens(segment, own_vocab_size) for segment in segments]
     device_may_rank = own_vocab_size <= vocab_size  # Else it would rank tokens that the target lacks.
-    samplings = (
-        row_sampling_for(each) if device_may_rank else None for each in step.expansions if each.segment.outputs
-    )
-    outputs = zip(
-        step.expansions, run_by_segment(runner, Batch(segments, samplings, background=background)), strict=True
-    )
-    return [guess(expansion, rows[0], vocab_size) if len(rows) else [] for expansion, rows in outputs]
+    samplings = (_try_row_sampling(e) if device_may_rank else None for e in step.expansions if e.segment.outputs)
+    outputs = run_by_segment(runner, Batch(segments, samplings, background=background))
+    results: list[list[Guess] | Exception] = []
+    for expansion, rows in zip(step.expansions, outputs, strict=True):
+        try:
+            results.append(guess(expansion, rows[0], vocab_size) if len(rows) else [])
+        except Exception as error:
+            results.append(error)
+    return results
+
+
+def _try_row_sampling(expansion: Expansion) -> RowSampling | None:
+    """The runner asks for this in mid-pass. A sampler that fails is left to fail again on the host, after the pass."""
+    try:
+        return row_sampling_for(expansion)
+    except Exception:
+        return None
 
 
 def row_sampling_for(expansion: Expansion) -> RowSampling | None:
     """How a device is to sample the expansion's output, or None if the host needs the logits."""
     tree = expansion.tree
-    if _needs_distribution(tree.request):
+    if tree.request.needs_distribution:
         return None
     return tree.sampler.row_sampling(tree.tokens, [node.token for node in expansion.path])
 
@@ -58,16 +68,11 @@ def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
     except DeadEndError:
         return []
     distribution = None
-    if _needs_distribution(tree.request):
+    if tree.request.needs_distribution:
         # Cut before the draw, so that what is sent is the very distribution that was drawn from.
         processed = replace(processed, candidates=keep_highest(processed.candidates, DISTRIBUTION_TOKENS))
         distribution = _distribution(processed.candidates)
     return _with_confidences(TopTokens(*processed.top_tokens(CHILDREN)), temperature, distribution)
-
-
-def _needs_distribution(request: Request) -> bool:
-    """Whether the target will weigh a proposal by the drafter's probabilities."""
-    return request.speculation.rule == Rejection() and request.sampling.temperature != 0
 
 
 def _without_unknown_tokens(segment: Segment, vocab_size: int) -> Segment:

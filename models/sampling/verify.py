@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
 
+from foredraft.decoding.errors import first_line
 from foredraft.decoding.output import Origin, Token
 from foredraft.decoding.protocol import Guess
 from foredraft.decoding.target.job import Job, Verdict
@@ -16,11 +17,14 @@ def verify(runner: Runner, jobs: list[Job]) -> list[Verdict]:
     """Run one pass over all the jobs, and return each one's new tokens, or why its request failed."""
     segments = [segment for job in jobs for segment in job.segments]
     outputs = iter(run_by_segment(runner, Batch(segments, chain.from_iterable(map(_row_samplings, jobs)))))
-    verdicts = []
+    verdicts: list[Verdict] = []
     for job in jobs:  # Its outputs come in the order of `job.segments`: the proposals', then each runner-up's.
         rows = next(outputs)
         fork_rows = {fork: next(outputs)[0] for fork in job.forks}
-        verdicts.append(replay(job, rows) if job.sequence.request.claim else _judge(job, rows, fork_rows))
+        try:
+            verdicts.append(replay(job, rows) if job.sequence.request.claim else _judge(job, rows, fork_rows))
+        except Exception as error:  # Only this request's sampler is in doubt, so the others go on.
+            verdicts.append(f"sampling failed: {first_line(error)}")
     return verdicts
 
 

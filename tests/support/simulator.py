@@ -110,7 +110,8 @@ class TargetHost(_Host):
         self.runner.reserve(self.world.target_pages)
         controller = Controller(self.world.target_cost.table(), self.world.shares_device)
         pool, read_features = PagePool(self.world.target_pages), getattr(self.runner, "read", None)
-        self.scheduler = Scheduler(pool, controller, self.world.max_running, incarnation, read_features)
+        vocab_size = self.runner.shape.vocab_size
+        self.scheduler = Scheduler(pool, controller, self.world.max_running, vocab_size, incarnation, read_features)
 
     def step(self):
         simulation, scheduler = self.simulation, self.scheduler
