@@ -128,6 +128,10 @@ def legal() -> dict[str, Callable[[], Deed]]:
         "127 choices with 20 logprobs, HTTP": lambda: post(messages=HI, logprobs=True, top_logprobs=20, **wordy),
         "the same, gRPC": lambda: call(wordy_request(n=127, max_tokens=300)),
         "a prompt of 100 kB": lambda: post(prompt=WORDS * 2500),
+        "128 choices of such a prompt": lambda: post(prompt=WORDS * 2500, n=128, max_tokens=8, repetition_penalty=2),
+        "a schema of 1,000 optional properties": lambda: post(
+            prompt="x", max_tokens=50, response_format=_schema(properties={f"p{n}": {} for n in range(1000)})
+        ),
         "128 choices with a prediction of 60 kB": lambda: post(
             prompt="x", n=128, max_tokens=8, prediction=_predict(1500)
         ),
@@ -138,9 +142,6 @@ def legal() -> dict[str, Callable[[], Deed]]:
 
 
 def refused() -> dict[str, Callable[[], Deed]]:
-    def schema(**definition: Any) -> dict[str, Any]:
-        return {"type": "json_schema", "json_schema": {"schema": definition}}
-
     return {
         "body": lambda: post(prompt="x" * limits.MAX_MESSAGE_BYTES),
         "gRPC message": lambda: call(pb.GenerateRequest(prompt="x" * limits.MAX_MESSAGE_BYTES)),
@@ -159,7 +160,7 @@ def refused() -> dict[str, Callable[[], Deed]]:
         "logit_bias": lambda: post(prompt="x", logit_bias={str(n): 1 for n in range(600_000)}),
         "prediction": lambda: post(prompt="x", prediction=_predict(100_000)),
         "cache_salt": lambda: post(prompt="x", cache_salt="x" * 4_000_000),
-        "schema": lambda: post(prompt="x", response_format=schema(enum=list(range(900_000)))),
+        "schema": lambda: post(prompt="x", response_format=_schema(enum=list(range(900_000)))),
         "regex": lambda: post(prompt="x", response_format={"type": "regex", "regex": "a" * 4_000_000}),
         "n": lambda: post(prompt="x", n=10**9),
         "logprobs of a reply": lambda: post(prompt="x", n=128, max_tokens=100_000, logprobs=20),
@@ -168,3 +169,7 @@ def refused() -> dict[str, Callable[[], Deed]]:
 
 def _predict(repeats: int) -> dict[str, str]:
     return {"type": "content", "content": WORDS * repeats}
+
+
+def _schema(**definition: Any) -> dict[str, Any]:
+    return {"type": "json_schema", "json_schema": {"schema": {"type": "object"} | definition}}

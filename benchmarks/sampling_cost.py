@@ -90,7 +90,7 @@ def compare(server: Server, mode: str, mixes: dict[str, dict[str, Any]], tokens:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=200, help="in each reply")
-    parser.add_argument("--pairs", type=int, default=3, help="of replies, for each mix")
+    parser.add_argument("--pairs", type=int, default=5, help="of replies, for each mix")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model = save_model(folder)

@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import json
 import random
+import re
 import signal
 import tempfile
 import time
@@ -114,7 +115,7 @@ def abandoned(folder: str, arguments: argparse.Namespace) -> None:
 def beside_a_steady_stream(folder: str, arguments: argparse.Namespace) -> None:
     def run(deeds: dict[str, Any]) -> None:
         for name, prepare in deeds.items():
-            if arguments.only not in name:
+            if not re.search(arguments.only, name):
                 continue
             deed = prepare()
             with costs(server, FRONTS) as cost:
@@ -143,7 +144,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=list(PARTS))
     parser.add_argument("--requests", type=int, default=2000, help="of the mixed part")
     parser.add_argument("--clients", type=int, default=64, help="of the mixed part")
-    parser.add_argument("--only", default="", help="run only the nuisances with this in their name")
+    parser.add_argument("--only", default="", help="run only the nuisances whose name matches this regex")
     arguments = parser.parse_args()
     for part in arguments.parts:
         with tempfile.TemporaryDirectory() as folder:

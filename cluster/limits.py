@@ -1,4 +1,4 @@
-"""The most that one call may ask for. docs/http.md lists these.
+"""The most that one caller may ask for or hold. docs/limits.md lists these.
 
 `Sampling` declares the ranges of its own options, and text/grammar.py has the limits of constraints.
 """
@@ -10,8 +10,9 @@ READER_SECONDS = 600  # For which a client may read nothing, once every buffer o
 MAX_HELD_BYTES = 512 * 1024 * 1024  # The requests of all open calls together.
 
 MAX_OPEN_TOKENIZE_CALLS = 512  # In one replica.
-MAX_REPLY_LOGPROBS = 3_000_000  # Of all choices and positions, the alternatives included.
 
+# Of one call.
+MAX_REPLY_LOGPROBS = 3_000_000  # Of all choices and positions, the alternatives included.
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024  # A gRPC message or an HTTP body.
 MAX_JSON_VALUES = 256 * 1024  # In a body; and in a chat, once the JSON within its strings is parsed too.
 MAX_GRPC_FIELDS = 128 * 1024  # At any depth. A list of token ids is one.
@@ -26,6 +27,6 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGPROBS = 20
-MAX_RULE_K = 1024  # Finding the k best takes time that grows with its square.
+MAX_RULE_K = 1024
 MAX_BIASED_TOKENS = 4096
 MAX_CACHE_SALT_CHARS = 1024

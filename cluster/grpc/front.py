@@ -15,7 +15,7 @@ from foredraft.cluster.api.query import Chunk
 from foredraft.cluster.grpc.messages import read_query, read_tokenize_input, write_chunk
 from foredraft.cluster.grpc.receipts import read_audit, write_findings, write_issued
 from foredraft.cluster.grpc.status import abort, reporting_errors
-from foredraft.cluster.grpc.wire import parse, parse_request
+from foredraft.cluster.grpc.wire import parse_request
 from foredraft.decoding.request import MAX_DRAFT_TOKENS
 from foredraft.protos import decoder_pb2 as pb
 

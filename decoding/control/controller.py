@@ -15,7 +15,7 @@ from foredraft.decoding.control.view import SequenceT, SequenceView
 from foredraft.decoding.protocol import DraftParams
 from foredraft.decoding.window import Window
 
-PREFILL_SECONDS_BESIDE_STREAMS = 0.4  # The longest chunk of a prompt, while other requests wait for their next token.
+PREFILL_SECONDS_BESIDE_STREAMS = 0.3  # The longest chunk of a prompt, while other requests wait for their next token.
 MIN_PATIENCE_SECONDS = 0.02
 
 

@@ -1,8 +1,8 @@
 """Exponentials of a whole row of logits, sooner than `np.exp` gives them.
 
 Without AVX-512, NumPy takes them one at a time, which costs more than all the rest of sampling. A polynomial that
-vectorises is several times quicker, but its last bits differ. So it only ever *bounds* a result: where the bounds
-leave any doubt, `np.exp` decides, and no token or logprob depends on the polynomial.
+vectorises is several times quicker, but its last bits differ. So wherever a token is at stake it only *bounds* a
+result: if the bounds leave any doubt, `np.exp` decides.
 """
 
 from math import factorial, log

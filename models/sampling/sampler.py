@@ -17,7 +17,7 @@ from foredraft.decoding.request import Request, Sampling
 from foredraft.decoding.sharing import Shared
 from foredraft.models.runner import MAX_DEVICE_TOP_K, MAX_TOP_TOKENS, RowSampling, TopTokens
 from foredraft.models.sampling import noise
-from foredraft.models.sampling.exponentials import SHORT_ROW, sum_exp
+from foredraft.models.sampling.exponentials import SHORT_ROW, estimate_exp, sum_exp
 from foredraft.models.sampling.noise import Stream
 from foredraft.models.sampling.penalties import Penalties
 from foredraft.models.sampling.truncation import Candidates, truncate, without_forbidden
@@ -226,9 +226,10 @@ def rank_candidates(tokens: np.ndarray, raw: np.ndarray, sampling: RowSampling) 
 def logprobs(raw: np.ndarray, token: int, alternatives: int) -> Logprobs:
     """The log probabilities of `token` and of the likeliest `alternatives`, before any of the request's settings."""
     values = np.subtract(raw, raw.max(), dtype=np.float64)
-    values -= log(sum_exp(values))
-    top = zip(*noise.top_tokens(Candidates.of_row(values), None, alternatives), strict=True) if alternatives else ()
-    return Logprobs(float(values[token]), tuple(top))
+    log_total = log(estimate_exp(values).sum())  # Within 1e-14 of the exact one, and no token depends on it.
+    tokens, highest = noise.top_tokens(Candidates.of_row(values), None, alternatives) if alternatives else ([], [])
+    top = tuple((each, value - log_total) for each, value in zip(tokens, highest, strict=True))
+    return Logprobs(float(values[token]) - log_total, top)
 
 
 def warm_up() -> None:
@@ -239,4 +240,5 @@ def warm_up() -> None:
     pick = processed.pick()
     processed.score(pick)
     processed.is_among_top(2, pick)
+    sum_exp(raw.astype(np.float64))
     logprobs(raw, pick, 1)

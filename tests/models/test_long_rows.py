@@ -84,14 +84,15 @@ def test_estimates_are_well_within_their_stated_error():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_logprobs_have_the_bits_of_the_plain_formula(kind):
+def test_logprobs_are_those_of_the_plain_formula(kind):
     for seed in range(20):
         raw = row(kind, seed) * (0.5 + seed / 20)
         values = raw.astype(np.float64) - raw.max()
         values -= math.log(np.exp(values).sum())
         top = np.argsort(-values, kind="stable")[:20].tolist()
         found = logprobs(raw, top[3], 20)
-        assert (found.chosen, found.top) == (values[top[3]], tuple((token, values[token]) for token in top))
+        assert [token for token, _ in found.top] == top
+        np.testing.assert_allclose([found.chosen, *dict(found.top).values()], values[[top[3], *top]], 0, 1e-14)
 
 
 def test_a_sum_that_its_bounds_leave_open_is_taken_exactly():
