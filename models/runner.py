@@ -1,6 +1,6 @@
 """What the target and the drafter need from a model: a batch goes in, and a result comes out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
@@ -47,6 +47,9 @@ class Batch(NamedTuple):
     features: np.ndarray | None = None  # [rows, width], in place of the tokens: see `Program.ingest`.
     background: bool = False  # The pass shares its cores with a more urgent one, and should take as few as it can.
     discard: bool = False  # Nobody reads the result, so a device need not be waited for.
+    # The caller's other work. A runner calls it once, as early as it delays nothing: when its device has begun, or
+    # before the pass if the host has to compute that too.
+    meanwhile: Callable[[], None] = lambda: None
 
 
 class Result(NamedTuple):

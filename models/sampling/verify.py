@@ -1,6 +1,6 @@
 """A pass of the target: run the jobs, and judge their proposals."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, repeat
 
 from foredraft.decoding.errors import first_line
@@ -13,10 +13,11 @@ from foredraft.models.sampling.rules import decide
 from foredraft.models.sampling.sampler import DeadEndError, logprobs
 
 
-def verify(runner: Runner, jobs: list[Job]) -> list[Verdict]:
+def verify(runner: Runner, jobs: list[Job], meanwhile: Callable[[], None] = lambda: None) -> list[Verdict]:
     """Run one pass over all the jobs, and return each one's new tokens, or why its request failed."""
     segments = [segment for job in jobs for segment in job.segments]
-    outputs = iter(run_by_segment(runner, Batch(segments, chain.from_iterable(map(_row_samplings, jobs)))))
+    samplings = chain.from_iterable(map(_row_samplings, jobs))
+    outputs = iter(run_by_segment(runner, Batch(segments, samplings, meanwhile=meanwhile)))
     verdicts: list[Verdict] = []
     for job in jobs:  # Its outputs come in the order of `job.segments`: the proposals', then each runner-up's.
         rows = next(outputs)

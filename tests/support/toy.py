@@ -60,6 +60,7 @@ class ToyRunner:
         self.kv = np.full((pages, PAGE_SIZE), -1, np.int64)
 
     def run(self, batch):
+        batch.meanwhile()
         return Result(self.forward(batch.segments))
 
     def forward(self, segments):
@@ -83,6 +84,7 @@ class TappedToyRunner(ToyRunner):
     """A position's feature names its token."""
 
     def run(self, batch):
+        batch.meanwhile()
         features = np.eye(self.shape.vocab_size, dtype=np.float32)[PackedRows.of(batch.segments).tokens]
         return Result(self.forward(batch.segments), features)
 

@@ -40,6 +40,7 @@ class CpuRunner:
         self._pass.set_windows([narrowed(window, by) for window in self._windows])
 
     def run(self, batch: Batch) -> Result:
+        batch.meanwhile()
         if batch.features is not None:
             self._ingest.run(batch, self._team, self._cache)
             return Result(())

@@ -58,12 +58,15 @@ class GpuRunner:
         with self._on_card():
             if batch.features is not None:
                 self._ingest(batch.segments, batch.features)
+                batch.meanwhile()
                 return Result(())
             outputs: list[Output] = []
             features: list[torch.Tensor] = []
             sampling = chain(batch.sampling, repeat(None))
-            for piece in pieces(batch.segments):
+            for number, piece in enumerate(pieces(batch.segments)):
                 rows, wanted = self._launch(piece)
+                if number == 0:
+                    batch.meanwhile()
                 if batch.discard:
                     continue
                 if self._stages.features is not None:

@@ -60,6 +60,7 @@ class TorchRunner:
         self._narrowing = by
 
     def run(self, batch: Batch) -> Result:
+        batch.meanwhile()
         rows = (torch.from_numpy(column).to(self._device) for column in PackedRows.of(batch.segments))
         features = None if batch.features is None else torch.from_numpy(batch.features).to(self._device).float()
         this_pass = _Pass._make([*rows, features, self._locate(batch.segments), self._cache, self._narrowing])
