@@ -1,7 +1,10 @@
 """An emulation, not a measurement of any GPU: the real actors, protocol and controller on Ray, with runners that
-replay recorded traces and sleep for as long as a GPU would compute.
+replay recorded traces and take as long as a GPU would.
 
-python benchmarks/emulate_gpus.py traces.json
+    python benchmarks/emulate_gpus.py traces.json --pass-ms 6 --step-ms 0.8 [--streams 1 8 64]
+
+Alone, one request at a time goes to the engine, and rows are free. With --streams, that many clients call the real
+gRPC front at once, and a pass grows dearer with its rows as on an H100.
 """
 
 import argparse
@@ -14,110 +17,119 @@ import tempfile
 import time
 import uuid
 from collections import defaultdict
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from replay import ReplayRunner, Trace
+from emulation import GROWTH_OF_1B, GROWTH_OF_8B, Emulation, Pace, Trace, serve_replays, use_replays
 
+from foredraft.client import AsyncClient
 from foredraft.cluster import loopback
+from foredraft.cluster.addresses import free_ports
 from foredraft.cluster.config import Config
+from foredraft.cluster.engine.engine import Engine
+from foredraft.cluster.engine.launcher import RayLauncher
 from foredraft.cluster.launch import head
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
-from foredraft.models.runner import Batch, Result
 
-PASS_SECONDS, STEP_SECONDS = 0.018, 0.0015
-SIDES = {f"serial, {window}": Speculation(Mode.SERIAL, window) for window in (3, 4, 5, 6)}
+SIDES = {f"serial, {window}": Speculation(Mode.SERIAL, window) for window in (2, 3, 4, 5, 6)}
 SIDES |= {"off": Speculation(Mode.OFF), "pipelined, 6": Speculation(Mode.PIPELINED, 6), "default": Speculation()}
+SETTINGS: dict[str, Any] = {"target_threads": 1, "drafter_threads": 1}  # So each model counts as having a device.
+REPLIES_PER_STREAM, REPLY_TOKENS = 2, 200
 
 
-class PacedRunner(ReplayRunner):
-    def run(self, batch: Batch) -> Result:
-        end = time.perf_counter() + (STEP_SECONDS if self._drafter else PASS_SECONDS)
-        result = super().run(batch)
-        time.sleep(max(end - time.perf_counter(), 0))
-        return result
-
-
-def use_replays(traces: list[Trace]) -> None:
-    """Make the supervisor start actors whose models are replays."""
-    import ray
-
-    from foredraft.actors import remote
-    from foredraft.cluster.engine import launcher
-
-    class Target(remote.Host):
-        def __init__(self, incarnation: int) -> None:
-            from foredraft.actors import target
-            from foredraft.models import loading
-
-            target.load_target = lambda **_: loading.Target(PacedRunner(traces, False), "", True, "replay", None)
-            super().__init__(target.Target(incarnation))
-
-    class Drafter(remote.Host):
-        def __init__(self, incarnation: int) -> None:
-            from foredraft.actors import drafter
-            from foredraft.models.drafters import kinds
-
-            kinds.load_drafter = lambda *_: PacedRunner(traces, True)
-            super().__init__(drafter.Drafter(incarnation))
-
-    launcher.TargetActor, launcher.DrafterActor = (ray.remote(**remote.OPTIONS)(c) for c in (Target, Drafter))
-
-
-async def measure(traces: dict[str, list[Trace]], repeats: int, timeline: Path | None) -> None:
-    from foredraft.cluster.engine.engine import Engine
-    from foredraft.cluster.engine.launcher import RayLauncher
-
-    flat = [(temperature, trace) for temperature, group in traces.items() for trace in group]
-    use_replays([trace for _, trace in flat])
-    config = Config(target_threads=1, drafter_threads=1)
+async def one_at_a_time(temperatures: list[str], traces: list[Trace], arguments: argparse.Namespace) -> None:
+    """`temperatures` has that of each trace."""
+    use_replays(Emulation(traces, Pace(arguments.pass_ms / 1000), Pace(arguments.step_ms / 1000)))
+    config = Config(**SETTINGS)
     engine = Engine(config, RayLauncher(config))
     await engine.start()
-    totals: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(4))
-    for _ in range(repeats):
-        for number, (temperature, trace) in enumerate(flat):
-            texts = set()
-            for side, speculation in SIDES.items():
-                request = Request(uuid.uuid4().hex, (number,), len(trace), Sampling(temperature=0), speculation)
-                deltas = [(time.perf_counter(), delta) async for delta in engine.generate([request])]
-                text, stats = tuple(token.id for _, delta in deltas for token in delta.tokens), deltas[-1][1].stats
-                texts.add(text)
-                seconds, tokens = deltas[-1][0] - deltas[0][0], len(text) - len(deltas[0][1].tokens)
-                totals[temperature, side] += (tokens, seconds, stats.target_passes - 1, stats.ready_windows)
-            assert len(texts) == 1, "the texts differ"
-    if timeline:
-        timeline.write_text(json.dumps(await engine.timeline()))
+    totals: dict[str, dict[str, np.ndarray]] = defaultdict(lambda: defaultdict(lambda: np.zeros(4)))
+    for number in [*range(len(traces))] * arguments.repeats:
+        texts = set()
+        for side, speculation in SIDES.items():
+            request = Request(uuid.uuid4().hex, (number,), len(traces[number]), Sampling(temperature=0), speculation)
+            deltas = [(time.perf_counter(), delta) async for delta in engine.generate([request])]
+            text, stats = tuple(token.id for _, delta in deltas for token in delta.tokens), deltas[-1][1].stats
+            texts.add(text)
+            seconds, tokens = deltas[-1][0] - deltas[0][0], len(text) - len(deltas[0][1].tokens)
+            totals[temperatures[number]][side] += (tokens, seconds, stats.target_passes - 1, stats.ready_windows)
+        assert len(texts) == 1, "the texts differ"
+    if arguments.timeline:
+        arguments.timeline.write_text(json.dumps(await engine.timeline()))
     await engine.close()
 
-    for temperature in traces:
-        rates = {side: totals[temperature, side][0] / totals[temperature, side][1] for side in SIDES}
-        best = max(rate for side, rate in rates.items() if side.startswith("serial"))
+    for temperature, sides in totals.items():
+        best = max(tokens / seconds for side, (tokens, seconds, _, _) in sides.items() if side.startswith("serial"))
         print(f"emulation, traces at temperature {temperature}; the texts were identical")
-        for side, rate in rates.items():
-            tokens, _, passes, ready = totals[temperature, side]
-            details = f"{tokens / passes:.2f} tokens a pass, {ready / passes:.0%} ready"
-            print(f"  {side:14} {rate:6.1f} tokens/s, {rate / best:.2f} of the best serial, {details}")
+        for side, (tokens, seconds, passes, ready) in sides.items():
+            rate = tokens / seconds
+            print(
+                f"  {side:14} {rate:6.1f} tokens/s, {rate * arguments.pass_ms / 1000:.2f} for each "
+                f"{arguments.pass_ms:g} ms, {rate / best:.2f} of the best serial, "
+                f"{tokens / passes:.2f} tokens a pass, {ready / passes:.0%} ready"
+            )
+
+
+async def through_the_front(address: str, streams: int, repeats: int) -> None:
+    async def read(client: AsyncClient, prompt: int, mode: str, salt: str) -> list[int]:
+        options = {"temperature": 0, "max_tokens": REPLY_TOKENS, "ignore_eos": True, "mode": mode, "cache_salt": salt}
+        replies = [reply async for _ in range(REPLIES_PER_STREAM) async for reply in client.stream([prompt], **options)]
+        return [token for reply in replies for token in reply.token_ids]
+
+    seconds, texts, salts = defaultdict(float), set(), map(str, count())
+    async with AsyncClient(address, retry_seconds=0) as client:
+        for mode in ["off", "auto"] * repeats:
+            began = time.perf_counter()
+            replies = await asyncio.gather(*(read(client, prompt, mode, next(salts)) for prompt in range(streams)))
+            seconds[mode] += time.perf_counter() - began
+            texts.add(repr(replies))
+    assert len(texts) == 1, "the texts differ"
+    off, default = (streams * REPLIES_PER_STREAM * REPLY_TOKENS * repeats / seconds[mode] for mode in ("off", "auto"))
+    print(f"  {streams:3} streams: off {off:.0f} tokens/s, default {default:.0f} tokens/s, {default / off:.2f}×")
+
+
+def many_streams(traces: list[Trace], arguments: argparse.Namespace) -> None:
+    grpc_port, http_port = free_ports(2)
+    paces = Pace(arguments.pass_ms / 1000, GROWTH_OF_8B), Pace(arguments.step_ms / 1000, GROWTH_OF_1B)
+    serve_replays(Emulation(traces, *paces), Config(grpc_port=grpc_port, http_port=http_port, **SETTINGS))
+    print("emulation through the gRPC front, with the traces of both temperatures; the texts must be identical")
+    for streams in arguments.streams:
+        asyncio.run(through_the_front(f"127.0.0.1:{grpc_port}", streams, arguments.repeats))
+
+
+def rerun_privately() -> int:
+    """Run this script again in an embedded server's environment, and return its exit status."""
+    with tempfile.TemporaryDirectory(prefix="foredraft-", dir="/tmp") as home:
+        os.mkfifo(Path(home, head.LOG_PIPE))
+        environment = loopback.private_environment(Path(home), "127.0.0.1")
+        child = subprocess.Popen([sys.executable, *sys.argv], env=environment, start_new_session=True)
+        try:
+            return child.wait()
+        finally:
+            head.kill_session(child.pid)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("traces", type=Path)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("traces", type=Path, help="from record_traces.py")
+    parser.add_argument("--pass-ms", type=float, default=18, help="of the target, from the host's call to its answer")
+    parser.add_argument("--step-ms", type=float, default=1.5, help="the same of the drafter")
+    parser.add_argument("--streams", type=int, nargs="+")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--timeline", type=Path)
     arguments = parser.parse_args()
+    if not loopback.is_embedded():
+        sys.exit(rerun_privately())
 
-    if loopback.HOST_VARIABLE not in os.environ:  # Start again in the embedded server's private environment.
-        with tempfile.TemporaryDirectory(prefix="foredraft-", dir="/tmp") as home:
-            os.mkfifo(Path(home, head.LOG_PIPE))
-            environment = loopback.private_environment(Path(home), "127.0.0.1")
-            child = subprocess.Popen([sys.executable, *sys.argv], env=environment, start_new_session=True)
-            try:
-                sys.exit(child.wait())
-            finally:
-                head.kill_session(child.pid)
+    recorded = json.loads(arguments.traces.read_text())
+    traces = [trace for group in recorded.values() for trace in group]
     head.start_ray()
-    asyncio.run(measure(json.loads(arguments.traces.read_text()), arguments.repeats, arguments.timeline))
+    if arguments.streams:
+        many_streams(traces, arguments)
+    else:
+        asyncio.run(one_at_a_time([name for name, group in recorded.items() for _ in group], traces, arguments))
 
 
 if __name__ == "__main__":
