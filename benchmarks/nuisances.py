@@ -163,7 +163,7 @@ def refused() -> dict[str, Callable[[], Deed]]:
         "schema": lambda: post(prompt="x", response_format=_schema(enum=list(range(900_000)))),
         "regex": lambda: post(prompt="x", response_format={"type": "regex", "regex": "a" * 4_000_000}),
         "n": lambda: post(prompt="x", n=10**9),
-        "logprobs of a reply": lambda: post(prompt="x", n=128, max_tokens=100_000, logprobs=20),
+        "logprobs of a reply": lambda: post(prompt="x", n=128, max_tokens=100_000, logprobs=20, ignore_eos=True),
     }
 
 

@@ -11,6 +11,7 @@ from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.config import Config
 from foredraft.cluster.grpc import services
 from foredraft.cluster.placement.hardware import replica_options
+from foredraft.cluster.proxy.applications import DEPLOYMENT
 from foredraft.cluster.replica import ClusterReplica, Replica
 from foredraft.cluster.scaling import autoscaling, routing
 from foredraft.cluster.setting_errors import SettingError
@@ -46,7 +47,7 @@ def application(config: Config, *, embedded: bool = False, api_key: ApiKey | Non
         options = {"request_router_config": routing.router_config(), "max_surge_percent": config.surge_percent}
     deployment = serve.deployment(
         serve.ingress()(Replica if embedded else ClusterReplica),
-        name="Decoder",
+        name=DEPLOYMENT,
         # The engine bounds the queue. Serve must let more calls through, or a full engine could answer no health
         # check and refuse no request; its own queue fills only while there is no replica.
         max_ongoing_requests=config.capacity + _SPARE_CALLS,

@@ -26,7 +26,6 @@ from ray.serve.metrics import Counter
 from foredraft.cluster.addresses import join_address
 from foredraft.cluster.limits import MAX_MESSAGE_BYTES
 from foredraft.cluster.loopback import HOST_VARIABLE
-from foredraft.decoding.errors import UnavailableError
 
 
 def _replace(owner: object, name: str, value: object) -> None:
@@ -95,12 +94,21 @@ class ServeProxy:
         kind = gRPCStreamingType.UNARY_STREAM if streams else gRPCStreamingType.UNARY_UNARY
         return self._proxy.service_handler_factory(path, kind)
 
-    async def call_replica(self, method: str) -> Any:
+    def applications(self, deployment: str) -> list[str]:
+        """The names of the applications whose ingress is a deployment of this name."""
+        return [each.app_name for each in self._proxy.proxy_router.endpoints if each.name == deployment]
+
+    def match_route(self, path: str) -> tuple[str, str, str] | None:
+        """The prefix, the application and the deployment that Serve would give an HTTP call to."""
+        if (found := self._proxy.proxy_router.match_route(path)) is None:
+            return None
+        prefix, handle, _ = found
+        return prefix, handle.app_name, handle.deployment_name
+
+    async def call_replica(self, application: str, method: str, session_id: str) -> Any:
         """Call the replica that Serve's router picks. It waits while there is none."""
-        if (found := self._proxy.proxy_router.get_handle_for_endpoint("")) is None:
-            raise UnavailableError("no application is deployed")
-        _, handle, _ = found
-        response = handle.options(method_name=method, stream=False).remote()
+        _, handle, _ = self._proxy.proxy_router.get_handle_for_endpoint(application)
+        response = handle.options(method_name=method, stream=False, session_id=session_id).remote()
         try:
             return await response
         except asyncio.CancelledError:

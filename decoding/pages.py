@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from foredraft.decoding.batch import PAGE_SIZE, pages_for
 from foredraft.decoding.sharing import Shared
@@ -71,12 +72,19 @@ class PagePool:
         return self._page_by_digest.get(digest)
 
 
+class _Text(NamedTuple):
+    """All that decides a text's digests."""
+
+    salt: str
+    tokens: tuple[int, ...]
+
+
 class _PromptDigests:
     """The digests of a prompt's first 0, 1, ... full pages. The tables that share them add each as it is needed."""
 
-    def __init__(self, salt: str, prompt: tuple[int, ...]) -> None:
-        self.full_pages = len(prompt) // PAGE_SIZE
-        self.digests = [hashlib.blake2b(salt.encode(), person=b"salt").digest()]
+    def __init__(self, prompt: _Text) -> None:
+        self.full_pages = len(prompt.tokens) // PAGE_SIZE
+        self.digests = [hashlib.blake2b(prompt.salt.encode(), person=b"salt").digest()]
 
 
 _PROMPT_DIGESTS = Shared(_PromptDigests)
@@ -91,7 +99,7 @@ class PageTable:
         self.computed = 0  # How many tokens, from the first on, have their keys and values in the pages.
         self._pool = pool
         self._tokens = tokens  # The owner's list, which only grows.
-        self._prompt = _PROMPT_DIGESTS.get(salt, salt, tuple(prompt))
+        self._prompt = _PROMPT_DIGESTS.get(salt, _Text(salt, tuple(prompt)))
         self._later_digests: list[bytes] = []  # They go on from the prompt's last.
 
     @property

@@ -30,7 +30,10 @@ class Encoder:
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def encode_masked(self, text: str, masked: str, limit: int | None) -> list[int]:
-        """The ids of `text`, in which a special token is that token only where `masked` spells it too."""
+        """The ids of `text`, in which a special token is that token only where `masked` spells it too.
+
+        So with an empty `masked`, all of it is text.
+        """
         ids: list[int] = []
         for piece in self._pieces(text, masked):
             ids += piece

@@ -11,6 +11,7 @@ the caller's *delimiters* masked: the punctuation of special tokens, such as "<"
 special token that the second lacks, the caller had a hand in it, and the second is used.
 """
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
@@ -25,6 +26,8 @@ from foredraft.text.special_tokens import SpecialTokens
 
 # "_" and "/" are left out, since templates look for them in keys, as in "tool_calls", and in switches like "/no_think".
 _DELIMITER = re.compile(r"[^\w\s/]")
+_ESCAPE = re.compile(r"\\u([0-9a-f]{4})")
+_TAG = re.compile(r"</?\w+>")
 # Rare ideographs, which `tojson`, `repr`, `trim` and a change of case all leave as they are.
 _STAND_INS = np.r_[0x3400:0x4DB6, 0x20000:0x2A6D7]
 
@@ -39,7 +42,8 @@ class Masking:
         self._fixed_text = template + "".join(specials.ids)
         self._delimiters = set(_DELIMITER.findall("".join(specials.ids)))
         # The template may look for these, as for "</think>", so they are never masked.
-        self._tags = [token for token in added_tokens if token in template and token not in specials.ids]
+        tags = {*_TAG.findall(template), *(token for token in added_tokens if token in template)}
+        self._tags = sorted(tag for tag in tags if not any(tag in spelling for spelling in specials.ids))
 
     def render(self, chat: Chat, text: str, template: Callable[[Chat], str]) -> tuple[str, str]:
         """Return the chat's text, and the same text masked so that its only special tokens are the template's.
@@ -58,14 +62,14 @@ class Masking:
         if spells_a_token:
             mask_spelling = cache(lambda spelling: stand_ins.mask(spelling, [spelling[0], *self._delimiters]))
             chat = map_strings(lambda string: self._specials.replace(string, mask_spelling), chat)
-            masked = template(chat)
+            masked = stand_ins.unescape(template(chat))
 
         masked_tags = {stand_ins.mask(tag, delimiters): tag for tag in self._tags if tag in given}
 
         def mask_delimiters(string: str) -> str:
             return _replace(stand_ins.mask(string, delimiters), masked_tags)
 
-        fully_masked = template(map_strings(mask_delimiters, chat))
+        fully_masked = stand_ins.unescape(template(map_strings(mask_delimiters, chat)))
         if self._count(masked) - self._count(fully_masked):
             masked = fully_masked
         return stand_ins.unmask(masked), masked
@@ -80,6 +84,7 @@ class _StandIns:
     def __init__(self, characters: Collection[str], taken: str) -> None:
         is_taken = np.zeros(0x110000, np.bool_)
         is_taken[np.frombuffer(taken.encode("utf-32-le"), np.uint32)] = True
+        is_taken[[int(digits, 16) for digits in set(_ESCAPE.findall(taken))]] = True
         free = _STAND_INS[~is_taken[_STAND_INS]][: len(characters)]
         if len(free) < len(characters):
             raise InvalidRequestError("the chat has too many different characters to keep special tokens out of it")
@@ -89,6 +94,10 @@ class _StandIns:
         for character in characters:
             text = text.replace(character, self._of[character])
         return text
+
+    def unescape(self, text: str) -> str:
+        """Restore the stand-ins that `tojson(ensure_ascii=True)` has written as escapes."""
+        return _replace(text, {json.dumps(stand_in)[1:-1]: stand_in for stand_in in self._of.values()})
 
     def unmask(self, text: str) -> str:
         return _replace(text, {stand_in: character for character, stand_in in self._of.items()})

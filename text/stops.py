@@ -1,7 +1,7 @@
 """Finding stop strings in text that arrives in pieces."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from foredraft.text.special_tokens import SpecialTokens
@@ -36,30 +36,36 @@ class StopScanner:
 
 
 class ReplyStops:
-    """A `StopScanner` for a reply, whose stop strings may spell special tokens, though those add no text.
+    """Finds stop strings in a reply. They may spell special tokens, though those add no text.
 
-    The scanner is fed a *mark* for each such token: lone surrogates, which no text or stop string holds.
+    A second scanner looks for the strings that do. It is fed a *mark* for each such token: lone surrogates, which no
+    text holds. The first gets none, since a mark would split a match.
     """
 
-    def __init__(self, stops: Iterable[str], specials: SpecialTokens) -> None:
+    def __init__(self, stops: Sequence[str], specials: SpecialTokens) -> None:
         marked_stops, self._marks = _with_marks(tuple(stops), specials)
-        self._scanner = StopScanner(marked_stops)
+        self._plain, self._marked = StopScanner(stops), StopScanner(marked_stops)
+        self._passed = ["", ""]  # What each scanner has let through and the other has not. One of the two is empty.
 
     def feed(self, piece: str, token: int | None, *, may_stop: bool) -> tuple[str, bool]:
         """Take the `piece` of text that `token` adds. Return what can be shown now, and whether the reply stops."""
-        shown, stop = self._scanner.feed(piece + self._marks.get(token, ""), may_stop=may_stop)
-        return self._without_marks(shown), stop is not None
+        plain, plain_stop = self._plain.feed(piece, may_stop=may_stop)
+        if not self._marks:
+            return plain, plain_stop is not None
+        marked, marked_stop = self._marked.feed(piece + self._marks.get(token, ""), may_stop=may_stop)
+        passed = [self._passed[0] + plain, self._passed[1] + marked.encode(errors="ignore").decode()]
+        before_stops = [text for text, stop in zip(passed, (plain_stop, marked_stop), strict=True) if stop is not None]
+        shown = min(before_stops or passed, key=len)
+        self._passed = [text[len(shown) :] for text in passed]
+        return shown, bool(before_stops)
 
     def flush(self) -> str:
-        return self._without_marks(self._scanner.flush())
-
-    def _without_marks(self, text: str) -> str:
-        return text.encode(errors="ignore").decode() if self._marks else text
+        return self._passed[0] + self._plain.flush()
 
 
 @lru_cache(8)  # The choices of a call ask one after another.
 def _with_marks(stops: tuple[str, ...], specials: SpecialTokens) -> tuple[frozenset[str], dict[int | None, str]]:
-    """The stop strings, both as they are and with a mark for each special token; and those marks, by token."""
+    """The stop strings that spell special tokens, with a mark for each; and those marks, by token."""
     marks: dict[int | None, str] = {}
 
     def mark(spelling: str) -> str:
@@ -67,4 +73,4 @@ def _with_marks(stops: tuple[str, ...], specials: SpecialTokens) -> tuple[frozen
         high, low = divmod(token, 1024)
         return marks.setdefault(token, chr(0xD800 + high) + chr(0xDC00 + low))
 
-    return frozenset([*stops, *(specials.replace(stop, mark) for stop in stops)]), marks
+    return frozenset(specials.replace(stop, mark) for stop in stops) - set(stops), marks

@@ -142,6 +142,9 @@ class Auditor:
         at = _first_difference(ids, claimed)
         found, expected = (self._spell(*tokens[at : at + 12]) for tokens in (claimed, ids))
         where = f"from token {at} they read {found!r}, not {expected!r}"
+        if isinstance(given, Chat) and self._spell(*claimed) == self._spell(*ids):
+            # Release 0.1.0 cut a message's added tokens, such as <think>, into pieces. But a cut can steer a reply.
+            return [Objection(Verdict.INCONCLUSIVE, f"prompt_ids spell the chat, but from token {at} in other pieces")]
         if isinstance(given, Chat) and _holds_messages(self._spell(*claimed), given):
             # Some templates write the day's date. A server that slips in words of its own looks just the same.
             return [

@@ -40,9 +40,12 @@ class Reply:
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
         """The choices' chunks, interleaved. Closing it cancels the call."""
+        logprobs = 0
         async with aclosing(self._engine.generate(self._requests, self.reservation)) as deltas:
             async for delta in deltas:
                 chunk = self._choices[delta.request_id].take(delta)
+                if chunk.logprobs:
+                    _check_logprobs(logprobs := logprobs + sum(1 + len(each.top) for each in chunk.logprobs))
                 at_stop_string = chunk.summary is not None and delta.finish is None  # The target cannot see those.
                 if at_stop_string:
                     self._engine.complete(delta.request_id)
@@ -85,7 +88,7 @@ class Service:
         if query.resume:
             check_resumable(query, query.resume, info.fingerprint)
         requests = await self._intake.requests(query, info.vocab_size, info.context_length)
-        _check_reply_size(requests)
+        _check_logprobs(sum(map(_logprobs_for_sure, requests)))
         if query.resume:  # Reading the outputs so far can take long enough to hold up other streams.
             reply = await asyncio.to_thread(self._resumed, query, query.resume, requests)
         else:
@@ -98,11 +101,16 @@ class Service:
         return Reply(query, resumed(requests, resume, self.engine.info.vocab_size), self.tokenizer, self.engine)
 
 
-def _check_reply_size(requests: Sequence[Request]) -> None:
-    """Refuse a call whose logprobs could outgrow the limit. The rest of a reply is small beside them."""
-    most = sum(request.max_tokens * (1 + request.logprobs) for request in requests if request.logprobs is not None)
-    if most > limits.MAX_REPLY_LOGPROBS:
+def _logprobs_for_sure(request: Request) -> int:
+    """How many logprobs a request gets if it ends at its first chance, stop strings aside."""
+    tokens = request.min_tokens if request.end_tokens else request.max_tokens
+    return 0 if request.logprobs is None else tokens * (1 + request.logprobs)
+
+
+def _check_logprobs(count: int) -> None:
+    """The rest of a reply is small beside its logprobs."""
+    if count > limits.MAX_REPLY_LOGPROBS:
         raise InvalidRequestError(
-            f"the reply could have {most} logprobs, and the limit is {limits.MAX_REPLY_LOGPROBS}: "
+            f"the reply has {count} logprobs or more, and the limit is {limits.MAX_REPLY_LOGPROBS}: "
             "ask for fewer choices, tokens or alternatives"
         )

@@ -112,7 +112,7 @@ def _tool(tool: pb.Tool, reader: JsonReader) -> dict[str, Any]:
 def _json_object(text: str, what: str, reader: JsonReader) -> dict[str, Any]:
     value = reader.read_object(text)
     if value is None:
-        raise InvalidRequestError(f"{what} must be a JSON object")
+        raise InvalidRequestError(f"{what} must be a JSON object, nested at most 200 deep")
     return value
 
 

@@ -26,9 +26,9 @@ HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 Answer = Callable[[bytes, ServicerContext], Awaitable[bytes | None]]
 
 
-def add_handlers(proxy: ServeProxy, uploads: Uploads, health: Health) -> None:
+def add_handlers(proxy: ServeProxy, uploads: Uploads, health_of: Callable[[str], Health]) -> None:
     """Register the decoder and the health service."""
-    own_answers = GrpcHealth(health, DECODER.full_name)
+    own_answers = GrpcHealth(health_of, DECODER.full_name)
     for service in (DECODER, HEALTH):
         handlers: dict[str, grpc.RpcMethodHandler] = {}
         for method in service.methods:

@@ -1,6 +1,7 @@
 """The proxy's side of an HTTP call: Serve sees it once its body is whole, and it always gets an answer."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 from starlette.datastructures import Headers
@@ -13,7 +14,7 @@ from foredraft.cluster import limits
 from foredraft.cluster.http.errors import describe
 from foredraft.cluster.http.events import DONE, EVENT_STREAM, event
 from foredraft.cluster.http.transport import read_body
-from foredraft.cluster.proxy.health import Health
+from foredraft.cluster.proxy.applications import Route
 from foredraft.cluster.proxy.uploads import Uploads
 from foredraft.decoding.errors import ForedraftError, UnavailableError
 
@@ -23,25 +24,23 @@ _NO_REPLICA = describe(UnavailableError("the replica was lost, or none is ready"
 class HttpGuard:
     """ASGI middleware around Serve's proxy, which each call brings as `forward`."""
 
-    def __init__(self, uploads: Uploads, health: Health, health_paths: tuple[str, ...]) -> None:
+    def __init__(
+        self, uploads: Uploads, route_of: Callable[[str], Route | None], health_paths: tuple[str, ...]
+    ) -> None:
         self._uploads = uploads
-        self._health = health
+        self._route_of = route_of
         self._health_paths = health_paths
 
     async def __call__(self, forward: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        route = self._route_of(scope["path"]) if scope["type"] == "http" else None
+        if route is None:
             await forward(scope, receive, send)
-        elif scope["path"] in self._health_paths:
-            response = await self._health_response()
+        elif route.path in self._health_paths:
+            response = _health_response(await route.health.check())
             await response(scope, receive, send)
         else:
             with suppress(ClientDisconnect):
                 await self._relay(forward, scope, receive, send)
-
-    async def _health_response(self) -> Response:
-        if await self._health.check():
-            return JSONResponse({"status": "SERVING"})
-        return JSONResponse({"status": "NOT_SERVING"}, 503)
 
     async def _relay(self, forward: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -51,6 +50,10 @@ class HttpGuard:
                 await _Exchange(body, receive, send).run(forward, scope)
         except (ForedraftError, HTTPException) as error:
             await describe(error).response(scope, receive, send)
+
+
+def _health_response(serving: bool) -> Response:
+    return JSONResponse({"status": "SERVING"}) if serving else JSONResponse({"status": "NOT_SERVING"}, 503)
 
 
 class _Exchange:

@@ -9,8 +9,10 @@ import pytest
 
 from foredraft.decoding.drafter.lookup import sources_for
 from foredraft.decoding.drafter.ngrams import NGRAM_LENGTHS, FixedIndex
+from foredraft.decoding.drafter.planner import Planner
 from foredraft.decoding.output import Origin
-from foredraft.decoding.protocol import Distribution
+from foredraft.decoding.pages import PagePool
+from foredraft.decoding.protocol import Distribution, DraftParams, Stamp, Sync, Update
 from foredraft.decoding.request import Mode, Rejection, Request, Sampling, Speculation
 from foredraft.models.sampling.sampler import Sampler
 from support import toy
@@ -123,3 +125,20 @@ def test_a_fixed_index_finds_what_a_scan_finds():
             followers = [at for at in range(length, len(text)) if text[at - length : at] == ngram]
             ahead, behind = [at for at in followers if at >= near], [at for at in followers if at < near]
             assert index.followers(ngram, near, 3) == ahead[:3] + behind[::-1][:3]
+
+
+def test_the_drafter_keeps_one_copy_of_a_calls_prompt_though_each_choice_brings_its_own():
+    planner = Planner(PagePool(0), None, 999, Sampler)
+    choices = [replace(GOOD, prompt=tuple(range(9)), choice=choice) for choice in range(2)]
+    planner.receive(Sync(Stamp(0, 1), {key: Update(each, 9, (), DraftParams()) for key, each in enumerate(choices)}))
+    assert planner.trees[0].request.prompt is planner.trees[1].request.prompt
+
+
+def test_many_long_prompts_are_admitted_over_several_steps(monkeypatch):
+    monkeypatch.setattr("foredraft.decoding.target.admission.MAX_PAGES_PER_STEP", 5)
+    scheduler = Simulation(toy.ToyRunner(MODEL)).target.scheduler
+    for number in range(6):
+        scheduler.submit(Request(str(number), (number,) * 40, 9), (), None)
+    for expected in (2, 4, 6):
+        scheduler.admission.admit()
+        assert len(scheduler.admission.running) == expected

@@ -153,6 +153,16 @@ def test_a_receipt_that_contradicts_itself_does_not_pass(server, honest):
         assert findings.verdict == verdict and cause in findings.reasons[0], findings.reasons
 
 
+def test_a_chat_that_was_cut_into_other_tokens_is_not_called_a_lie(server, tiny_tokenizer):
+    letters = [tiny_tokenizer.encode(letter)[0] for letter in "the"]
+    ids = server.client.tokenize([{"role": "user", "content": "the"}])
+    at = ids.index(*tiny_tokenizer.encode("the"))
+    receipt = server.client.generate([*ids[:at], *letters, *ids[at + 1 :]], max_tokens=3, receipt=True).receipt
+    receipt.request.chat.messages.add(role="user", content="the")
+    findings = server.client.audit(receipt)
+    assert findings.verdict == "inconclusive" and "in other pieces" in findings.reasons[0]
+
+
 def test_what_cannot_be_audited_is_refused_by_name(front):
     front.engine.script = [7]
     honest = front.client.generate(CHAT, receipt=True, **LONG).receipt

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from foredraft.cluster import limits
+from foredraft.cluster.proxy.applications import Route
 from foredraft.cluster.proxy.health import Health
 from foredraft.cluster.proxy.http_calls import HttpGuard
 from foredraft.cluster.proxy.uploads import Uploads
@@ -32,7 +33,8 @@ async def call(serve, *parts, path="/v1/completions", headers=(), reads=True, se
         if not reads:
             await asyncio.Event().wait()
 
-    guard = HttpGuard(Uploads(), Health(lambda: asyncio.sleep(0, serving), lambda: False, 0), ("/health",))
+    health = Health(lambda: asyncio.sleep(0, serving), lambda: False, 0)
+    guard = HttpGuard(Uploads(), lambda path: None if "other" in path else Route(health, path), ("/health",))
     await guard(serve, {"type": "http", "path": path, "headers": list(headers)}, receive, send)
     return got[0]["status"], b"".join(message.get("body", b"") for message in got)
 
@@ -103,3 +105,10 @@ async def test_a_client_that_stops_reading_counts_as_gone():
 @in_virtual_time
 async def test_health(serving, status):
     assert (await call(never_called, path="/health", serving=serving))[0] == status
+
+
+@in_virtual_time
+async def test_a_call_to_another_program_is_left_alone():
+    serve = answering(STREAM, END)
+    assert await call(serve, part(b"half", more=True), path="/other/upload") == (200, b"")
+    assert serve.request["more_body"]

@@ -78,6 +78,11 @@ def test_a_special_token_in_a_stop_string_matches_that_token(sizes, options, exp
     assert outcome([*TOKENIZER.encode("ab<|start|>cd<|start|>e"), EOS, *letters("xyz")], sizes, **options) == expected
 
 
+@pytest.mark.parametrize("other", ["zz<|start|>", "a<|start|>z"])
+def test_a_stop_string_with_a_special_token_hides_no_other(other):
+    assert outcome([*TOKENIZER.encode("xa<|start|>b c"), EOS], (3,), stop=["ab", other]) == ("x", 4, Finish.STOP)
+
+
 def test_a_special_token_in_a_stop_string_matches_its_spelling_too():
     assert outcome([*letters("ab<|start|>c"), EOS], (3,), stop=["<|start|>"]) == ("ab", 11, Finish.STOP)
 
@@ -182,8 +187,17 @@ def test_counts_come_from_the_origins(speculation, unproposed):
 def test_a_reply_with_too_many_logprobs_is_refused_before_it_is_generated():
     service = scripted_service(TOKENIZER, letters("a"), context_length=4096)
     with pytest.raises(InvalidRequestError, match=f"the limit is {limits.MAX_REPLY_LOGPROBS}"):
-        collect(service, n=128, max_tokens=2000, logprobs=20)
+        collect(service, n=128, max_tokens=2000, logprobs=20, ignore_eos=True)
     assert not service.engine.requests
+
+
+def test_a_reply_that_may_end_sooner_is_refused_only_at_the_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_REPLY_LOGPROBS", 30)
+    assert collect(scripted_service(TOKENIZER, "a" * 9), logprobs=2)
+    service = scripted_service(TOKENIZER, "a" * 10)
+    with pytest.raises(InvalidRequestError, match="the limit is 30"):
+        collect(service, logprobs=2)
+    assert not service.engine.live
 
 
 def test_calls_to_tokenize_are_bounded():

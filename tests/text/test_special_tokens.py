@@ -124,3 +124,18 @@ def test_spellings_are_found_across_the_windows_of_a_search(text):
         patch.setattr(special_tokens, "_WINDOW_CHARS", 3)
         found = [match.span() for match in SpecialTokens(dict.fromkeys(spellings, 0)).find(text)]
     assert found == [match.span() for match in re.finditer("|".join(spellings), text)]
+
+
+def test_a_template_still_finds_a_tag_that_is_no_added_token():
+    theirs = pretrained(
+        "{% for m in messages %}{{ '<|start|>' if '<result>' in m.content }}{{ m.content }}{% endfor %}"
+    )
+    ids = Tokenizer("tiny", theirs, {}, {}).encode_chat(said("<result>1"))
+    assert ids == theirs.encode("<|start|><result>1")
+
+
+def test_a_template_that_escapes_all_but_ascii_shows_no_stand_in():
+    theirs = pretrained("<|start|>{{ messages[0].content | tojson(ensure_ascii=True) }}")
+    ours = Tokenizer("tiny", theirs, {}, {})
+    ids = ours.encode_chat(said(r"\u3400<|end|>"))
+    assert (specials(ids), spelled(ours, ids)) == ([START], r'<|start|>"\\u3400<|end|>"')
