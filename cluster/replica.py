@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from ray import serve
+
 from foredraft.cluster import ray_internals
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.config import Config
@@ -55,9 +57,9 @@ class Replica(GrpcFront):
         """Raise if Serve should replace this replica."""
         self._engine.check_health()
 
-    async def is_serving(self) -> bool:
-        """What the proxies' health checks ask."""
-        return self._engine.serving
+    async def serving_among(self) -> tuple[bool, int]:
+        """For the proxies' health checks: whether this replica serves, and how many there are meant to be."""
+        return self._engine.serving, serve.get_replica_context().world_size
 
     async def drain(self) -> None:
         await self._engine.drain(self._service.config.drain_seconds)

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from foredraft.cluster.proxy.health import Health
 from foredraft.cluster.ray_internals import ServeProxy
-from foredraft.cluster.scaling import routing
 
 DEPLOYMENT = "Decoder"
-_OTHER_REPLICAS_ASKED = 3
+_MOST_ASKED = 16  # If half of the replicas serve, the chance of finding none is 2**-16.
 
 
 class Route(NamedTuple):
@@ -18,9 +17,8 @@ class Route(NamedTuple):
 
 
 class Applications:
-    def __init__(self, proxy: ServeProxy, embedded: bool) -> None:
+    def __init__(self, proxy: ServeProxy) -> None:
         self._proxy = proxy
-        self._embedded = embedded
         self._health_of = cache(self._new_health)
 
     def health(self, name: str) -> Health:
@@ -37,16 +35,17 @@ class Applications:
         return None
 
     def _new_health(self, name: str | None) -> Health:
-        reroute_seconds = 0 if self._embedded else 3 * routing.REPORT_SECONDS
-        return Health(partial(self._any_replica_serves, name), self._proxy.is_draining, reroute_seconds)
+        return Health(partial(self._any_replica_serves, name), self._proxy.is_draining)
 
     async def _any_replica_serves(self, name: str | None) -> bool:
         ours = self._proxy.applications(DEPLOYMENT)
         if not ours:
             return False
         # The router learns some seconds late that a replica is down. A random session is routed to a random replica.
-        others = [] if self._embedded else [secrets.token_hex(8) for _ in range(_OTHER_REPLICAS_ASKED)]
-        for session_id in ["", *others]:
-            if await self._proxy.call_replica(name or ours[0], "is_serving", session_id):
-                return True
+        session_id = ""
+        for _ in range(_MOST_ASKED):
+            serving, replicas = await self._proxy.call_replica(name or ours[0], "serving_among", session_id)
+            if serving or replicas == 1:
+                return serving
+            session_id = secrets.token_hex(8)
         return False

@@ -45,7 +45,7 @@ class GrpcHealth:
 
     def _health(self, context: ServicerContext) -> Health:
         """That of the application which the call's metadata names, as for any call through Serve."""
-        return self._health_of(dict(context.invocation_metadata() or ()).get("application", ""))
+        return self._health_of(str(dict(context.invocation_metadata() or ()).get("application", "")))
 
 
 def _response(serving: bool) -> HealthCheckResponse:

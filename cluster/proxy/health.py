@@ -12,13 +12,9 @@ POLL_SECONDS = 0.25  # While anyone watches.
 
 
 class Health:
-    def __init__(
-        self, ask_replica: Callable[[], Awaitable[bool]], is_stopping: Callable[[], bool], reroute_seconds: float
-    ) -> None:
-        """`reroute_seconds` is how long calls may still reach a replica that is down, though another serves."""
+    def __init__(self, ask_replica: Callable[[], Awaitable[bool]], is_stopping: Callable[[], bool]) -> None:
         self._ask_replica = ask_replica
         self._is_stopping = is_stopping
-        self._reroute_seconds = reroute_seconds
         self._asking: asyncio.Task[bool] | None = None
         self._polling: asyncio.Task[None] | None = None
         self._watches: set[asyncio.Queue[bool | None]] = set()  # None ends a watch.
@@ -50,15 +46,10 @@ class Health:
             return False
 
     async def _poll(self) -> None:
-        clock = asyncio.get_running_loop().time
-        last_served = clock()
         while self._watches:
             stopping = self._is_stopping()  # Read first, so that a watch hears of the last change before it ends.
             serving = await self.check()
-            if serving:
-                last_served = clock()
-            may_be_one_replica = not serving and clock() - last_served < self._reroute_seconds
-            if serving != self._reported and not may_be_one_replica:
+            if serving != self._reported:
                 self._reported = serving
                 self._tell(serving)
             await asyncio.sleep(POLL_SECONDS)

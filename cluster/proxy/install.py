@@ -15,7 +15,7 @@ def install(server: grpc.Server) -> None:
     """`server` is the proxy's gRPC server, which has not started yet."""
     keep_aborts_out_of_the_log()
     proxy = ray_internals.ServeProxy(server)
-    applications, uploads = Applications(proxy, is_embedded()), Uploads()
+    applications, uploads = Applications(proxy), Uploads()
     # On a cluster, Serve's /-/healthz speaks of the proxy alone, and KubeRay relies on that.
     health_paths = ("/health", "/-/healthz") if is_embedded() else ("/health",)
     add_handlers(proxy, uploads, applications.health)

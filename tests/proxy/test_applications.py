@@ -21,12 +21,12 @@ class Proxy(ServeProxy):
         self._proxy = SimpleNamespace(proxy_router=router)
 
     async def call_replica(self, application, method, session_id):
-        return application == "up" and bool(session_id)
+        return application == "up" and bool(session_id), 2
 
 
 @in_virtual_time
 async def test_each_model_has_its_own_health_and_other_programs_keep_their_routes():
-    applications = Applications(Proxy(ROUTES), embedded=False)
+    applications = Applications(Proxy(ROUTES))
     assert [await applications.health(name).check() for name in ("up", "down", "")] == [True, False, True]
     assert applications.route("/down/health") == (applications.health("down"), "/health")
     assert applications.route("/health") is None
@@ -34,4 +34,4 @@ async def test_each_model_has_its_own_health_and_other_programs_keep_their_route
 
 @in_virtual_time
 async def test_with_no_application_the_service_is_down():
-    assert not await Applications(Proxy({}), embedded=False).route("/health").health.check()
+    assert not await Applications(Proxy({})).route("/health").health.check()

@@ -46,9 +46,9 @@ def test_large_requests_share_a_budget_and_small_ones_always_fit():
 
 
 class Replica:
-    def __init__(self, reroute_seconds=0):
+    def __init__(self):
         self.state, self.calls, self.stopping = "serving", 0, False
-        self.health = Health(self.is_serving, lambda: self.stopping, reroute_seconds)
+        self.health = Health(self.is_serving, lambda: self.stopping)
 
     async def is_serving(self):
         self.calls += 1
@@ -95,11 +95,3 @@ async def test_nothing_is_asked_once_nobody_watches():
     calls = replica.calls
     await asyncio.sleep(60)
     assert replica.calls == calls
-
-
-@pytest.mark.parametrize(("seconds", "heard"), [(4, [True]), (8, [True, False, True])])
-@in_virtual_time
-async def test_a_watch_waits_for_calls_to_be_rerouted_before_it_says_down(seconds, heard):
-    replica = Replica(reroute_seconds=6)
-    life = replica.goes_through("serving", "dead", "serving", seconds=seconds)
-    assert (await asyncio.gather(life, heard_by_a_watch(replica.health)))[1] == heard

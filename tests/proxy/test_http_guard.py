@@ -33,7 +33,7 @@ async def call(serve, *parts, path="/v1/completions", headers=(), reads=True, se
         if not reads:
             await asyncio.Event().wait()
 
-    health = Health(lambda: asyncio.sleep(0, serving), lambda: False, 0)
+    health = Health(lambda: asyncio.sleep(0, serving), lambda: False)
     guard = HttpGuard(Uploads(), lambda path: None if "other" in path else Route(health, path), ("/health",))
     await guard(serve, {"type": "http", "path": path, "headers": list(headers)}, receive, send)
     return got[0]["status"], b"".join(message.get("body", b"") for message in got)

@@ -44,7 +44,7 @@ async def _serving(front, engine):
         return engine.serving
 
     server = grpc.aio.server(options=[("grpc.max_receive_message_length", -1)])
-    health = Health(is_serving, lambda: False, reroute_seconds=0)
+    health = Health(is_serving, lambda: False)
     add_handlers(_Proxy(server, front), Uploads(), lambda application: health)
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
