@@ -1,14 +1,16 @@
-"""The drafter's loop: plan, tell the target, expand, record."""
+"""The drafter's loop: plan, launch, tell the target, guess, record."""
 
 import gc
 import logging
 import time
+from functools import partial
 from math import inf
-from typing import Any
+from socket import socket
 
 from foredraft.actors.compiler import GrammarCompiler
-from foredraft.actors.loop import Link, Loop, Mailbox, Span
-from foredraft.actors.reports import Report
+from foredraft.actors.dialing import listen
+from foredraft.actors.loop import Loop, Span
+from foredraft.actors.reports import DrafterInfo, Report
 from foredraft.decoding.drafter.planner import Step
 from foredraft.decoding.protocol import Sync
 from foredraft.decoding.request import Request
@@ -23,8 +25,6 @@ class Drafter:
     def __init__(self, incarnation: int) -> None:
         self._incarnation = incarnation
         self._loop = Loop(self._step)
-        self._mailbox = Mailbox(self._loop)
-        self._target = Link()
         self._target_incarnation = -1
         self._last: Step | None = None
         self._wanted_grammars: dict[str, str] = {}  # By the ids of the requests that the last `Sync` introduced.
@@ -34,25 +34,18 @@ class Drafter:
         self._source = open_drafter(name, target, device, threads)
         warm_up()
 
-    def start(self, target_name: str, vocab_size: int, pages_of_target: int, shares_device: bool) -> int:
-        """Returns its context length."""
+    def start(
+        self, target_name: str, vocab_size: int, pages_of_target: int, shares_device: bool, host: str
+    ) -> DrafterInfo:
+        """Make the cache, start the loop, and listen for a target at `host`."""
         self._shares_device = shares_device
         self._compiler = GrammarCompiler(Grammars(target_name, vocab_size).matcher)
         self._planner = self._source.start(Setting(vocab_size, pages_of_target, self._sampler, self._incarnation))
         self._planner.on_failure = _warn
         gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a step.
         self._loop.start()
-        return self._planner.context_length
-
-    def connect(self, target: Any, incarnation: int) -> None:
-        def switch() -> None:
-            if incarnation > self._target_incarnation:
-                self._target, self._target_incarnation = Link(target), incarnation
-
-        self._loop.post(switch)
-
-    def receive(self, sync: bytes) -> None:
-        self._mailbox.put(sync)
+        door = listen(host, lambda *call: self._loop.post(partial(self._attach, *call)))
+        return DrafterInfo(self._planner.context_length, door)
 
     def poll(self, timeout: float) -> Report:
         time.sleep(timeout)
@@ -62,22 +55,34 @@ class Drafter:
     def spans(self) -> list[Span]:
         return list(self._loop.spans)
 
+    def _attach(self, connection: socket, target_incarnation: int) -> None:
+        """Take a target's call, unless that target has been replaced."""
+        if target_incarnation >= self._target_incarnation:
+            self._target_incarnation = target_incarnation
+            self._loop.link.attach(connection)
+        else:
+            connection.close()
+
     def _step(self) -> float:
         planner, now = self._planner, time.monotonic()
-        if sync := self._mailbox.take():
+        if sync := self._loop.link.receive():
             planner.receive(sync)
             self._release_grammars(sync)
         step = planner.plan()
-        if drafts := planner.report(step, self._last):
-            self._target.send(drafts)
-        self._last = step
         if step is None:
+            self._report(step)
             return inf
         rows = sum(len(expansion.segment.tokens) for expansion in step.expansions)
         with self._loop.span("draft" if step.awaited else "run ahead", rows):
-            results = self._source.propose(step, self._shares_device and not step.awaited)
+            background = self._shares_device and not step.awaited
+            results = self._source.propose(step, background, meanwhile=partial(self._report, step))
         planner.record(step, results)
         return now
+
+    def _report(self, step: Step | None) -> None:
+        if drafts := self._planner.report(step, self._last):
+            self._loop.link.send(drafts)
+        self._last = step
 
     def _sampler(self, request: Request) -> Sampler | None:
         """The request's sampler, or None while its grammar is being compiled."""

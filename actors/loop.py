@@ -1,19 +1,17 @@
-"""What the two actors share: a thread that steps, a link to the peer, and a record of the steps."""
+"""What the two actors share: a thread that steps, and a record of the steps."""
 
 import logging
 import os
-import pickle
+import select
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import ray
+from foredraft.actors.link import Link
 
-MAX_IN_FLIGHT = 32
 LONGEST_SLEEP = 1.0
 
 
@@ -27,14 +25,17 @@ class Span(NamedTuple):
 class Loop:
     """Calls `step` over and over in a thread of its own, the only one that touches the actor's state.
 
-    `step` returns the `time.monotonic()` until which there is nothing to do, unless something is posted.
+    `step` returns the `time.monotonic()` until which there is nothing to do, unless something is posted or the
+    peer sends a message.
     """
 
     def __init__(self, step: Callable[[], float]) -> None:
         self.spans: deque[Span] = deque(maxlen=20_000)
         self.busy_seconds = 0.0
+        self.link = Link()
         self._step = step
-        self._posted: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._posted: deque[Callable[[], None]] = deque()
+        self._bell = os.eventfd(0)
         self._beat = time.monotonic()
 
     @property
@@ -47,11 +48,12 @@ class Loop:
 
     def post(self, action: Callable[[], None]) -> None:
         """Have the loop's thread do this before its next step."""
-        self._posted.put(action)
+        self._posted.append(action)
+        self.wake()
 
     def wake(self) -> None:
         """Have the loop take a step, even if it is asleep."""
-        self.post(lambda: None)
+        os.eventfd_write(self._bell, 1)
 
     @contextmanager
     def span(self, name: str, rows: int) -> Iterator[None]:
@@ -64,56 +66,21 @@ class Loop:
         try:
             while True:
                 sleep = min(max(self._step() - time.monotonic(), 0), LONGEST_SLEEP)
-                self._beat = time.monotonic() + sleep
-                self._take_posts(sleep)
+                if sleep:
+                    self._beat = time.monotonic() + sleep
+                    self._sleep(sleep)
                 self._beat = time.monotonic()
+                self.link.flush()
+                for _ in range(len(self._posted)):
+                    self._posted.popleft()()
         except BaseException:
             # The state cannot be trusted any more. The replica starts a new actor, and the streams resume there.
             logging.getLogger(__name__).exception("the loop failed")
             os._exit(1)
 
-    def _take_posts(self, wait: float) -> None:
-        try:
-            first = self._posted.get(timeout=wait)
-        except Empty:
-            return
-        first()
-        for _ in range(self._posted.qsize()):
-            self._posted.get()()
-
-
-class Link:
-    """Sends to the peer's `receive` without ever waiting. What a stalled peer would pile up is dropped instead."""
-
-    def __init__(self, peer: Any = None) -> None:
-        self._peer = peer
-        self._in_flight: list[ray.ObjectRef] = []
-
-    def send(self, message: object) -> None:
-        if len(self._in_flight) >= MAX_IN_FLIGHT:
-            _, self._in_flight = ray.wait(self._in_flight, num_returns=len(self._in_flight), timeout=0)
-        if self._peer is not None and len(self._in_flight) < MAX_IN_FLIGHT:
-            # Plain pickle is several times quicker than Ray's own serialiser on small objects.
-            self._in_flight.append(self._peer.receive.remote(pickle.dumps(message)))
-
-
-class Mailbox:
-    """Keeps only the newest of the peer's messages."""
-
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._lock = threading.Lock()
-        self._newest: Any = None
-
-    def put(self, payload: bytes) -> None:
-        message = pickle.loads(payload)
-        with self._lock:
-            if self._newest is None:
-                self._loop.wake()
-            if self._newest is None or message.stamp > self._newest.stamp:
-                self._newest = message
-
-    def take(self) -> Any:
-        with self._lock:
-            message, self._newest = self._newest, None
-        return message
+    def _sleep(self, seconds: float) -> None:
+        poller = select.poll()
+        poller.register(self._bell, select.POLLIN)
+        self.link.watch(poller)
+        if (self._bell, select.POLLIN) in poller.poll(1000 * seconds):
+            os.eventfd_read(self._bell)

@@ -10,7 +10,7 @@ import ray
 from foredraft.actors.reports import Site
 from foredraft.actors.site import survey
 
-# Threads for a waiting poll, the peer's messages and the replica's calls, side by side.
+# Threads for a waiting poll and the replica's calls, side by side.
 OPTIONS: dict[str, Any] = {"max_concurrency": 4, "enable_task_events": False}
 
 
@@ -34,9 +34,6 @@ class Host:
 
     def site(self) -> Site:
         return survey()
-
-    def receive(self, message: bytes) -> None:
-        self._worker.receive(message)
 
 
 @ray.remote(**OPTIONS)

@@ -1,6 +1,7 @@
 """What the replica and its actors exchange. The replica imports this, and so stays clear of the models."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from foredraft.decoding.output import Delta
 
@@ -48,6 +49,20 @@ class TargetInfo:
     dtype: str
     kernels: str
     warning: str | None
+
+
+class Door(NamedTuple):
+    """Where the drafter listens for the target."""
+
+    host: str
+    port: int
+    secret: bytes
+
+
+@dataclass(frozen=True)
+class DrafterInfo:
+    context_length: int
+    door: Door
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The target's loop: plan, tell the drafter, verify, record."""
+"""The target's loop: plan, launch, tell the drafter and the replica, judge, record."""
 
 import gc
 import os
@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from socket import socket
 
 from foredraft.actors.arrivals import Arrivals
 from foredraft.actors.compiler import GrammarCompiler
-from foredraft.actors.loop import Link, Loop, Mailbox, Span
-from foredraft.actors.reports import Meeting, ModelChoice, Report, TargetInfo
+from foredraft.actors.dialing import Dialer
+from foredraft.actors.loop import Loop, Span
+from foredraft.actors.reports import DrafterInfo, Meeting, ModelChoice, Report, TargetInfo
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.control.controller import Controller
 from foredraft.decoding.control.costs import CostTable
@@ -21,6 +22,7 @@ from foredraft.decoding.output import Delta, Outbox, Stats
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.request import Request, Submission
 from foredraft.decoding.target.channel import ReadFeatures
+from foredraft.decoding.target.job import Job
 from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.drafters.block.features import FeatureStore
 from foredraft.models.drafters.kinds import taps_of
@@ -42,8 +44,8 @@ class Target:
     def __init__(self, incarnation: int) -> None:
         self._incarnation = incarnation
         self._loop = Loop(self._step)
-        self._mailbox = Mailbox(self._loop)
-        self._drafter = Link()
+        self._dialer: Dialer | None = None
+        self._unpublished: list[Delta] = []  # Of the last pass, until the next has been launched.
         self._outbox = Outbox()
         self._news = threading.Condition()
         self._read_features: ReadFeatures | None = None
@@ -97,14 +99,9 @@ class Target:
             warning=model.warning,
         )
 
-    def connect(self, drafter: Any, incarnation: int, context_length: int) -> None:
-        """`drafter` is a handle to that incarnation, or None, with a context of 0, while it is being started."""
-
-        def switch() -> None:
-            if self._scheduler.channel.reconnect(incarnation, context_length):
-                self._drafter = Link(drafter)
-
-        self._loop.post(switch)
+    def connect(self, drafter: DrafterInfo | None, incarnation: int) -> None:
+        """Turn to that incarnation of the drafter, which is None while it is being started."""
+        self._loop.post(lambda: self._turn_to(drafter, incarnation))
 
     def submit(self, submissions: list[Submission]) -> None:
         for submission in submissions:
@@ -114,9 +111,6 @@ class Target:
         """The request is in no pass after the one that is running or being planned."""
         self._arrivals.cancel(request_id)
         self._loop.post(lambda: self._scheduler.cancel(request_id))
-
-    def receive(self, drafts: bytes) -> None:
-        self._mailbox.put(drafts)
 
     def poll(self, timeout: float) -> Report:
         """Returns as soon as there are tokens."""
@@ -136,6 +130,25 @@ class Target:
     def spans(self) -> list[Span]:
         return list(self._loop.spans)
 
+    def _turn_to(self, drafter: DrafterInfo | None, incarnation: int) -> None:
+        if not self._scheduler.channel.reconnect(incarnation, drafter.context_length if drafter else 0):
+            return
+        if self._dialer:
+            self._dialer.cancel()
+        self._loop.link.close()
+        self._dialer = None
+        if drafter:
+
+            def attach(connection: socket) -> None:
+                if dialer is self._dialer:
+                    self._loop.link.attach(connection, on_loss=dialer.dial)
+                else:
+                    connection.close()
+
+            dialer = Dialer(drafter.door, self._incarnation, lambda made: self._loop.post(partial(attach, made)))
+            self._dialer = dialer
+            dialer.dial(pause=0)
+
     def _fail(self, request: Request, error: BaseException) -> None:
         self._publish([Delta(request.id, (), Stats(), error=first_line(error))])
 
@@ -145,18 +158,25 @@ class Target:
         for submission, sampler in self._arrivals.take(scheduler.admission.room):
             scheduler.submit(submission.request, submission.output, sampler)
         now = time.monotonic()
-        if drafts := self._mailbox.take():
+        if drafts := self._loop.link.receive():
             scheduler.receive(drafts, now)
         jobs = scheduler.plan(now)
-        if sync := scheduler.sync(jobs, now):
-            self._drafter.send(sync)
         if not jobs:
+            self._tell_the_others(jobs, now)
             return scheduler.wake_at
         name = "prefill" if any(job.prefill for job in jobs) else "verify"
         with self._loop.span(name, sum(job.rows for job in jobs)):
-            verdicts = verify(self._model.runner, jobs)
-        self._publish(scheduler.record(jobs, verdicts, time.monotonic() - now))
+            verdicts = verify(self._model.runner, jobs, meanwhile=partial(self._tell_the_others, jobs, now))
+        self._unpublished = scheduler.record(jobs, verdicts, time.monotonic() - now)
         return now
+
+    def _tell_the_others(self, jobs: list[Job], now: float) -> None:
+        """What can wait until a device has begun on `jobs`. The drafter comes first, as it has the least time."""
+        if sync := self._scheduler.sync(jobs, now):
+            self._loop.link.send(sync)
+        if self._unpublished:
+            self._publish(self._unpublished)
+            self._unpublished = []
 
     def _publish(self, deltas: list[Delta]) -> None:
         with self._news:

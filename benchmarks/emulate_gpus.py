@@ -10,7 +10,9 @@ gRPC front at once, and a pass grows dearer with its rows as on an H100.
 import argparse
 import asyncio
 import json
+import logging
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -49,6 +51,8 @@ async def one_at_a_time(temperatures: list[str], traces: list[Trace], arguments:
     for number in [*range(len(traces))] * arguments.repeats:
         texts = set()
         for side, speculation in SIDES.items():
+            if not re.search(arguments.only, side):
+                continue
             request = Request(uuid.uuid4().hex, (number,), len(traces[number]), Sampling(temperature=0), speculation)
             deltas = [(time.perf_counter(), delta) async for delta in engine.generate([request])]
             text, stats = tuple(token.id for _, delta in deltas for token in delta.tokens), deltas[-1][1].stats
@@ -61,7 +65,8 @@ async def one_at_a_time(temperatures: list[str], traces: list[Trace], arguments:
     await engine.close()
 
     for temperature, sides in totals.items():
-        best = max(tokens / seconds for side, (tokens, seconds, _, _) in sides.items() if side.startswith("serial"))
+        serial = [tokens / seconds for side, (tokens, seconds, _, _) in sides.items() if side.startswith("serial")]
+        best = max(serial, default=np.nan)
         print(f"emulation, traces at temperature {temperature}; the texts were identical")
         for side, (tokens, seconds, passes, ready) in sides.items():
             rate = tokens / seconds
@@ -117,6 +122,7 @@ def main() -> None:
     parser.add_argument("--pass-ms", type=float, default=18, help="of the target, from the host's call to its answer")
     parser.add_argument("--step-ms", type=float, default=1.5, help="the same of the drafter")
     parser.add_argument("--streams", type=int, nargs="+")
+    parser.add_argument("--only", default="", help="run only the sides whose name matches this regex")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--timeline", type=Path)
     arguments = parser.parse_args()
@@ -126,6 +132,7 @@ def main() -> None:
     recorded = json.loads(arguments.traces.read_text())
     traces = [trace for group in recorded.values() for trace in group]
     head.start_ray()
+    logging.getLogger("ray.serve.foredraft").setLevel(logging.WARNING)  # It has a line for each request.
     if arguments.streams:
         many_streams(traces, arguments)
     else:

@@ -53,7 +53,7 @@ class Child(Generic[Worker]):
 
     @property
     def handle(self) -> ActorHandle:
-        """The first rank's actor, which the other model sends its messages to."""
+        """The first rank's actor."""
         return self._actors[0]
 
     @property

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from foredraft.actors.reports import ModelChoice, TargetInfo
+from foredraft.actors.reports import DrafterInfo, ModelChoice, TargetInfo
 from foredraft.cluster.config import NO_DRAFTER, Config
 from foredraft.cluster.engine.child import Child, LostError, UnplacedError
 from foredraft.cluster.engine.launcher import Launcher
@@ -59,7 +59,7 @@ class Supervisor:
         self._listener = listener
         self._threads = divide_cores(config, usable_cores())
         self._shares_device = False  # Whether the drafter's work takes time from the target's.
-        self._drafter_context_length = 0
+        self._drafter_info: DrafterInfo | None = None
         self._watchers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -131,20 +131,16 @@ class Supervisor:
 
     async def _start_drafter(self) -> None:
         """Have the loaded drafter make its cache and start its loop, and connect it."""
-        info = self.info
-        call = self.drafter.remote.start(self._config.target, info.vocab_size, info.pages, self._shares_device)
-        self._drafter_context_length = await self.drafter.start_step(call)
+        info, host = self.info, self.drafter.sites[0].address
+        call = self.drafter.remote.start(self._config.target, info.vocab_size, info.pages, self._shares_device, host)
+        self._drafter_info = await self.drafter.start_step(call)
         self.drafter.up = True
         self._connect()
 
     def _connect(self) -> None:
-        """Tell each model that is up who its peer is now. Call it whenever either has come or the drafter has gone."""
-        target, drafter = self.target, self.drafter
-        if target.up and drafter.up:
-            drafter.remote.connect(target.handle, target.incarnation)
-            target.remote.connect(drafter.handle, drafter.incarnation, self._drafter_context_length)
-        elif target.up:  # So that it waits for no drafts.
-            target.remote.connect(None, drafter.incarnation, 0)
+        """Tell the target where the drafter is, or not to wait for one. Call it whenever either has come or gone."""
+        if self.target.up:
+            self.target.remote.connect(self._drafter_info if self.drafter.up else None, self.drafter.incarnation)
 
     # Watching, and replacing what is lost.
 

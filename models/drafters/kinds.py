@@ -37,7 +37,7 @@ class HintsOnly:
     def start(self, setting: Setting) -> Planner:
         return Planner(PagePool(0), None, sys.maxsize, setting.make_sampler, setting.incarnation)
 
-    def propose(self, step: Step, background: bool) -> list[Any]:
+    def propose(self, step: Step, background: bool, meanwhile: Callable[[], None]) -> list[Any]:
         raise AssertionError("a planner with no model plans no step")
 
 
@@ -51,8 +51,8 @@ class SmallModel:
         pool = _reserve(runner, self._device, setting)
         return Planner(pool, costs, runner.shape.context_length, setting.make_sampler, setting.incarnation)
 
-    def propose(self, step: Step, background: bool) -> list[Any]:
-        return propose(self._runner, step, self._vocab_size, background)
+    def propose(self, step: Step, background: bool, meanwhile: Callable[[], None]) -> list[Any]:
+        return propose(self._runner, step, self._vocab_size, background, meanwhile)
 
 
 class Blocks:
@@ -64,7 +64,8 @@ class Blocks:
         pool, context_length = _reserve(self._model.runner, self._device, setting), config.shape.context_length
         return BlockPlanner(pool, costs, config.block, context_length, setting.make_sampler, setting.incarnation)
 
-    def propose(self, step: Step, background: bool) -> list[Any]:
+    def propose(self, step: Step, background: bool, meanwhile: Callable[[], None]) -> list[Any]:
+        meanwhile()
         return propose_blocks(self._model, step)
 
 

@@ -1,5 +1,6 @@
 """A step of the draft model: run the expansions, and guess each one's children."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import exp, inf
 
@@ -17,7 +18,13 @@ MIN_CONFIDENCE = 0.002  # A runner-up that is less likely is dropped.
 DISTRIBUTION_TOKENS = 64  # Under the rejection rule, a proposal is drawn from only this many tokens.
 
 
-def propose(runner: Runner, step: Step, vocab_size: int, background: bool = False) -> list[list[Guess] | Exception]:
+def propose(
+    runner: Runner,
+    step: Step,
+    vocab_size: int,
+    background: bool = False,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> list[list[Guess] | Exception]:
     """Run one pass over the step's expansions, and return the guesses of each. One that only reads has none.
 
     If a request's sampler raises an exception, that stands in for its guesses, and the others' are not lost.
@@ -29,7 +36,7 @@ def propose(runner: Runner, step: Step, vocab_size: int, background: bool = Fals
         segments = [_without_unknown_tokens(segment, own_vocab_size) for segment in segments]
     device_may_rank = own_vocab_size <= vocab_size  # Else it would rank tokens that the target lacks.
     samplings = (_try_row_sampling(e) if device_may_rank else None for e in step.expansions if e.segment.outputs)
-    outputs = run_by_segment(runner, Batch(segments, samplings, background=background))
+    outputs = run_by_segment(runner, Batch(segments, samplings, background=background, meanwhile=meanwhile))
     results: list[list[Guess] | Exception] = []
     for expansion, rows in zip(step.expansions, outputs, strict=True):
         try:

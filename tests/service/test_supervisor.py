@@ -13,7 +13,6 @@ from foredraft.actors.target import Target
 from foredraft.decoding.errors import StartupError, UnavailableError
 from support import fake_actors
 from support.fake_actors import (
-    DRAFTER_CONTEXT,
     LOAD_SECONDS,
     FakeActor,
     Stream,
@@ -37,8 +36,7 @@ def about(seconds):
 
 def are_connected(launcher):
     target, drafter = launcher.targets[-1], launcher.drafters[-1]
-    to_drafter, to_target = (actor.called("connect")[-1].arguments for actor in (target, drafter))
-    return to_drafter == (drafter, drafter.incarnation, DRAFTER_CONTEXT) and to_target == (target, target.incarnation)
+    return target.called("connect")[-1].arguments == (drafter.worker.info, drafter.incarnation)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +45,7 @@ def are_connected(launcher):
 )
 def test_a_fake_has_the_methods_of_the_real_actor(fake, real):
     for name, method in inspect.getmembers(real, inspect.isfunction):
-        if not name.startswith("_") and name != "receive":  # The replica never calls that one.
+        if not name.startswith("_"):
             assert list(inspect.signature(getattr(fake, name)).parameters) == list(inspect.signature(method).parameters)
 
 
@@ -266,7 +264,7 @@ async def test_streams_go_on_while_the_drafter_is_replaced(fault, noticed_after)
         assert noticed_after <= now() - began < noticed_after + 1
 
         assert engine.serving and await Stream(engine, 1, length=5).is_whole()
-        assert launcher.targets[0].called("connect")[-1].arguments == (None, 1, 0)
+        assert launcher.targets[0].called("connect")[-1].arguments == (None, 1)
         await until(lambda: launcher.targets[0].worker.drafter)
         assert are_connected(launcher) and launcher.drafters[0].killed_at
         assert (engine.load().target_restarts, engine.load().drafter_restarts) == (0, 1)

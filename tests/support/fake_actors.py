@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from ray.exceptions import ActorDiedError, RayTaskError
 
 from foredraft.actors.loop import Span
-from foredraft.actors.reports import Meeting, Report, Site, TargetInfo
+from foredraft.actors.reports import Door, DrafterInfo, Meeting, Report, Site, TargetInfo
 from foredraft.cluster.config import Config
 from foredraft.cluster.engine.engine import Engine
 from foredraft.decoding.batch import PAGE_SIZE
@@ -78,7 +78,7 @@ class FakeTarget(Worker):
         self.actor.run(self._loop())
         return TargetInfo(320, 512, self.pages, self.fingerprint, 1, True, "cpu", "float32", "fake", None)
 
-    def connect(self, drafter, incarnation, context_length):
+    def connect(self, drafter, incarnation):
         self.drafter = drafter
 
     def submit(self, submissions):
@@ -125,16 +125,12 @@ class FakeTarget(Worker):
 
 
 class FakeDrafter(Worker):
-    target = None
-
     async def load(self, name, device, threads, target):
         await asyncio.sleep(LOAD_SECONDS)
 
-    def start(self, target_name, vocab_size, pages_of_target, shares_device):
-        return DRAFTER_CONTEXT
-
-    def connect(self, target, incarnation):
-        self.target = target
+    def start(self, target_name, vocab_size, pages_of_target, shares_device, host):
+        self.info = DrafterInfo(DRAFTER_CONTEXT, Door(host, self.actor.incarnation, b"secret"))
+        return self.info
 
     async def poll(self, timeout):
         await asyncio.sleep(timeout)

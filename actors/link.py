@@ -1,0 +1,106 @@
+"""A loop's end of the connection between the two actors. `dialing.py` makes the connection.
+
+Each message is a whole state, so only the newest counts on either side: one that waits to be sent is replaced by the
+next, and of those that have come only the last is unpickled. So neither side ever waits for the other, and what a
+stalled peer makes pile up is bounded by two messages and the socket's buffers.
+"""
+
+import pickle
+import select
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any
+
+_LENGTH = struct.Struct("<Q")  # Before each message.
+_READ_BYTES = 64 * 1024
+_STALL_MILLISECONDS = 1  # In mid-message, it goes on for as long as the peer keeps up within this time.
+
+
+class Link:
+    """Only the loop's thread may use it. With no connection, it keeps the newest message for the next one."""
+
+    def __init__(self) -> None:
+        self._socket: socket.socket | None = None
+        self._on_loss: Callable[[], None] = lambda: None
+        self._received = bytearray()  # The start of a message.
+        self._sending = memoryview(b"")  # The rest of a message.
+        self._waiting: Any = None  # The newest, if it has not begun.
+
+    def attach(self, connection: socket.socket, on_loss: Callable[[], None] = lambda: None) -> None:
+        """Use this connection, in place of any other. `on_loss` is called if it breaks."""
+        self.close()
+        connection.setblocking(False)
+        self._socket, self._on_loss = connection, on_loss
+        self.flush()
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._socket, self._received, self._sending = None, bytearray(), memoryview(b"")
+
+    def send(self, message: object) -> None:
+        self._waiting = message
+        self.flush()
+
+    def flush(self) -> None:
+        """Send as much as the peer takes now."""
+        while self._socket and (self._sending or self._waiting is not None):
+            is_new = not self._sending
+            if is_new:
+                payload, self._waiting = pickle.dumps(self._waiting, pickle.HIGHEST_PROTOCOL), None
+                self._sending = memoryview(_LENGTH.pack(len(payload)) + payload)
+            try:
+                self._sending = self._sending[self._socket.send(self._sending) :]
+            except BlockingIOError:
+                return
+            except OSError:
+                self._lose()
+            if self._sending and not self._becomes(select.POLLOUT):
+                return
+
+    def receive(self) -> Any:
+        """The newest message that has come whole since the last call, or None."""
+        newest = None
+        while self._socket:
+            try:
+                data = self._socket.recv(_READ_BYTES)
+            except BlockingIOError:
+                break
+            except OSError:
+                data = b""
+            if not data:
+                self._lose()
+                break
+            self._received += data
+            newest = self._take_whole_messages() or newest
+            if not (self._becomes(select.POLLIN) if self._received else len(data) == _READ_BYTES):
+                break
+        return pickle.loads(newest) if newest else None
+
+    def watch(self, poller: select.poll) -> None:
+        """Have `poller` wake when there is something to receive, or room for what is left to send."""
+        if self._socket:
+            poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._sending else 0))
+
+    def _take_whole_messages(self) -> bytearray | None:
+        """Remove them from what was received, and return the last."""
+        received, last, end = self._received, None, 0
+        while (start := end + _LENGTH.size) <= len(received):
+            (length,) = _LENGTH.unpack_from(received, end)
+            if start + length > len(received):
+                break
+            last, end = start, start + length
+        message = None if last is None else received[last:end]
+        del received[:end]
+        return message
+
+    def _becomes(self, ready: int) -> bool:
+        assert self._socket is not None
+        poller = select.poll()
+        poller.register(self._socket, ready)
+        return bool(poller.poll(_STALL_MILLISECONDS))
+
+    def _lose(self) -> None:
+        self.close()
+        self._on_loss()
