@@ -70,19 +70,23 @@ class Drafter:
             self._release_grammars(sync)
         step = planner.plan()
         if step is None:
-            self._report(step)
+            self._meanwhile(step)
             return inf
         rows = sum(len(expansion.segment.tokens) for expansion in step.expansions)
         with self._loop.span("draft" if step.awaited else "run ahead", rows):
             background = self._shares_device and not step.awaited
-            results = self._source.propose(step, background, meanwhile=partial(self._report, step))
+            results = self._source.propose(step, background, meanwhile=partial(self._meanwhile, step))
         planner.record(step, results)
+        planner.observe_step(step, time.monotonic() - now)
         return now
 
-    def _report(self, step: Step | None) -> None:
+    def _meanwhile(self, step: Step | None) -> None:
+        """What can wait until a device has begun on `step`."""
         if drafts := self._planner.report(step, self._last):
             self._loop.link.send(drafts)
         self._last = step
+        if step:
+            self._planner.anticipate(step)
 
     def _sampler(self, request: Request) -> Sampler | None:
         """The request's sampler, or None while its grammar is being compiled."""

@@ -162,21 +162,22 @@ class Target:
             scheduler.receive(drafts, now)
         jobs = scheduler.plan(now)
         if not jobs:
-            self._tell_the_others(jobs, now)
+            self._meanwhile(jobs, now)
             return scheduler.wake_at
         name = "prefill" if any(job.prefill for job in jobs) else "verify"
         with self._loop.span(name, sum(job.rows for job in jobs)):
-            verdicts = verify(self._model.runner, jobs, meanwhile=partial(self._tell_the_others, jobs, now))
+            verdicts = verify(self._model.runner, jobs, meanwhile=partial(self._meanwhile, jobs, now))
         self._unpublished = scheduler.record(jobs, verdicts, time.monotonic() - now)
         return now
 
-    def _tell_the_others(self, jobs: list[Job], now: float) -> None:
+    def _meanwhile(self, jobs: list[Job], now: float) -> None:
         """What can wait until a device has begun on `jobs`. The drafter comes first, as it has the least time."""
         if sync := self._scheduler.sync(jobs, now):
             self._loop.link.send(sync)
         if self._unpublished:
             self._publish(self._unpublished)
             self._unpublished = []
+        self._scheduler.anticipate(jobs)
 
     def _publish(self, deltas: list[Delta]) -> None:
         with self._news:

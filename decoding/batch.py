@@ -10,7 +10,7 @@ def pages_for(length: int) -> int:
     return -(-length // PAGE_SIZE)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # Never changed, but not frozen: that would treble the time to make one.
 class Segment:
     """Run `tokens` at the positions from `start` on, and return the logits of the last `outputs` of them.
 

@@ -8,7 +8,7 @@ DECAY_PER_OBSERVATION = 0.98
 DECAY_PER_PASS = 0.995
 
 
-@dataclass
+@dataclass(slots=True)
 class DecayingMean:
     """A weighted mean of recent observations and a prior. Without new observations it drifts back to the prior.
 

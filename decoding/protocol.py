@@ -45,8 +45,7 @@ TokenTree = dict[int, "TokenTree"]  # From each token to those that follow it.
 # From the target to the drafter.
 
 
-@dataclass(frozen=True)
-class DraftParams:
+class DraftParams(NamedTuple):
     """How to draft for one request. The default asks for nothing."""
 
     # A window of k proposals gets one more if its survival, the chance that all k are accepted, is at least
@@ -57,10 +56,13 @@ class DraftParams:
     verifying: TokenTree | None = None
     max_branches: int = 0  # How many of those windows may grow in one step; 0 forbids running ahead.
     min_branch_chance: float = 1.0  # No branch less likely than this is grown, which also bounds the tree.
+    # What each threshold rises by while the target waits. Running ahead, a step takes none of the target's time.
+    price_of_waiting: float = 0.0
 
     def wants_more(self, length: int, survival: float) -> bool:
         """Whether a window of `length` proposals, all accepted with the chance `survival`, should get another."""
-        return length < len(self.thresholds) and survival >= self.thresholds[length]
+        price = self.price_of_waiting if self.verifying is None else 0.0
+        return length < len(self.thresholds) and survival >= self.thresholds[length] + price
 
 
 class Features(NamedTuple):

@@ -12,7 +12,6 @@ from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.control.estimates import Estimates
 from foredraft.decoding.control.overlap import choose_overlap
 from foredraft.decoding.control.view import SequenceT, SequenceView
-from foredraft.decoding.protocol import DraftParams
 from foredraft.decoding.window import Window
 
 PREFILL_SECONDS_BESIDE_STREAMS = 0.3  # The longest chunk of a prompt, while other requests wait for their next token.
@@ -31,11 +30,6 @@ class Controller:
         """Renew the forecast and the overlap policy, for these running requests."""
         self.forecast = windows.forecast_batch(self.estimates, sequences, self.forecast.drafting)
         self.overlap = choose_overlap(self.estimates, self.forecast, sequences)
-
-    def draft_params(self, sequence: SequenceView, room: int) -> DraftParams:
-        """How to draft the request's next window, which can use at most `room` proposals."""
-        thresholds = windows.choose_thresholds(self.estimates, self.forecast, sequence, room)
-        return self.overlap.draft_params(sequence.mode, thresholds)
 
     def patience(self, sequence: SequenceView) -> float:
         """The seconds after which a window that has not come is no longer worth holding a pass for."""

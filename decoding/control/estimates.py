@@ -8,7 +8,7 @@ from foredraft.decoding.decay import DecayingMean
 from foredraft.decoding.protocol import DrafterCosts, Traits
 from foredraft.decoding.window import Window
 
-ROUND_TRIP = 0.001  # Seconds to the drafter and back. The measured wait ratio makes up for an error here.
+ROUND_TRIP = 0.0005  # Seconds to the drafter and back. The measured wait ratio makes up for an error here.
 
 # Priors, and how many observations each counts as. Acceptance starts high, so that drafting gets its trial.
 ACCEPTANCE_PRIOR, ACCEPTANCE_PRIOR_WEIGHT = 0.9, 1
@@ -30,6 +30,11 @@ class Estimates:
         self.prefill_slowdown = 1.0  # How many times longer than `pass_seconds` the last pass with a prompt took.
         self._acceptance = DecayingMean()
         self._wait_ratio = DecayingMean()
+
+    @property
+    def can_run_ahead_freely(self) -> bool:
+        """Whether the drafter can run ahead, and takes none of the target's time by it."""
+        return self.traits.can_run_ahead and not self.shares_device
 
     def acceptance(self, sequence: SequenceView) -> float:
         """The chance that a proposal for this request is accepted, given that those before it were."""

@@ -11,7 +11,7 @@ from math import ceil
 
 from foredraft.decoding.control.estimates import Estimates
 from foredraft.decoding.control.view import SequenceT, SequenceView
-from foredraft.decoding.control.windows import Forecast, waiting_pays
+from foredraft.decoding.control.windows import Forecast, choose_window, waiting_pays
 from foredraft.decoding.protocol import DraftParams
 from foredraft.decoding.request import Mode
 from foredraft.decoding.window import Window
@@ -41,11 +41,13 @@ class OverlapPolicy:
         """Whether to hold the pass back for the windows of `late`, rather than run what is there now."""
         return waiting_pays(self._estimates, self._forecast, offers, late)
 
-    def draft_params(self, mode: Mode, thresholds: tuple[float, ...]) -> DraftParams:
-        """What to ask of the drafter: a window with these thresholds, and branches if it is to run ahead."""
-        if not self.runs_ahead(mode):
-            return DraftParams(thresholds)
-        return DraftParams(thresholds, max_branches=self._max_branches(), min_branch_chance=self._min_branch_chance())
+    def draft_params(self, sequence: SequenceView) -> DraftParams:
+        """What to ask of the drafter: a window, and branches if it is to run ahead."""
+        runs_ahead = self.runs_ahead(sequence.mode)
+        params = choose_window(self._estimates, self._forecast, sequence, runs_ahead)
+        if not runs_ahead:
+            return params
+        return params._replace(max_branches=self._max_branches(), min_branch_chance=self._min_branch_chance())
 
     def awaits_redraft(self, sequence: SequenceView) -> bool:
         """Whether the request's draft is from before the last verdict, and the drafter is going to replace it."""

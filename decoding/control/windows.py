@@ -6,13 +6,14 @@ is worth a row of a pass, or a step of the drafter, if its chance of giving a to
 
 from collections.abc import Callable, Collection, Mapping
 from itertools import accumulate
+from math import inf
 from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
 
 from foredraft.decoding.control.estimates import Estimates
 from foredraft.decoding.control.view import SequenceT, SequenceView
-from foredraft.decoding.protocol import Guess
+from foredraft.decoding.protocol import DraftParams, Guess
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Mode
 from foredraft.decoding.window import Window
 
@@ -47,37 +48,44 @@ def forecast_batch(estimates: Estimates, sequences: Collection[SequenceView], wa
 
     plain_rate = batch_size / estimates.pass_seconds(batch_size)
     best_rate, best_wait, best_window = plain_rate, 0.0, 0
+    rate_without_waits = plain_rate
     tokens = float(batch_size)  # Expected of a pass: one for each request, and each proposal's chance.
     for window in range(1, (estimates.traits.max_window or MAX_DRAFT_TOKENS) + 1):
         tokens += num_drafted * acceptance**window
+        seconds = estimates.pass_seconds(batch_size + window * num_drafted)
         wait = estimates.drafting_seconds(window, num_drafted) * wait_ratio
-        rate = tokens / (estimates.pass_seconds(batch_size + window * num_drafted) + wait)
-        if rate > best_rate:
+        rate_without_waits = max(rate_without_waits, tokens / seconds)
+        if (rate := tokens / (seconds + wait)) > best_rate:
             best_rate, best_wait, best_window = rate, wait, window
 
-    drafting = best_rate > plain_rate * (STOP_SPEEDUP if was_drafting else START_SPEEDUP)
+    # A target whose drafter runs ahead waits only when that pays, so its waits are no reason to stop drafting.
+    achievable = rate_without_waits if estimates.can_run_ahead_freely else best_rate
+    drafting = achievable > plain_rate * (STOP_SPEEDUP if was_drafting else START_SPEEDUP)
     rate, wait = (best_rate, best_wait) if drafting else (plain_rate, 0.0)
     # A pass with a prompt in it has no rows to spare, so drafts for it would only take time from the target.
     crowded = estimates.shares_device and batch_size > 1 and any(sequence.prefilling for sequence in sequences)
-    saved = 0.0 if crowded else 1 / plain_rate - 1 / rate
+    saved = 1 / plain_rate - 1 / achievable if drafting and not crowded else 0.0
     return Forecast(batch_size, num_drafted, sum(acceptances), best_window, drafting, rate, wait, saved)
 
 
-def choose_thresholds(estimates: Estimates, forecast: Forecast, sequence: SequenceView, room: int) -> tuple[float, ...]:
-    """The `DraftParams.thresholds` of a request's next window, which can use at most `room` proposals."""
+def choose_window(estimates: Estimates, forecast: Forecast, sequence: SequenceView, runs_ahead: bool) -> DraftParams:
+    """How far to draft a request's next window, if there is room for the longest."""
     if sequence.mode == Mode.OFF:
-        return ()
+        return DraftParams()
     asked = sequence.request.speculation.max_draft_tokens
     if sequence.mode != Mode.AUTO:
         default = min(estimates.traits.max_window or DEFAULT_WINDOW, MAX_DRAFT_TOKENS)
-        return (0.0,) * min(room, asked or default)
+        return DraftParams((0.0,) * (asked or default))
 
+    step_price = _step_price(estimates, forecast, sequence)
+    # Running ahead, a step is free, unless the target waits for it. Otherwise it is hidden as far as was measured.
+    always, while_waiting = (0.0, step_price) if runs_ahead else (step_price * estimates.wait_ratio(), 0.0)
     thresholds: tuple[float, ...] = ()
     if _repays_reading(estimates, forecast, sequence):
-        thresholds = _break_even_thresholds(estimates, forecast, sequence, min(room, asked or MAX_DRAFT_TOKENS))
-    if sequence.needs_proposals and room:
-        return (0.0, *thresholds[1:])  # Its rule needs the first proposal, whatever that costs.
-    return thresholds
+        thresholds = _break_even_thresholds(estimates, forecast, sequence, always, asked or MAX_DRAFT_TOKENS)
+    if sequence.needs_proposals:
+        thresholds = (-inf, *thresholds[1:])  # Its rule needs the first proposal, whatever that costs.
+    return DraftParams(thresholds, price_of_waiting=while_waiting)
 
 
 def _repays_reading(estimates: Estimates, forecast: Forecast, sequence: SequenceView) -> bool:
@@ -88,25 +96,31 @@ def _repays_reading(estimates: Estimates, forecast: Forecast, sequence: Sequence
     return forecast.seconds_saved_per_token * sequence.remaining > lost
 
 
-def _break_even_thresholds(
-    estimates: Estimates, forecast: Forecast, sequence: SequenceView, max_length: int
-) -> tuple[float, ...]:
-    """For each length of a window, the survival at which one more proposal just pays for its time."""
-    acceptance = max(estimates.acceptance(sequence), 0.01)
-    batch_size, costs = forecast.batch_size, estimates.drafter_costs
-    # The windows of all requests grow together: by this many rows for each row of this request's.
-    rows_together = max(forecast.total_acceptance / acceptance, 1)
-    # One more proposal costs its share of a draft step for sure, but a row only if the drafter turns out confident
-    # of it. So the step alone is charged to the proposals that are accepted.
-    step_share = costs.per_step / min(rows_together, batch_size) + costs.per_window
-    step_seconds = step_share * estimates.wait_ratio() / acceptance * estimates.traits.steps_per_extra_token
+def _rows_together(estimates: Estimates, forecast: Forecast, sequence: SequenceView) -> float:
+    """The windows of all requests grow together: by this many rows for each row of this request's."""
+    return max(forecast.total_acceptance / max(estimates.acceptance(sequence), 0.01), 1)
 
+
+def _step_price(estimates: Estimates, forecast: Forecast, sequence: SequenceView) -> float:
+    """The survival at which one more proposal just pays for the target's waiting while it is drafted."""
+    costs, sharers = estimates.drafter_costs, min(_rows_together(estimates, forecast, sequence), forecast.batch_size)
+    seconds = (costs.per_step / sharers + costs.per_window) * estimates.traits.steps_per_extra_token
+    # A proposal costs its share of a step for sure, but a row only if the drafter turns out confident of it. So the
+    # step alone is charged to the proposals that are accepted.
+    return forecast.tokens_per_second * seconds / max(estimates.acceptance(sequence), 0.01)
+
+
+def _break_even_thresholds(
+    estimates: Estimates, forecast: Forecast, sequence: SequenceView, step_price: float, max_length: int
+) -> tuple[float, ...]:
+    """For each length of a window, the survival at which one more proposal just pays for its row and `step_price`."""
+    batch_size, rows_together = forecast.batch_size, _rows_together(estimates, forecast, sequence)
     thresholds = []
     shorter_pass = estimates.pass_seconds(batch_size)
     for length in range(1, max_length + 1):
         longer_pass = estimates.pass_seconds(batch_size + rows_together * length)
         row_seconds = (longer_pass - shorter_pass) / rows_together
-        threshold = forecast.tokens_per_second * (row_seconds + step_seconds)
+        threshold = forecast.tokens_per_second * row_seconds + step_price
         if threshold > 1:  # Not even a certain token would pay.
             break
         thresholds.append(threshold)

@@ -67,7 +67,7 @@ class BlockPlanner(Planner):
             tree.table.advance(segment.end)
             return
         while frontier := tree.frontier():
-            _, path = frontier[0]
+            path = frontier[0].path
             if len(path) >= segment.outputs:
                 break
             tree.expand(path, self._calibration.merge(tree, path, result(path)))

@@ -3,14 +3,16 @@
 One step of the drafter's loop is
 
     step = planner.plan()                       # None: sleep until a `Sync` comes.
-    drafts = planner.report(step, last_step)    # Sent before the step, so that the target need not wait for it.
+    drafts = planner.report(step, last_step)    # These two come before the step or during it,
+    planner.anticipate(step)                    # so that the target need not wait for it.
     results = propose(runner, step, ...)        # The model runs.
     planner.record(step, results)
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.drafter.calibration import Calibration
@@ -21,20 +23,27 @@ from foredraft.decoding.protocol import NEVER, Draft, DrafterCosts, DraftParams,
 from foredraft.decoding.request import Request
 
 SURE_HINT = 0.93  # A hint with this confidence is taken without a step of the model.
+MIN_CHANCE_FOR_HINTS = 0.1
+STEP_LEARNING_RATE, MAX_STEP_RATIO = 0.05, 2  # One stall counts as no more than so many usual steps.
 PREFILL_SECONDS = 0.05  # How long a step may spend reading prompts,
 MIN_PREFILL_ROWS, MAX_PREFILL_ROWS = 32, 512  # within these bounds.
 CATCH_UP_ROWS = 20  # A verdict's worth of unread text is not a prompt, and never queues behind one.
 MAX_TOKENS_LEARNED = 256  # Of one `Sync`. A request that is resumed may bring a great many.
 
 
-@dataclass(frozen=True)
-class Expansion:
+class Expansion(NamedTuple):
     """One segment of a draft step. If it has an output, that guesses what follows the tree's text and `path`."""
 
     tree: DraftTree
     path: Path
     segment: Segment
     features: Any = None  # [the segment's tokens, width], for a drafter that reads them in place of the tokens.
+    chance: float = 1.0  # That the text will pass through the end of `path`.
+
+    @property
+    def is_worth_a_lookup(self) -> bool:
+        """Whether to merge hints into its guesses. Most branches are too unlikely to repay the host's time."""
+        return self.chance >= MIN_CHANCE_FOR_HINTS or self.path[-1].agrees_with_hint
 
 
 @dataclass
@@ -136,6 +145,13 @@ class Planner:
         costs = self._costs or DrafterCosts()
         return Drafts(self._last_sent, self._last_received, drafts, self.traits, costs, frozenset(self._declined))
 
+    def anticipate(self, step: Step) -> None:
+        """Look up the hints that `record` will need. It only saves time, if it is called while a device works."""
+        for expansion in step.expansions:
+            if expansion.segment.outputs and expansion.is_worth_a_lookup:
+                with suppress(Exception):  # `record` meets it again.
+                    self._calibration.best_hint(expansion.tree, expansion.path)
+
     def record(self, step: Step, results: list[Any]) -> None:
         """Add a step's guesses to the trees.
 
@@ -153,13 +169,21 @@ class Planner:
             self._give_up(tree, failure)
         self._has_news = True
 
+    def observe_step(self, step: Step, seconds: float) -> None:
+        """Note how long a whole turn of the loop took. The costs from the load leave out the host's part of it."""
+        grows_awaited_windows = all(e.path and e.tree.params.verifying is None for e in step.expansions)
+        if (costs := self._costs) and grows_awaited_windows:
+            expected = costs.per_step + costs.per_window * len(step.expansions)
+            error = min(seconds, MAX_STEP_RATIO * expected) - expected
+            self._costs = costs._replace(per_step=max(costs.per_step + STEP_LEARNING_RATE * error, 0))
+
     def _record(self, expansion: Expansion, result: Any) -> None:
         """Add one expansion's result: a list of `Guess`, best first, whose confidences are not calibrated yet."""
         tree, path, segment = expansion.tree, expansion.path, expansion.segment
         if not path:  # It read committed text.
             tree.table.advance(segment.end)
         if segment.outputs:
-            tree.expand(path, self._calibration.merge(tree, path, result))
+            tree.expand(path, self._calibration.merge(tree, path, result, expansion.is_worth_a_lookup))
 
     def _open(self, key: int, request: Request) -> None:
         """Give a new request its tree, unless its sampler is not ready."""
@@ -185,7 +209,7 @@ class Planner:
         """Commit the tokens that are new to the tree, and take the target's new parameters."""
         if update.start > len(tree.tokens):
             # The target counts on tokens that only an earlier tree of this request had. The next report corrects it.
-            tree.params = DraftParams()
+            tree.follow(DraftParams())
             return
         if new_tokens := update.tokens[len(tree.tokens) - update.start :]:
             for index, token in enumerate(new_tokens):
@@ -193,7 +217,7 @@ class Planner:
                     self._calibration.learn(tree, token)
                 tree.commit(token)
             tree.drop_guesses_if_behind()
-        tree.params = update.params
+        tree.follow(update.params)
 
     def _frontiers(self) -> dict[DraftTree, list[Tip]]:
         """Follow the hints in every tree, and return what is left for the model in each."""
@@ -209,9 +233,12 @@ class Planner:
         """Grow the tree wherever that takes no model. Returns the frontier that is left for the model."""
         while True:
             frontier, grown = tree.frontier(), False
-            for _, path in frontier:
-                hint = self._calibration.best_hint(tree, path)
+            for tip in frontier:
+                path = tip.path
                 model_could = self._costs is not None and tree.model_can_expand(path)
+                if model_could and path and not path[-1].agrees_with_hint:
+                    continue  # A sure hint goes on from a long match, which would have given this node too.
+                hint = self._calibration.best_hint(tree, path)
                 if not model_could or (hint and hint.confidence >= SURE_HINT):
                     tree.expand(path, [hint] if hint else [])
                     grown = True
@@ -232,15 +259,15 @@ class Planner:
 
     def _plan_growth(self, tree: DraftTree, frontier: list[Tip], step: Step) -> bool:
         """Add as much of the frontier to the step as fits. Returns False if a node that is surely needed did not."""
-        for chance, path in frontier:
-            is_branch = chance < 1
+        for tip in frontier:
+            path, is_branch = tip.path, tip.chance < 1
             if is_branch and self.pool.available <= len(self.trees):
                 break  # Branches leave a page for each request's main line.
             fits_context = len(tree.tokens) + len(path) <= self.context_length
             segment = tree.allocate(path) if fits_context else None
             if segment is None:
                 return is_branch
-            step.expansions.append(Expansion(tree, path, segment))
+            step.expansions.append(Expansion(tree, path, segment, chance=tip.chance))
         return True
 
     def _note_starved(self, starved: set[DraftTree]) -> None:

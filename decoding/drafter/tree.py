@@ -8,11 +8,10 @@ A node can also get its child from a hint, without the model. It then has no pag
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
-from heapq import nlargest
-from operator import itemgetter
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment
 from foredraft.decoding.decay import DecayingMean
@@ -33,12 +32,20 @@ class Node:
     kind: Hashable = None  # Guesses of one kind share a hit rate, by which they are calibrated.
     distribution: Distribution | None = None
     hinted: bool = False  # No model had a say in it.
+    agrees_with_hint: bool = False  # A source's hint gave it, or would have.
     children: list["Node"] | None = None  # None until it is expanded; empty at a dead end. The first is the proposal.
     page: int | None = None  # A reference that it holds, if the model expanded it. The root's has gone to the text.
     packed: tuple[PackedGuess, ...] | None = None  # What `pack` gave, until something below changes.
+    hints: list["Node"] | None = None  # At what follows it, the most confident first. None until they are looked up.
 
     def child(self, token: int) -> "Node | None":
-        return next((child for child in self.children or () if child.token == token), None)
+        for child in self.children or ():
+            if child.token == token:
+                return child
+        return None
+
+    def has_a_child_with_a_page(self) -> bool:
+        return any(child.page is not None for child in self.children or ())
 
     def pack(self) -> tuple[PackedGuess, ...]:
         """The subtrees of its children, as they are sent to the target."""
@@ -52,7 +59,17 @@ class Node:
 
 
 Path = tuple[Node, ...]  # From a child of the root down. The empty path stands for the root.
-Tip = tuple[float, Path]  # The chance that the text will pass through a node that is not expanded, and its path.
+
+
+class Tip(NamedTuple):
+    """A node that the target wants expanded."""
+
+    chance: float  # That the text will pass through it. What the target is waiting for counts as certain.
+    path: Path
+    # If the target's pass has a row for it, the drafts that follow it there. Else it is in a window for a later pass,
+    verifying: TokenTree | None = None
+    length: int = 0  # which has this many proposals up to here,
+    survival: float = 1.0  # all accepted with this chance.
 
 
 class DraftTree:
@@ -68,15 +85,20 @@ class DraftTree:
         self.hit_rates: defaultdict[Hashable, DecayingMean] = defaultdict(DecayingMean)  # Of its guesses, by kind.
         self.params = DraftParams()  # The target's newest.
         self._pool = pool
+        self._tips: dict[Node, Tip] | None = None  # Kept up as nodes are expanded; None if they must be found anew.
+
+    def follow(self, params: DraftParams) -> None:
+        """Draft by these parameters from now on."""
+        self.params, self._tips = params, None
 
     def commit(self, token: int) -> None:
         """Append a token to the text. If it was guessed, its subtree and its page are kept; the rest is dropped."""
         new_root = self.root.child(token) or Node(token)
         for child in self.root.children or ():
-            if child is not new_root:
+            if child is not new_root and child.page is not None:
                 self._release_pages(child)
         self.tokens.append(token)
-        self.root = new_root
+        self.root, self._tips = new_root, None
         if new_root.page is not None:
             self.table.adopt((len(self.tokens) - 1) // PAGE_SIZE, new_root.page)
             self.table.advance(len(self.tokens))
@@ -85,13 +107,22 @@ class DraftTree:
     def drop_guesses_if_behind(self) -> None:
         """Forget the guesses if the model has not read the whole text, so that it reads on and guesses afresh."""
         if self.table.pending:
-            self.root.children = self.root.packed = None
+            self.root.children = self.root.packed = self.root.hints = self._tips = None
 
     def expand(self, path: Path, children: list[Node]) -> None:
         """Give the node at the end of `path` its children."""
-        for node in (self.root, *path):
+        node = self.root
+        node.packed = None
+        for node in path:
             node.packed = None
-        self._end_of(path).children = children
+        node.children = children
+        if self._tips and (tip := self._tips.pop(node, None)):
+            self._find_tips(self._tips, *tip)
+        else:
+            self._tips = None
+
+    def end_of(self, path: Path) -> Node:
+        return path[-1] if path else self.root
 
     def model_can_expand(self, path: Path) -> bool:
         """Whether the model has read all that comes before the end of `path`. For the root, it reads what it lacks."""
@@ -106,14 +137,11 @@ class DraftTree:
         self.table.shrink(0)
 
     def frontier(self) -> list[Tip]:
-        """The nodes that the target's `params` want expanded next, likeliest first.
-
-        What the target is waiting for counts as certain.
-        """
-        if self.params.verifying is None:
-            tip = self._window_tip((), 1.0)
-            return [(1.0, tip[1])] if tip else []
-        return nlargest(self.params.max_branches, self._verdict_tips(self.params.verifying, (), 1.0), key=itemgetter(0))
+        """The nodes that the target's `params` want expanded next, likeliest first."""
+        if self._tips is None:
+            self._tips = {}
+            self._find_tips(self._tips, 1.0, (), self.params.verifying)
+        return sorted(self._tips.values(), key=attrgetter("chance"), reverse=True)[: self.params.max_branches or 1]
 
     def last_proposal(self) -> Node:
         """The end of the main line, which follows each node's first child. The root, if there is no guess."""
@@ -124,63 +152,67 @@ class DraftTree:
 
     def allocate(self, path: Path) -> Segment | None:
         """Find a page for the last node of `path`. Returns the segment that expands it, or None if there is no page."""
-        *ancestors, node = path
-        position = len(self.tokens) + len(ancestors)
-        pages = self.table.pages.copy()
-        for ancestor_position, ancestor in enumerate(ancestors, len(self.tokens)):
-            assert ancestor.page is not None
-            pages[ancestor_position // PAGE_SIZE :] = [ancestor.page]
+        node, parent, first = path[-1], self.end_of(path[:-1]), len(self.tokens)
+        position = first + len(path) - 1
+        # Of the nodes that fall into one page, the last has the copy that holds them all.
+        last_in_a_page = path[PAGE_SIZE - 1 - first % PAGE_SIZE : -1 : PAGE_SIZE]
+        pages: list[Any] = self.table.pages[: first // PAGE_SIZE] + [ancestor.page for ancestor in last_in_a_page]
 
-        starts_a_page = position % PAGE_SIZE == 0
-        siblings = (ancestors[-1] if ancestors else self.root).children or ()
-        if not starts_a_page and all(sibling.page is None for sibling in siblings):  # Its slot is still free.
-            node.page, fork = self._pool.hold(pages[-1]), None
+        shared_page = None  # The one that holds the positions before it, unless it starts a page.
+        if position % PAGE_SIZE:
+            shared_page = self.table.pages[first // PAGE_SIZE] if parent is self.root else parent.page
+        if shared_page is not None and not parent.has_a_child_with_a_page():  # Its slot is still free.
+            node.page, fork = self._pool.hold(shared_page), None
         elif self._pool.available:
-            node.page, fork = self._pool.take(), None if starts_a_page else pages[-1]
+            node.page, fork = self._pool.take(), shared_page
         else:
             return None
-        pages[position // PAGE_SIZE :] = [node.page]
+        pages.append(node.page)
         return Segment([node.token], position, pages, outputs=1, fork=fork)
 
-    def _end_of(self, path: Path) -> Node:
-        return path[-1] if path else self.root
+    def _find_tips(
+        self,
+        tips: dict[Node, Tip],
+        chance: float,
+        path: Path,
+        verifying: TokenTree | None,
+        length: int = 0,
+        survival: float = 1.0,
+    ) -> None:
+        """Add the tips at or below the end of `path`. The arguments after `tips` are those of a `Tip`.
 
-    def _verdict_tips(self, verifying: TokenTree, path: Path, chance: float) -> Iterator[Tip]:
-        """The tip of the next window after each likely verdict that begins with `path`, whose chance is `chance`.
-
-        A verdict is a path through the drafts under verification, and then one more token.
+        A verdict is a path through the drafts under verification, and then one more token. A window follows each.
         """
-        node, min_chance = self._end_of(path), self.params.min_branch_chance
-        if node.children is None:
-            yield chance, path
-        for child in node.children or ():
-            child_chance = chance * child.confidence
-            if child_chance < min_chance:
-                continue
-            if child.token in verifying:
-                yield from self._verdict_tips(verifying[child.token], (*path, child), child_chance)
-            elif (tip := self._window_tip((*path, child), child_chance)) and tip[0] >= min_chance:
-                yield tip
+        node = self.end_of(path)
+        if verifying is None:
+            self._find_window_tip(tips, chance, path, length, survival)
+        elif node.children is None:
+            tips[node] = Tip(chance, path, verifying)
+        else:
+            for child in node.children:
+                if (child_chance := chance * child.confidence) >= self.params.min_branch_chance:
+                    self._find_tips(tips, child_chance, (*path, child), verifying.get(child.token))
 
-    def _window_tip(self, path: Path, chance: float) -> Tip | None:
-        """Where the window that begins after `path` must grow next. None if it is long enough, or cannot grow."""
-        node, length, survival = self._end_of(path), 0, 1.0
-        room = self.request.max_length - len(self.tokens) - len(path)
-        while length < room and self.params.wants_more(length, survival):
-            if path and node.token in self.request.end_tokens:
-                return None
+    def _find_window_tip(self, tips: dict[Node, Tip], chance: float, path: Path, length: int, survival: float) -> None:
+        """Follow a window's proposals, and add where it must grow next, unless it is long enough or cannot grow."""
+        node, params, room = self.end_of(path), self.params, self.request.max_length - len(self.tokens)
+        runs_ahead = params.verifying is not None
+        while len(path) < room and params.wants_more(length, survival):
+            if (path and node.token in self.request.end_tokens) or (runs_ahead and chance < params.min_branch_chance):
+                return
             if node.children is None:
-                return chance * survival, path
+                tips[node] = Tip(chance, path, None, length, survival)
             if not node.children:
-                return None
+                return
             node = node.children[0]
-            path = (*path, node)
-            length += 1
-            survival *= node.confidence
-        return None
+            path, length, survival = (*path, node), length + 1, survival * node.confidence
+            if runs_ahead:
+                chance *= node.confidence
 
     def _release_pages(self, node: Node) -> None:
+        """Those of the node and all below it. Below one that has none, none has any."""
         if node.page is not None:
             self._pool.release(node.page)
         for child in node.children or ():
-            self._release_pages(child)
+            if child.page is not None:
+                self._release_pages(child)

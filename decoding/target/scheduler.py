@@ -3,20 +3,20 @@
 One step of the target's loop is
 
     jobs = scheduler.plan(now)                            # Empty: sleep until `wake_at`, or until a message comes.
-    sync = scheduler.sync(jobs, now)                      # Sent before the pass, so that the drafter works during it.
+    sync = scheduler.sync(jobs, now)                      # These two come before the pass or during it. The drafter
+    scheduler.anticipate(jobs)                            # then works while the target does.
     verdicts = verify(runner, jobs)                       # The model runs.
     deltas = scheduler.record(jobs, verdicts, seconds)
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from foredraft.decoding.control.controller import Controller
-from foredraft.decoding.output import Delta, Token
+from foredraft.decoding.output import Delta, Stats, Token
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import Drafts, Sync
+from foredraft.decoding.protocol import DraftParams, Drafts, Sync
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Request
 from foredraft.decoding.target.admission import Admission
 from foredraft.decoding.target.channel import DrafterChannel, ReadFeatures
@@ -48,6 +48,8 @@ class Scheduler:
         self._waiter = DraftWaiter(controller, self.channel)
         self._vocab_size = vocab_size
         self._keys = count()
+        self._anticipated: dict[Sequence, DraftParams] = {}  # For each request that ran during the last pass.
+        self._offers: dict[Sequence, Window] = {}  # What the last pass was chosen from.
 
     @property
     def wake_at(self) -> float:
@@ -90,11 +92,16 @@ class Scheduler:
             if not params.thresholds:
                 continue
             if sequence.prefilling and not sequence.needs_proposals:  # Its next token will be the target's alone.
-                params = replace(params, verifying={})
+                params = params._replace(verifying={})
             elif params.max_branches and (job := verified.get(sequence)):
-                params = replace(params, verifying=job.window.as_tree(depth=job.segment.outputs - 1))
+                params = params._replace(verifying=job.window.as_tree(depth=job.segment.outputs - 1))
             wanted[sequence] = params
         return self.channel.sync(wanted, now)
+
+    def anticipate(self, jobs: list[Job]) -> None:
+        """Decide now how to draft after the pass, which its verdicts hardly change. It only saves `plan` time."""
+        if jobs and not any(job.prefill for job in jobs):
+            self._anticipated = self._review(self.admission.running.values())
 
     def record(self, jobs: list[Job], verdicts: list[Verdict], seconds: float) -> list[Delta]:
         """Apply the verdicts of a pass that took `seconds`. Returns a delta for each request that grew or failed."""
@@ -121,17 +128,27 @@ class Scheduler:
         """Decide how to draft the next window of each request that is new or has just had a verdict."""
         running = self.admission.running.values()
         due = [sequence for sequence in running if sequence.needs_draft_params]
-        if due:
-            self.controller.review(running)
+        anticipated, self._anticipated = self._anticipated, {}
+        if not due:
+            return
+        batch_is_unchanged = anticipated.keys() == set(running)
+        reviewed = anticipated if batch_is_unchanged else self._review(due)
         for sequence in due:
             # The last token can come from the row after a window, unless the rule needs a proposal for it too.
             useful = sequence.remaining if sequence.needs_proposals else sequence.remaining - 1
             within_drafters_context = self.channel.context_length + 1 - len(sequence.tokens)
             room = 0 if sequence.undrafted else max(min(useful, within_drafters_context), 0)
-            params = self.controller.draft_params(sequence, room)
+            params = reviewed[sequence]
+            if room < len(params.thresholds):
+                params = params._replace(thresholds=params.thresholds[:room])
             sequence.draft_params, sequence.needs_draft_params = params, False
             sequence.waiting_since = now
-            sequence.window_was_ready = bool(params.max_branches and self._offer(sequence, 1).proposals)
+            sequence.window_was_ready = bool(params.max_branches and sequence.next_guesses())
+
+    def _review(self, sequences: Iterable[Sequence]) -> dict[Sequence, DraftParams]:
+        """Have the controller look at all running requests, and return how it would draft for each of these."""
+        self.controller.review(self.admission.running.values())
+        return {sequence: self.controller.overlap.draft_params(sequence) for sequence in sequences}
 
     def _prefill_jobs(self, sequences: list[Sequence], beside_streams: bool) -> list[Job]:
         """Chunks of prompts, up to the pass's budget of rows.
@@ -152,18 +169,18 @@ class Scheduler:
 
     def _verify_jobs(self, sequences: list[Sequence], prefill_rows: int, now: float) -> list[Job]:
         """A job for each decoding request that joins this pass, with the drafts that are worth their rows."""
-        offers = {sequence: self._offer(sequence, len(sequence.draft_params.thresholds)) for sequence in sequences}
+        self._offers = offers = {sequence: self._offer(sequence) for sequence in sequences}
         joining = self._waiter.select(offers, has_prefill=prefill_rows > 0, now=now)
         if not joining:
             return []
         windows = self.controller.fill_pass({sequence: offers[sequence] for sequence in joining}, prefill_rows)
         return [verify_job(sequence, window, self.pool) for sequence, window in windows.items()]
 
-    def _offer(self, sequence: Sequence, max_length: int) -> Window:
+    def _offer(self, sequence: Sequence) -> Window:
         """The drafts that could be verified for the request now. One that is invalid ends its drafting."""
         if sequence.needs_proposals and self.controller.overlap.awaits_redraft(sequence):
             return Window()  # The next draft will propose otherwise, and choosing between the two would bias the text.
-        window = sequence.drafted_window(max_length)
+        window = sequence.drafted_window(len(sequence.draft_params.thresholds))
         if window.proposals and not window.is_valid(self._vocab_size, sequence.request.needs_distribution):
             sequence.stop_drafting()
             return Window()
@@ -181,13 +198,14 @@ class Scheduler:
         stats.drafted_tokens += len(job.window.proposals) + len(job.forks)
         if job.window.proposals and sequence.window_was_ready:
             stats.ready_windows += 1
-        return Delta(sequence.request.id, tuple(tokens), replace(stats), sequence.finish)
+        return Delta(sequence.request.id, tuple(tokens), Stats(**vars(stats)), sequence.finish)
 
     def _count_acceptance(self, job: Job, tokens: list[Token]) -> None:
         """Compare the proposals with the new tokens, up to the first that differs."""
         # The controller hears of all that was offered. If it heard only of what it had chosen to verify, which is the
         # likeliest part, it would overrate the drafter.
-        for guess, token in zip(self._offer(job.sequence, len(tokens)).proposals, tokens, strict=False):
+        offered = () if job.prefill else self._offers[job.sequence].proposals
+        for guess, token in zip(offered, tokens, strict=False):
             self.controller.estimates.observe_proposal(job.sequence, accepted=guess.token == token.id)
             if guess.token != token.id:
                 break

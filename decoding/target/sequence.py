@@ -6,7 +6,7 @@ from typing import Any
 from foredraft.decoding.decay import DecayingMean
 from foredraft.decoding.output import Finish, Stats
 from foredraft.decoding.pages import PagePool, PageTable
-from foredraft.decoding.protocol import Draft, DraftParams, Guess
+from foredraft.decoding.protocol import Draft, DraftParams, Guess, PackedGuess
 from foredraft.decoding.request import Request
 from foredraft.decoding.window import Window
 
@@ -80,10 +80,14 @@ class Sequence:
         self.undrafted = True
         self.draft, self.draft_params = None, DraftParams()
 
+    def next_guesses(self) -> tuple[PackedGuess, ...]:
+        """What the drafter has sent for the next position, with all that follows it."""
+        return self.draft.after(self.tokens) if self.draft else ()
+
     def drafted_window(self, max_length: int) -> Window:
         """What the drafter has sent for the next `max_length` positions, up to an end token or the request's limit."""
         window, end_tokens = Window(), self.request.end_tokens
-        guesses = self.draft.after(self.tokens) if self.draft else ()
+        guesses = self.next_guesses()
         for index in range(min(max_length, self.remaining)):
             if not guesses:
                 break

@@ -14,7 +14,7 @@ from foredraft.models.sampling.sampler import DeadEndError
 from foredraft.models.sampling.truncation import Candidates, keep_highest
 
 CHILDREN = MAX_TOP_TOKENS  # The target's token is among the drafter's first eight about 19 times in 20.
-MIN_CONFIDENCE = 0.002  # A runner-up that is less likely is dropped.
+MIN_CHANCE = 0.002  # That the text will pass through a runner-up. A less likely one is not worth the host's time.
 DISTRIBUTION_TOKENS = 64  # Under the rejection rule, a proposal is drawn from only this many tokens.
 
 
@@ -67,7 +67,7 @@ def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
     tree = expansion.tree
     temperature = tree.request.sampling.temperature
     if isinstance(row, TopTokens):
-        return _with_confidences(row, temperature, distribution=None)
+        return _with_confidences(row, temperature, expansion.chance, distribution=None)
 
     path = [node.token for node in expansion.path]
     try:
@@ -79,7 +79,7 @@ def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
         # Cut before the draw, so that what is sent is the very distribution that was drawn from.
         processed = replace(processed, candidates=keep_highest(processed.candidates, DISTRIBUTION_TOKENS))
         distribution = _distribution(processed.candidates)
-    return _with_confidences(TopTokens(*processed.top_tokens(CHILDREN)), temperature, distribution)
+    return _with_confidences(TopTokens(*processed.top_tokens(CHILDREN)), temperature, expansion.chance, distribution)
 
 
 def _without_unknown_tokens(segment: Segment, vocab_size: int) -> Segment:
@@ -100,16 +100,21 @@ def _distribution(candidates: Candidates) -> Distribution:
     return Distribution(tuple(candidates.tokens[allowed].tolist()), tuple((weights / weights.sum()).tolist()))
 
 
-def _with_confidences(top: TopTokens, temperature: float, distribution: Distribution | None) -> list[Guess]:
+def _with_confidences(top: TopTokens, temperature: float, chance: float, distribution: Distribution | None) -> list[Guess]:
     """Give each of the drafter's top tokens the chance that it is the target's pick: a softmax of their scores.
 
     That is exact if the target's scores differ from these by one more Gumbel variable each. A temperature below 1
-    magnifies the models' difference along with the logits, so the scores are then scaled back.
+    magnifies the models' difference along with the logits, so the scores are then scaled back. `chance` is that of
+    the text's coming to this position.
     """
     tokens, scores = top
     scale = temperature if 0 < temperature < 1 else 1
     weights = [exp((score - scores[0]) * scale) for score in scores]
     total = sum(weights)
-    others = zip(tokens[1:], weights[1:], strict=True)
-    runners_up = [Guess(token, weight / total) for token, weight in others if weight > MIN_CONFIDENCE * total]
-    return [Guess(tokens[0], 1 / total, distribution=distribution), *runners_up]
+    least = MIN_CHANCE / chance * total
+    guesses = [Guess(tokens[0], 1 / total, (), distribution)]
+    for rank in range(1, len(tokens)):
+        if weights[rank] <= least:
+            break
+        guesses.append(Guess(tokens[rank], weights[rank] / total))
+    return guesses

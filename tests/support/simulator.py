@@ -129,6 +129,7 @@ class TargetHost(_Host):
         if any(simulation.poisonous(job) for job in jobs):
             simulation.kill_target()
             return
+        scheduler.anticipate(jobs)
         verdicts = verify(self.runner, jobs)
         simulation.seen["runners-up"] += sum(len(job.forks) for job in jobs)
         simulation.passes.append((simulation.now, jobs))
@@ -162,6 +163,7 @@ class DrafterHost(_Host):
         self.last = step
         if step is None:
             return
+        self.planner.anticipate(step)
         results = self.propose(step)
         rows = sum(len(expansion.segment.tokens) for expansion in step.expansions)
         self.compute(self.world.drafter_cost(rows), lambda _: self.planner.record(step, results))

@@ -1,7 +1,6 @@
 """A step of the block drafter: read the features that have come, and fill the blocks."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from math import inf
 
@@ -35,7 +34,7 @@ def _guess_slot(model: BlockModel, expansion: Expansion, slots: Slots, first: in
     """The slot's candidates pass through the request's own sampler, as any drafter's logits do."""
     slot, previous = first + len(path), path[-1].token if path else expansion.tree.tokens[-1]
     tokens, scores = slots.tokens[slot], model.scores(slots, slot, previous)
-    expansion, vocab_size = replace(expansion, path=path), model.config.shape.vocab_size
+    expansion, vocab_size = expansion._replace(path=path), model.config.shape.vocab_size
     if not np.isfinite(scores).all():
         return []
     if sampling := row_sampling_for(expansion):
