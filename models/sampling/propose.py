@@ -100,7 +100,9 @@ def _distribution(candidates: Candidates) -> Distribution:
     return Distribution(tuple(candidates.tokens[allowed].tolist()), tuple((weights / weights.sum()).tolist()))
 
 
-def _with_confidences(top: TopTokens, temperature: float, chance: float, distribution: Distribution | None) -> list[Guess]:
+def _with_confidences(
+    top: TopTokens, temperature: float, chance: float, distribution: Distribution | None
+) -> list[Guess]:
     """Give each of the drafter's top tokens the chance that it is the target's pick: a softmax of their scores.
 
     That is exact if the target's scores differ from these by one more Gumbel variable each. A temperature below 1

@@ -1,12 +1,13 @@
 """The target's and the drafter's real loops, in this process and with no Ray."""
 
-import pickle
+import select
 from queue import SimpleQueue
-from types import SimpleNamespace
 
 import pytest
 
+from foredraft.actors.dialing import Dialer
 from foredraft.actors.drafter import Drafter
+from foredraft.actors.link import Link
 from foredraft.actors.reports import ModelChoice
 from foredraft.actors.target import Target
 from foredraft.decoding.output import Refusal
@@ -74,19 +75,22 @@ def test_a_grammar_that_fails_on_the_drafters_node_declines_that_request_alone(
     def fail(self, grammar):
         raise MemoryError(grammar)
 
-    sent = SimpleQueue()
+    link, calls = Link(), SimpleQueue()
     monkeypatch.setattr(Grammars, "matcher", fail)
-    monkeypatch.setattr("foredraft.actors.drafter.Link", lambda *peer: SimpleNamespace(send=sent.put))
-    monkeypatch.setattr("os._exit", sent.put)
+    monkeypatch.setattr("os._exit", lambda status: None)  # Should the loop fail, this test is to fail, not all.
     drafter = Drafter(incarnation=0)
     drafter.load(tiny_drafter, "cpu", 1, tiny_target)
-    drafter.start(tiny_target, tiny.VOCAB_SIZE, pages_of_target=16, shares_device=False)
+    info = drafter.start(tiny_target, tiny.VOCAB_SIZE, pages_of_target=16, shares_device=False, host="127.0.0.1")
+    Dialer(info.door, 0, calls.put).dial(pause=0)
+    link.attach(connection := calls.get(timeout=30))
 
     requests = [Request("plain", PROMPT, 9), Request("constrained", PROMPT, 9, grammar="a secret")]
     updates = {key: Update(each, len(PROMPT), (), DraftParams((0.0,))) for key, each in enumerate(requests)}
     stamp, drafts = Stamp(0, 0), None
     while not (drafts and drafts.declined and drafts.drafts[0].guesses):
-        drafter.receive(pickle.dumps(Sync(stamp := stamp.next(), updates)))
-        drafts = sent.get(timeout=30)
+        link.send(Sync(stamp := stamp.next(), updates))
+        assert select.select([connection], [], [], 30)[0], "the drafter does not answer"
+        drafts = link.receive()
+    link.close()
     assert (set(drafts.drafts), drafts.declined) == ({0}, {1})
     assert "constrained goes undrafted" in caplog.text and "secret" not in caplog.text
