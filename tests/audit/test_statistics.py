@@ -198,3 +198,14 @@ def test_a_long_reply_is_scored_in_pieces(model, monkeypatch):
     for first, second in zip(whole, model.reference.read(samples), strict=True):
         assert np.array_equal(first.choices.odds, second.choices.odds)
     assert len(whole[0].choices) > 64 and whole[0].choices.rank.max() == 1
+
+
+def test_all_replies_are_read_in_one_cache(model, honest_samples, monkeypatch):
+    """A GPU records its graphs anew for each cache."""
+    samples = [*honest_samples[:3], *provide(model.runner, model.tokenizer, 1, 100), honest_samples[0]]
+    alone = [model.reference.read([sample, honest_samples[0]])[0] for sample in samples]
+    caches, reserve = [], model.runner.reserve
+    monkeypatch.setattr(model.runner, "reserve", lambda pages: caches.append(reserve(pages)))
+    for first, second in zip(alone, model.reference.read(samples), strict=True):
+        assert np.array_equal(first.choices.odds, second.choices.odds)
+    assert len(caches) == 1

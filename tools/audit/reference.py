@@ -29,6 +29,7 @@ from foredraft.tools.audit.samples import Sample
 from foredraft.tools.engine import LocalEngine, RecordingSampler
 
 _PLAINLY_LIKELIER = log(20)
+_BROKEN = "\ufffd"  # The bytes behind it are lost, and so is what follows.
 
 
 @dataclass(frozen=True)
@@ -56,20 +57,29 @@ class Reference:
 
     def read(self, samples: Sequence[Sample]) -> list[Reading]:
         may_trim = not any(sample.text[:1].isspace() for sample in samples)
-        return [self._read(sample, may_trim) for sample in samples]
+        # One cache serves all replies, since a GPU records its graphs anew for each cache.
+        longest = max(map(self._most_tokens, samples), default=1)
+        engine = LocalEngine(self._runner, pages_for(longest), max_running=1)
+        return [self._read(engine, sample, may_trim) for sample in samples]
 
-    def _read(self, sample: Sample, may_trim: bool) -> Reading:
+    def _most_tokens(self, sample: Sample) -> int:
+        """The length of the prompt and the reply, whichever way that is spelled."""
+        text = sample.text.partition(_BROKEN)[0]
+        reply = max(len(self._spell(text)), len(self._spell(" " + text)))
+        return min(len(self._encode_prompt(sample)) + reply, self._runner.shape.context_length)
+
+    def _read(self, engine: LocalEngine, sample: Sample, may_trim: bool) -> Reading:
         prompt = self._encode_prompt(sample)
         if (room := self._runner.shape.context_length - len(prompt)) <= 0:
             raise ForedraftError(f"the prompt of sample {sample.index} fills the reference's context")
-        text, broken, _ = sample.text.partition("\ufffd")  # The bytes behind it are lost, and so is what follows.
+        text, broken, _ = sample.text.partition(_BROKEN)
         tokens, sure = self._spell(text), not broken
         if text and (may_trim or not tokens):
-            tokens, plain = self._restore_space(prompt, text)
+            tokens, plain = self._restore_space(engine, prompt, text)
             sure &= plain
         # Some endpoints count the end token and some do not.
         sure &= sample.completion_tokens in (len(tokens), len(tokens) + (sample.finish_reason != "length"))
-        parts = list(self._choices(prompt, tokens[:room], sample.temperature))
+        parts = list(self._choices(engine, prompt, tokens[:room], sample.temperature))
         return Reading(sample, len(prompt), sure, Choices.join(parts) if parts else None)
 
     def _encode_prompt(self, sample: Sample) -> list[int]:
@@ -86,32 +96,33 @@ class Reference:
                 return tokens
         return []
 
-    def _restore_space(self, prompt: list[int], text: str) -> tuple[list[int], bool]:
+    def _restore_space(self, engine: LocalEngine, prompt: list[int], text: str) -> tuple[list[int], bool]:
         """The likelier of `text` with a space before it and without, and whether it is plainly so."""
         spellings = [tokens for tokens in (self._spell(text), self._spell(" " + text)) if tokens]
         if len(spellings) < 2:
             return (spellings[0], True) if spellings else ([], False)
-        (logits,) = self._logits(prompt, spellings[0][:1])
+        (logits,) = self._logits(engine, prompt, spellings[0][:1])
         lead = float(logits[spellings[1][0]] - logits[spellings[0][0]])
         return spellings[lead > 0], abs(lead) >= _PLAINLY_LIKELIER
 
-    def _choices(self, prompt: list[int], tokens: list[int], temperature: float) -> Iterator[Choices]:
+    def _choices(
+        self, engine: LocalEngine, prompt: list[int], tokens: list[int], temperature: float
+    ) -> Iterator[Choices]:
         """The reference's choices at each eligible token. The first never is one, as it may have lost a space."""
         if len(tokens) < 2:
             return
-        rows = islice(self._logits(prompt, tokens), 1, None)
+        rows = islice(self._logits(engine, prompt, tokens), 1, None)
         for previous, token, logits in zip(tokens[:-1], tokens[1:], rows, strict=True):
             eligible = self._words_and_marks if self._ends_in_a_letter[previous] else self._words
             if eligible[token] and (temperature or eligible[logits.argmax()]):
                 yield Choices.of(logits, eligible, token, temperature)
 
-    def _logits(self, prompt: list[int], reply: list[int]) -> Iterator[np.ndarray]:
+    def _logits(self, engine: LocalEngine, prompt: list[int], reply: list[int]) -> Iterator[np.ndarray]:
         """The reference's logits for each position of `reply`, which the scheduler replays as it does a receipt."""
         greedy = Sampling(temperature=0)  # Any settings would do: only the raw logits are used.
         claim = Claim(tuple(reply), greedy)
         request = Request("", tuple(prompt), len(reply), greedy, Speculation(Mode.OFF), claim=claim)
         sampler = RecordingSampler(request)
-        engine = LocalEngine(self._runner, pages_for(request.max_length), max_running=1)
         engine.submit(request, sampler)
         while engine.busy:
             failed = any(delta.error for _, delta in engine.step())
