@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.loopback import is_embedded
-from foredraft.cluster.placement.layout import Layout, Node, layouts, shortage
+from foredraft.cluster.placement.layout import Layout, Node, layouts, shortage, worth_waiting_for
 from foredraft.decoding.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -69,9 +69,10 @@ class Reservation:
         """Take the first of these layouts that Ray grants in time."""
         config, best = self._config, choices[0]
         can_grow = not is_embedded() or len(_nodes()) > 1  # An embedded Ray is one node, for good.
+        awaited = worth_waiting_for(choices, _nodes()) if can_grow else []
         for layout in choices:
-            # Only a pending group makes an autoscaler add nodes, so the best is asked for even if it does not fit.
-            seconds_to_grow = config.placement_seconds if layout is best and can_grow else 0
+            # Only a pending group makes an autoscaler add nodes, so these are asked for even if they do not fit.
+            seconds_to_grow = config.placement_seconds if layout in awaited else 0
             seconds_to_grant = _GRANT_SECONDS if layout.fits(_nodes(), config.one_node) else 0
             seconds = max(seconds_to_grow, seconds_to_grant)
             if seconds and await self._granted(layout, seconds):
@@ -79,29 +80,35 @@ class Reservation:
         else:
             waited = f" after {config.placement_seconds:g} s (placement_seconds)" if can_grow else ""
             raise StartupError(shortage(config, layout, _nodes()) + waited)
-        if layout is not best:
+        if layout.adjacent < config.tensor_parallel:
+            logger.warning(
+                "no node had %d GPUs free, so the target's ranks exchange their sums over the network",
+                config.tensor_parallel,
+            )
+        if layout.shared and not best.shared:
             logger.warning("the drafter got no GPU of its own, and shares the target's")
         self._assign_gpus(layout)
 
     def _assign_gpus(self, layout: Layout) -> None:
-        """Give each rank the bundle of its number, and the drafter the one after those, or a part of the first."""
+        """Give each rank a GPU, and the drafter the one after those, or half of the first."""
         ranks = self._config.tensor_parallel
-        self.target_options = [self._options(bundle=rank, gpus=1) for rank in range(ranks)]
-        if layout.shared:
+        bundle_by_gpu = [bundle for bundle, (_, gpus) in enumerate(layout.bundles) for _ in range(gpus)]
+        self.target_options = [self._options(bundle, gpus=1) for bundle in bundle_by_gpu[:ranks]]
+        if layout.shared:  # Ray fills up a GPU that is partly taken before it breaks into another.
             self.target_options[0] = self.drafter_options = self._options(bundle=0, gpus=0.5)
         elif len(layout.gpus) > ranks:
-            self.drafter_options = self._options(bundle=ranks, gpus=1)
+            self.drafter_options = self._options(bundle_by_gpu[ranks], gpus=1)
         else:  # A drafter with no model needs no GPU.
             self.drafter_options = self._options(bundle=0, gpus=0)
 
     async def _granted(self, layout: Layout, seconds: float) -> bool:
         """Ask for a layout, and return whether Ray granted it in time. If not, the request is withdrawn."""
-        selectors = [{_GPU_TYPE_LABEL: kind} if kind else {} for kind in layout.gpus]
+        selectors = [{_GPU_TYPE_LABEL: kind} if kind else {} for kind, _ in layout.bundles]
         fits_here = layout.fits([node for node in _nodes() if node.id == self._here])
         if self._config.one_node and fits_here:
             # Beside the replica, whose node has a proxy. KubeRay counts no pod without one as ready.
             selectors = [selector | {_NODE_LABEL: self._here} for selector in selectors]
-        group = self._request(_GPU_GROUP, [{"GPU": 1} for _ in layout.gpus], selectors)
+        group = self._request(_GPU_GROUP, [{"GPU": gpus} for _, gpus in layout.bundles], selectors)
         try:
             async with asyncio.timeout(seconds):
                 await group.ready()

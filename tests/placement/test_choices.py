@@ -6,10 +6,13 @@ from foredraft.actors.reports import Site
 from foredraft.cluster.config import Config
 from foredraft.cluster.loopback import HOST_VARIABLE
 from foredraft.cluster.placement.hardware import Threads, choose_device, divide_cores, replica_options, shares_device
-from foredraft.cluster.placement.layout import Layout, Node, layouts, shortage
+from foredraft.cluster.placement.layout import Layout, Node, layouts, shortage, worth_waiting_for
 from foredraft.decoding.errors import StartupError
 
 APART, TOGETHER = Layout((None, None)), Layout((None,), shared=True)
+# For two ranks.
+UNSPLIT = [Layout((None,) * 3, adjacent=2), Layout((None,) * 2, shared=True, adjacent=2)]
+SPLIT = [Layout((None,) * 3), Layout((None,) * 2, shared=True)]
 
 
 def cluster_of(*gpus):
@@ -28,12 +31,29 @@ def cluster_of(*gpus):
         ({"drafter": "ngram"}, [4], [Layout((None,))]),
         ({"device": "cuda"}, [0], [APART, TOGETHER]),
         ({"drafter_gpu_type": "T4"}, [0], [Layout((None, "T4"))]),
-        ({"tensor_parallel": 2}, [2], [Layout((None, None), shared=True)]),
+        ({"tensor_parallel": 2}, [2], [UNSPLIT[1], SPLIT[1]]),
+        ({"tensor_parallel": 2}, [1, 2], UNSPLIT + SPLIT),
+        ({"tensor_parallel": 2}, [1, 1, 1], SPLIT),
+        ({"tensor_parallel": 2, "one_node": True}, [4], UNSPLIT),
         ({"target_gpu_type": "L4"}, [1], [Layout(("L4",), shared=True)]),
     ],
 )
 def test_the_layout_follows_the_settings_and_the_cluster(settings, gpus, expected):
     assert layouts(Config(**settings), cluster_of(*gpus)) == expected
+
+
+def test_the_ranks_are_one_bundle_which_ray_cannot_split():
+    config = Config(tensor_parallel=4, target_gpu_type="L4", drafter_gpu_type="T4")
+    assert layouts(config, cluster_of(2, 4))[0].bundles == [("L4", 4), ("T4", 1)]
+    assert layouts(config, cluster_of(2, 4))[-1].bundles == [("L4", 1)] * 4 + [("T4", 1)]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "expected"), [([0], [UNSPLIT[0], SPLIT[0]]), ([4], UNSPLIT[:1]), ([1] * 3, SPLIT[:1])]
+)
+def test_an_autoscaler_whose_nodes_may_be_small_is_also_asked_for_split_ranks(gpus, expected):
+    nodes = cluster_of(*gpus)
+    assert worth_waiting_for(layouts(Config(tensor_parallel=2, device="cuda"), nodes), nodes) == expected
 
 
 @pytest.mark.parametrize(

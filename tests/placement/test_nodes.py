@@ -40,6 +40,15 @@ def test_a_replica_gets_the_gpus_that_are_there_or_is_told_what_is_missing(clust
     wait_until(lambda: not cluster.call(ray_node.placement_groups), "no group is left")
 
 
+def test_ranks_stay_on_one_node_while_any_has_room(cluster, large):
+    small = {add_node(cluster, "H100", cpus=0, gpus=1).id for _ in range(2)}
+    divided = {"tensor_parallel": 2, "share_gpu": True, "placement_seconds": 1}
+    (first, second, drafter), split = cluster.call(reserving.reserve, divided, divided)
+    assert {first, second} == {(large.id, "0"), (large.id, "1")} and drafter == first
+    assert {node for node, _ in split} == small
+    assert "no node had 2 GPUs free" in (cluster.home / "nodes.log").read_text()
+
+
 def test_a_divided_target_and_a_drafter_on_another_node(cluster, large, tiny_target, tiny_drafter):
     types = {"target_gpu_type": "H100", "drafter_gpu_type": "L4", "placement_seconds": 600}
     cluster.deploy_args(target=tiny_target, drafter=tiny_drafter, tensor_parallel=2, **types)

@@ -12,9 +12,11 @@ def reserve(*replicas):
 
     from foredraft.cluster.placement import reservation
 
-    def where():
-        context = ray.get_runtime_context()
-        return context.get_node_id(), *context.get_accelerator_ids()["GPU"]
+    @ray.remote
+    class Actor:
+        def where(self):
+            context = ray.get_runtime_context()
+            return context.get_node_id(), *context.get_accelerator_ids()["GPU"]
 
     reservation._GRANT_SECONDS, held, outcomes = 5, [], []
     for settings in replicas:
@@ -24,8 +26,9 @@ def reserve(*replicas):
         except StartupError as error:
             outcomes.append(str(error))
         else:
-            actors = [*held[-1].target_options, held[-1].drafter_options]
-            outcomes.append([ray.get(ray.remote(max_calls=0)(where).options(**each).remote()) for each in actors])
+            # They live at the same time, as two halves of a GPU would otherwise prove nothing.
+            actors = [Actor.options(**each).remote() for each in (*held[-1].target_options, held[-1].drafter_options)]
+            outcomes.append(ray.get([actor.where.remote() for actor in actors], timeout=60))
     for each in held:
         each.release()
     return outcomes
