@@ -134,7 +134,7 @@ class Draft:
     guesses: tuple[PackedGuess, ...] = ()
     backlog: int = 0  # How many of those tokens its model has yet to read, while it works through a prompt.
     stuck: bool = False  # The line of proposals cannot grow: there is no guess, no page or no context left.
-    features_read: int | None = None  # For how many positions it has read features; None if it reads none.
+    features_read: int | None = None  # For how many positions it has read features; None while it wants none.
 
     def after(self, text: Sequence[int]) -> tuple[PackedGuess, ...]:
         """The guesses at what follows `text`, which may have grown since the anchor. Empty if it left the tree."""

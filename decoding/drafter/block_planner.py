@@ -82,17 +82,18 @@ class BlockPlanner(Planner):
         # Near the end of the request or of the context, a block loses slots from its end.
         rows = min(self._shape.rows, tree.request.max_length - last, self.context_length - last)
         slots = self._shape.slots - (self._shape.rows - rows)
-        adds_block = wants_block and end == last
-        if slots < 1 or not table.reserve(end + rows if adds_block else end):
+        # Pages are taken for the whole text before its features come, so that none are asked for that would not fit.
+        if slots < 1 or not table.reserve(last + rows):
             return False
         if features and end > start:
             segment = Segment(tree.tokens[start:end], start, table.pages, outputs=0)
             unread = features.rows[start - features.start : end - features.start]
             step.expansions.append(Expansion(tree, (), segment, unread))
-        if adds_block:
+        if wants_block and end == last:
             tokens = [tree.tokens[last]] + [self._shape.mask] * (rows - 1)
             step.expansions.append(Expansion(tree, (), Segment(tokens, last, table.pages, outputs=slots)))
         return True
 
     def _draft(self, tree: DraftTree) -> Draft:
-        return replace(super()._draft(tree), features_read=tree.table.computed)
+        has_room = tree not in self._starved
+        return replace(super()._draft(tree), features_read=tree.table.computed if has_room else None)

@@ -75,6 +75,15 @@ def test_a_stalled_drafter_is_sent_only_a_few_messages_with_features():
     assert any(token.origin == Origin.ACCEPTED for token in stream.tokens[-30:])
 
 
+def test_a_drafter_with_a_full_pool_is_sent_no_features_until_it_has_room():
+    simulation = simulate(world=World(drafter_pages=30))
+    first, second = request(0, 60, prompt=300), request(1, 150, prompt=300)
+    streams = simulation.run([first, second])
+    assert [stream.ids for stream in streams] == [toy.alone(MODEL, first), toy.alone(MODEL, second)]
+    assert sum(rows for _, rows in simulation.features_sent) < 1.5 * (360 + 450)
+    assert accepted(streams[0]) > 40 and accepted(streams[1]) > 80
+
+
 def test_a_restarted_drafter_is_sent_all_features_and_drafts_again():
     simulation = simulate()
     simulation.at(0.1, lambda: simulation.kill_drafter(0.1))
