@@ -29,10 +29,11 @@ class Drafter:
         self._last: Step | None = None
         self._wanted_grammars: dict[str, str] = {}  # By the ids of the requests that the last `Sync` introduced.
 
-    def load(self, name: str | None, device: str, threads: int, target: str) -> None:
-        """With no name there is no model, and only hints are drafted."""
+    def load(self, name: str | None, device: str, threads: int, target: str) -> int:
+        """Returns the bytes of a page of its cache. With no name there is no model, and only hints are drafted."""
         self._source = open_drafter(name, target, device, threads)
         warm_up()
+        return self._source.page_bytes
 
     def start(
         self, target_name: str, vocab_size: int, pages_of_target: int, shares_device: bool, host: str

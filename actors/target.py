@@ -27,7 +27,7 @@ from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.drafters.block.features import FeatureStore
 from foredraft.models.drafters.kinds import taps_of
 from foredraft.models.loading import load_target
-from foredraft.models.memory import target_pages
+from foredraft.models.memory import DraftingBytes, target_pages
 from foredraft.models.ranks.mirror import Leader
 from foredraft.models.ranks.ranks import Ranks
 from foredraft.models.ranks.rendezvous import open_store
@@ -49,6 +49,7 @@ class Target:
         self._outbox = Outbox()
         self._news = threading.Condition()
         self._read_features: ReadFeatures | None = None
+        self._feature_page_bytes = 0
 
     def convene(self, addresses: tuple[str, ...]) -> Meeting:
         """Only for a target that is divided among ranks, of which this is the first."""
@@ -63,23 +64,26 @@ class Target:
         model = load_target(**vars(choice), group=ranks, taps=taps)
 
         runner = model.runner
-        self._count_pages: Callable[[str, int, int | None], int] = partial(target_pages, runner)
+        self._count_pages: Callable[[str, int, int | None, DraftingBytes], int] = partial(target_pages, runner)
         if ranks:
             runner = Leader(runner, ranks)
             self._count_pages = runner.target_pages
         if taps:
             runner = FeatureStore(runner, taps.projection.outputs)
-            self._read_features = runner.read
+            self._read_features, self._feature_page_bytes = runner.read, runner.feature_page_bytes
         self._model = replace(model, runner=runner)
         compiler = GrammarCompiler(Grammars(choice.name, runner.shape.vocab_size).matcher)
         self._arrivals = Arrivals(compiler, on_ready=self._loop.wake, on_failure=self._fail)
         warm_up()
 
-    def start(self, max_running: int, kv_cache_tokens: int | None, shares_device: bool) -> TargetInfo:
+    def start(
+        self, max_running: int, kv_cache_tokens: int | None, shares_device: bool, drafter_page_bytes: int = 0
+    ) -> TargetInfo:
         """Separate from `load`, so that passes are timed and memory is measured once the drafter has loaded too."""
         model, runner = self._model, self._model.runner
         controller = Controller(CostTable(time_passes(runner)), shares_device)
-        pages = self._count_pages(self._device, max_running, kv_cache_tokens)
+        drafting = DraftingBytes(self._feature_page_bytes, drafter_page_bytes if shares_device else 0)
+        pages = self._count_pages(self._device, max_running, kv_cache_tokens, drafting)
         runner.reserve(pages)
         self._scheduler = Scheduler(
             PagePool(pages), controller, max_running, runner.shape.vocab_size, self._incarnation, self._read_features

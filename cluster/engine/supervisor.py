@@ -60,6 +60,7 @@ class Supervisor:
         self._threads = divide_cores(config, usable_cores())
         self._shares_device = False  # Whether the drafter's work takes time from the target's.
         self._drafter_info: DrafterInfo | None = None
+        self._drafter_page_bytes = 0
         self._watchers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -122,11 +123,14 @@ class Supervisor:
         config, drafter = self._config, self.drafter
         sites = await drafter.spawn()
         device = choose_device(config, "drafter", sites)
-        await drafter.start_step(drafter.remote.load(config.draft_model, device, self._threads.drafter, config.target))
+        call = drafter.remote.load(config.draft_model, device, self._threads.drafter, config.target)
+        self._drafter_page_bytes = await drafter.start_step(call)
 
     async def _start_target(self, kv_cache_tokens: int | None) -> TargetInfo:
         """Have the loaded target time its passes, make its cache and start its loop."""
-        call = self.target.remote.start(self._config.max_running, kv_cache_tokens, self._shares_device)
+        call = self.target.remote.start(
+            self._config.max_running, kv_cache_tokens, self._shares_device, self._drafter_page_bytes
+        )
         return await self.target.start_step(call)
 
     async def _start_drafter(self) -> None:

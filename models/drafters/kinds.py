@@ -34,6 +34,8 @@ class Setting(NamedTuple):
 
 
 class HintsOnly:
+    page_bytes = 0
+
     def start(self, setting: Setting) -> Planner:
         return Planner(PagePool(0), None, sys.maxsize, setting.make_sampler, setting.incarnation)
 
@@ -44,6 +46,7 @@ class HintsOnly:
 class SmallModel:
     def __init__(self, runner: Runner, device: str) -> None:
         self._runner, self._device = runner, device
+        self.page_bytes = runner.page_bytes
 
     def start(self, setting: Setting) -> Planner:
         runner, self._vocab_size = self._runner, setting.vocab_size
@@ -58,6 +61,7 @@ class SmallModel:
 class Blocks:
     def __init__(self, model: BlockModel, device: str) -> None:
         self._model, self._device = model, device
+        self.page_bytes = model.runner.page_bytes
 
     def start(self, setting: Setting) -> Planner:
         costs, config = time_blocks(self._model), self._model.config

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import torch
 
-from foredraft.models.memory import target_pages
+from foredraft.models.memory import NO_DRAFTING, DraftingBytes, target_pages
 from foredraft.models.ranks.ranks import Ranks
 from foredraft.models.runner import Batch, Result, Runner, Wrapper
 
@@ -24,10 +24,12 @@ class Leader(Wrapper):
         self._ranks.send(("reserve", pages))
         self.inner.reserve(pages)
 
-    def target_pages(self, device: str, max_running: int, tokens: int | None) -> int:
-        """The size of the KV cache, by the rank that has the least room."""
+    def target_pages(
+        self, device: str, max_running: int, tokens: int | None, drafting: DraftingBytes = NO_DRAFTING
+    ) -> int:
+        """The size of the KV cache, by the rank that has the least room. `drafting` takes only from this rank's."""
         self._ranks.send(("budget", device, max_running, tokens))
-        return _fewest_pages(self.inner, self._ranks, device, max_running, tokens)
+        return _fewest_pages(self.inner, self._ranks, device, max_running, tokens, drafting)
 
 
 def obey(runner: Runner, ranks: Ranks) -> NoReturn:
@@ -39,11 +41,13 @@ def obey(runner: Runner, ranks: Ranks) -> NoReturn:
             case "reserve", pages:
                 runner.reserve(pages)
             case "budget", device, max_running, tokens:
-                _fewest_pages(runner, ranks, device, max_running, tokens)
+                _fewest_pages(runner, ranks, device, max_running, tokens, NO_DRAFTING)
 
 
-def _fewest_pages(runner: Runner, ranks: Ranks, device: str, max_running: int, tokens: int | None) -> int:
+def _fewest_pages(
+    runner: Runner, ranks: Ranks, device: str, max_running: int, tokens: int | None, drafting: DraftingBytes
+) -> int:
     if device == "cpu":  # These ranks draw on one machine's memory, where a page costs what it does on all of them.
         runner = Wrapper(runner)
         runner.page_bytes = int(ranks.join(torch.tensor([runner.page_bytes])).sum())
-    return int(ranks.join(torch.tensor([target_pages(runner, device, max_running, tokens)])).min())
+    return int(ranks.join(torch.tensor([target_pages(runner, device, max_running, tokens, drafting)])).min())

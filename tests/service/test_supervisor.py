@@ -61,6 +61,7 @@ async def test_the_models_load_side_by_side_and_the_target_sizes_its_cache_after
         (target,), (drafter,) = launcher.targets, launcher.drafters
         assert now() == about(LOAD_SECONDS + 5) == target.called("start")[0].at
         assert target.called("start")[0].arguments[:2] == (7, None)
+        assert target.called("start")[0].arguments[3] == fake_actors.DRAFTER_PAGE_BYTES
         assert target.called("load")[0].arguments[1:] == (None, "small")
         assert drafter.called("start")[0].arguments[:3] == ("large", engine.info.vocab_size, engine.info.pages)
         assert engine.serving and engine.load().drafter_ready and are_connected(launcher)
@@ -75,7 +76,7 @@ async def test_each_model_is_told_its_device_and_whether_it_shares_it(gpu, share
     async with started({"target": [on("0")], "drafter": [on(gpu)]}) as (_, launcher):
         (target,), (drafter,) = launcher.targets, launcher.drafters
         assert target.called("load")[0].arguments[0].device == drafter.called("load")[0].arguments[1] == "cuda"
-        assert [actor.called("start")[0].arguments[-1] for actor in (target, drafter)] == [shared, shared]
+        assert target.called("start")[0].arguments[2] == drafter.called("start")[0].arguments[-1] == shared
 
 
 @pytest.mark.parametrize(("drafter", "loaded"), [("none", []), ("ngram", [None])])

@@ -24,6 +24,7 @@ from support.virtual_time import now
 HOP_SECONDS = 0.001
 LOAD_SECONDS = 10
 PASS_SECONDS = 0.1
+DRAFTER_PAGE_BYTES = 4096
 DRAFTER_CONTEXT = 256
 
 
@@ -72,7 +73,7 @@ class FakeTarget(Worker):
     async def load(self, choice, meeting, drafter):
         await asyncio.sleep(LOAD_SECONDS)
 
-    def start(self, max_running, kv_cache_tokens, shares_device):
+    def start(self, max_running, kv_cache_tokens, shares_device, drafter_page_bytes):
         self._max_running = max_running
         self.pages = kv_cache_tokens // PAGE_SIZE if kv_cache_tokens else self.free_pages
         self.actor.run(self._loop())
@@ -127,6 +128,7 @@ class FakeTarget(Worker):
 class FakeDrafter(Worker):
     async def load(self, name, device, threads, target):
         await asyncio.sleep(LOAD_SECONDS)
+        return DRAFTER_PAGE_BYTES
 
     def start(self, target_name, vocab_size, pages_of_target, shares_device, host):
         self.info = DrafterInfo(DRAFTER_CONTEXT, Door(host, self.actor.incarnation, b"secret"))

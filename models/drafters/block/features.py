@@ -11,6 +11,8 @@ import numpy as np
 from foredraft.decoding.batch import PAGE_SIZE, Segment
 from foredraft.models.runner import Batch, Result, Runner, Wrapper
 
+_STORED = np.dtype(np.float16)
+
 
 class FeatureStore(Wrapper):
     """Around the runner of a tapped program. The features are kept in the host's memory."""
@@ -18,10 +20,11 @@ class FeatureStore(Wrapper):
     def __init__(self, inner: Runner, width: int) -> None:
         super().__init__(inner)
         self._width = width
+        self.feature_page_bytes = PAGE_SIZE * width * _STORED.itemsize
 
     def reserve(self, pages: int) -> None:
         super().reserve(pages)
-        self._pages = np.zeros((pages, PAGE_SIZE, self._width), np.float16)
+        self._pages = np.zeros((pages, PAGE_SIZE, self._width), _STORED)
 
     def run(self, batch: Batch) -> Result:
         result = super().run(batch)
