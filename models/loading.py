@@ -25,14 +25,14 @@ from foredraft.models.program.program import Program
 from foredraft.models.program.sharding import shard
 from foredraft.models.program.taps import Taps, tap
 from foredraft.models.reference import Reference, load_transformers_model
-from foredraft.models.runner import Runner
+from foredraft.models.runner import BackendRunner, Runner
 from foredraft.models.sampling.noise import SAMPLER_VERSION
 from foredraft.models.trial import first_that_passes, try_checked, try_unchecked
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.tensors import Tensors
 
 # Each goes up with any change to the bits that the kernels of that device compute. Those of a CPU never change.
-KERNELS_VERSIONS = {"cpu": 1, "cuda": 2}
+KERNELS_VERSIONS = {"cpu": 1, "cuda": 3}
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Target:
     dtype: str
     invariant: bool  # Whether a row's logits are independent of the batch, bit for bit.
     fingerprint: str
-    warning: str | None  # Why the tuned kernels are not in use.
+    warning: str | None  # Why the tuned kernels, or their graphs, are not in use.
 
 
 def resolve_device(wanted: str) -> str:
@@ -85,7 +85,7 @@ def load_target(
         dtype, precision = (str(kind).removeprefix("torch.") for kind in (tensors.dtype, tensors.precision))
         del program, tensors, attempt  # They keep the files mapped.
         fingerprint = _fingerprint(checkpoint, config, runner, precision, device, group)
-    warning = problem and f"{problem}: decoding is slower and not repeatable"
+    warning = f"{problem}: decoding is slower and not repeatable" if problem else runner.warning
     return Target(runner, dtype, backend.invariant, fingerprint, warning)
 
 
@@ -109,14 +109,14 @@ def choose_unchecked(name: str, program: Program, backends: Sequence[Backend]) -
 
 def _checker(
     folder: Path, config: Config, tensors: Tensors, program: Program, device: str, group: Group | None
-) -> Callable[[Backend], Runner | str]:
+) -> Callable[[Backend], BackendRunner | str]:
     """What tries a back end for a target. transformers' model is let go before the back end takes memory."""
     shape = program.shape
     probe = selfcheck.probe_tokens(shape.vocab_size, selfcheck.probe_length(shape, device))
     narrowing = selfcheck.window_narrowing(getattr(config.get_text_config(), "sliding_window", None), shape, device)
     load_stock = partial(load_transformers_model, folder, config, tensors, shape.context_length, narrowing)
 
-    def attempt(backend: Backend) -> Runner | str:
+    def attempt(backend: Backend) -> BackendRunner | str:
         reference = None
         if not group or group.rank == 0:
             reference = Reference.of(load_stock(), probe, program.dtype, device, backend.rounds_activations)

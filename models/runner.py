@@ -71,6 +71,10 @@ class Runner(Protocol):
 class BackendRunner(Runner, Protocol):
     """A runner as a back end builds it, with what the check at load needs besides."""
 
+    @property
+    def warning(self) -> str | None:
+        """Why it runs slower than it should, if it does."""
+
     def narrow_windows(self, by: int) -> None:
         """From now on, every sliding window has `by` positions fewer than in the program. 0 restores them."""
 

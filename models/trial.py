@@ -9,35 +9,33 @@ import torch
 from foredraft.decoding.errors import StartupError, first_line
 from foredraft.models import selfcheck
 from foredraft.models.backends.choice import Backend, UnsupportedError
-from foredraft.models.group import Group
+from foredraft.models.group import Group, first_problem
 from foredraft.models.program.program import Program
 from foredraft.models.reference import Reference
-from foredraft.models.runner import Runner
-
-_PROBLEM_BYTES = 400
+from foredraft.models.runner import BackendRunner, Runner
 
 
 class Chosen(NamedTuple):
-    runner: Runner
+    runner: BackendRunner
     backend: Backend
     problem: str | None  # What is wrong with the best back end, if this is not it.
 
 
-class _Rehearsal:
+class _Rehearsal(Group):
     """A group that talks to nobody until it is `live`. A rank whose kernel raises then leaves no other waiting."""
 
     def __init__(self, group: Group) -> None:
         self._group, self.rank, self.size, self.live = group, group.rank, group.size, False
 
-    def sum(self, part: torch.Tensor) -> torch.Tensor:
-        return self._group.sum(part) if self.live else part.clone()
-
-    def join(self, part: torch.Tensor) -> torch.Tensor:
-        return self._group.join(part) if self.live else torch.cat([part] * self.size, -1)
+    def gather(self, part: torch.Tensor) -> torch.Tensor:
+        return self._group.gather(part) if self.live else torch.stack([part] * self.size)
 
 
 def first_that_passes(
-    name: str, backends: Sequence[Backend], attempt: Callable[[Backend], Runner | str], allow_fallback: bool = True
+    name: str,
+    backends: Sequence[Backend],
+    attempt: Callable[[Backend], BackendRunner | str],
+    allow_fallback: bool = True,
 ) -> Chosen:
     """`attempt` returns a back end's runner, or why it cannot be trusted."""
     problems: list[str] = []
@@ -52,7 +50,7 @@ def first_that_passes(
     raise StartupError(f"nothing here computes {name} rightly: {'; '.join(problems)}")
 
 
-def try_unchecked(backend: Backend, program: Program) -> Runner | str:
+def try_unchecked(backend: Backend, program: Program) -> BackendRunner | str:
     """For a drafter, whose logits cannot change the text. Its one pass compiles the kernels."""
     try:
         runner = backend.build(program, None)
@@ -69,7 +67,7 @@ def try_checked(
     reference: Reference | None,
     group: Group | None,
     narrowing: int = 0,
-) -> Runner | str:
+) -> BackendRunner | str:
     """For a target, with a probe of `length` tokens. All ranks get the same logits, so one needs a `reference`.
 
     During the checks each sliding window has `narrowing` positions fewer, as it must have had for the reference.
@@ -92,10 +90,10 @@ def try_checked(
         problem = check(runner, None if rehearsal else reference)
     except Exception as error:  # A compiler's, a driver's or a library's: the next back end may well do without it.
         problem = _describe(error)
-    problem = _first_problem(problem, group)
+    problem = first_problem(problem, group)
     if rehearsal and not problem:
         rehearsal.live = True
-        problem = _first_problem(check(runner, reference), group)
+        problem = first_problem(check(runner, reference), group)
     if problem:
         return problem
     runner.narrow_windows(0)
@@ -108,13 +106,3 @@ def _describe(error: BaseException) -> str:
     while error.__cause__:  # Triton's own first line is only a place in the source.
         error = error.__cause__
     return f"they failed with {type(error).__name__} ({first_line(error)})"
-
-
-def _first_problem(problem: str | None, group: Group | None) -> str | None:
-    """The problem of the lowest rank that has one."""
-    if not group:
-        return problem
-    own = (problem or "").encode()[:_PROBLEM_BYTES].ljust(_PROBLEM_BYTES)
-    everyone = group.join(torch.tensor(list(own), dtype=torch.uint8)).view(group.size, -1)
-    texts = (bytes(row).decode(errors="ignore").rstrip() for row in everyone.tolist())
-    return next((f"{text} on rank {rank}" for rank, text in enumerate(texts) if text), None)

@@ -1,5 +1,6 @@
 """A `Group` over torch.distributed: NCCL for tensors on a GPU, and Gloo for everything else."""
 
+import ipaddress
 import os
 import pickle
 from collections.abc import Sequence
@@ -7,10 +8,10 @@ from datetime import timedelta
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 import torch.distributed as dist
 
+from foredraft.models.group import Group
 from foredraft.models.ranks.rendezvous import CONNECT_TIMEOUT
 
 # A follower waits for its next pass as long as the server is idle, and any rank for another's download.
@@ -21,7 +22,7 @@ _FRAME_BYTES = 8192  # A message up to this size takes one broadcast, and a long
 _LENGTH_BYTES = 8
 
 
-class Ranks:
+class Ranks(Group):
     """Every rank makes one at the same time. `addresses` are those that the ranks listen on, in their order."""
 
     def __init__(self, store: dist.Store, rank: int, addresses: Sequence[str], device: str) -> None:
@@ -30,16 +31,13 @@ class Ranks:
         self._gloo = _connect_gloo(dist.PrefixStore("gloo", store), rank, size, address)
         self._nccl = _connect_nccl(dist.PrefixStore("nccl", store), rank, size, address) if device == "cuda" else None
 
-    def sum(self, part: torch.Tensor) -> torch.Tensor:
-        # An all-reduce picks its order by the message's size and by a value's place in it, and so by the batch.
-        first, *others = self._gather(part)
-        total = first.float()
-        for other in others:
-            total += other
-        return total.to(part.dtype)
-
-    def join(self, part: torch.Tensor) -> torch.Tensor:
-        return torch.cat(tuple(self._gather(part)), -1)
+    def gather(self, part: torch.Tensor) -> torch.Tensor:
+        """On a GPU only the stream waits, not the host, so a CUDA graph can capture it."""
+        parts = part.new_empty((self.size, *part.shape))
+        if part.numel():
+            backend: Any = self._nccl if part.is_cuda else self._gloo
+            backend._allgather_base(parts.view(-1), part.contiguous().view(-1)).wait()
+        return parts
 
     def send(self, message: object) -> None:
         """From rank 0 to all the others, which call `receive`."""
@@ -58,14 +56,6 @@ class Ranks:
     def _broadcast(self, buffer: bytearray, start: int, end: int) -> None:
         if start < end:
             self._gloo.broadcast(torch.from_numpy(np.frombuffer(buffer, np.uint8)[start:end]), 0).wait()
-
-    def _gather(self, part: torch.Tensor) -> torch.Tensor:
-        """[rank, *part's shape]. On a GPU only the stream waits, not the host, so a CUDA graph can capture it."""
-        parts = part.new_empty((self.size, *part.shape))
-        if part.numel():
-            backend: Any = self._nccl if part.is_cuda else self._gloo
-            backend._allgather_base(parts.view(-1), part.contiguous().view(-1)).wait()
-        return parts
 
 
 def _connect_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:
@@ -88,6 +78,10 @@ def _connect_nccl(store: dist.Store, rank: int, size: int, address: str) -> Any:
 
 
 def _interface_of(address: str) -> str | None:
+    if ipaddress.ip_address(address).is_loopback:
+        return "lo"  # NCCL runs only on Linux.
+    import psutil  # `make test-gpu` does without it.
+
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             return name

@@ -6,6 +6,8 @@ from itertools import accumulate
 
 import torch
 
+_PIECE_BYTES = 2**24
+
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
@@ -33,8 +35,16 @@ class Matrix:
         return self.stored.to(self.dtype)
 
     def copy_to(self, device: torch.device) -> torch.Tensor:
-        """The values in `dtype`, contiguous and aligned, in memory of their own."""
-        return self.stored.to(device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        """The values in `dtype`, contiguous and aligned, in memory of their own.
+
+        What is cut by columns, transposed or of another type is first put together in the host's memory, so it goes
+        a piece at a time.
+        """
+        placed = torch.empty(self.stored.shape, dtype=self.dtype, device=device)
+        step = max(_PIECE_BYTES // (self.inputs * self.dtype.itemsize), 1)
+        for first in range(0, self.outputs, step):
+            placed[first : first + step].copy_(self.stored[first : first + step])
+        return placed
 
 
 def joined_rows(matrices: Sequence[Matrix], kept: range) -> list[Matrix]:

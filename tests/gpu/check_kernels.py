@@ -22,7 +22,7 @@ def linear(x, layer):
     return add_up(linear_parts(x, layer))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [pytest.param(NARROW, marks=pytest.mark.essential), *DTYPES[1:]], ids=str)
 @pytest.mark.parametrize(("outputs", "inputs"), sized([(70, 515)], [(3072, 2048), (4096, 4096), (4096, 14336)]))
 def test_linear(outputs, inputs, dtype):
     assert count_parts(outputs, inputs) > 1
@@ -124,6 +124,7 @@ def test_attention_that_looks_ahead(window):
     assert_close(found, text.expected(58, 70, window, causal=False), NARROW)
 
 
+@pytest.mark.gib(9)
 def test_a_fork_of_a_fork_inherits_old_and_new_rows_and_leaves_its_source_alone():
     # On a card, these pages lie more than 2**31 values into the cache.
     text = Text(24, 2, 1, 16, NARROW, first_page=2**23 if ON_CARD else 0)

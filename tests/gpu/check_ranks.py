@@ -16,28 +16,38 @@ from foredraft.models.reference import Reference
 from support import tiny
 
 RANKS = 2
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = 100
 
 
-def load_rank(folder, venue, rank):
+class Unrecordable(Ranks):
+    def gather(self, part):
+        parts = super().gather(part)
+        torch.cuda.current_stream().synchronize()  # It spoils a capture that NCCL has already joined.
+        return parts
+
+
+def load_rank(folder, venue, rank, kind):
     cards = torch.cuda.device_count()
     if cards < RANKS:
         # NCCL refuses two ranks of one host on one card. Taken for two hosts, they talk over loopback sockets.
         os.environ["NCCL_HOSTID"] = f"rank-{rank}"
     torch.cuda.set_device(rank % cards)
-    target = load_target(folder, "cuda", group=Ranks(find_store(venue), rank, ["127.0.0.1"] * RANKS, "cuda"))
+    target = load_target(folder, "cuda", group=kind(find_store(venue), rank, ["127.0.0.1"] * RANKS, "cuda"))
     return target.warning, target.fingerprint, selfcheck.probe_logits(target.runner)
 
 
 @pytest.mark.skipif(not ON_CARD, reason="NCCL needs a card")
-def test_two_ranks_pass_the_checks_at_load_and_give_the_whole_models_logits(tmp_path):
+@pytest.mark.gib(4)
+@pytest.mark.parametrize("second", [Ranks, Unrecordable])
+def test_two_ranks_pass_the_checks_at_load_and_give_the_whole_models_logits(second, tmp_path):
     model = tiny.model().to(NARROW)
     folder = tiny.save(model, tmp_path / "model")
     _store, venue = open_store("127.0.0.1", tmp_path)
     with multiprocessing.get_context("spawn").Pool(RANKS) as pool:
-        loading = pool.starmap_async(load_rank, [(folder, venue, rank) for rank in range(RANKS)])
+        loading = pool.starmap_async(load_rank, [(folder, venue, 0, Ranks), (folder, venue, 1, second)])
         warnings, fingerprints, logits = zip(*loading.get(PATIENCE_SECONDS), strict=True)
-    assert warnings == (None, None) and fingerprints[0] == fingerprints[1]
+    assert warnings[0] == warnings[1] and fingerprints[0] == fingerprints[1]
+    assert warnings[0] is None if second is Ranks else warnings[0].startswith("CUDA graphs are off")
     np.testing.assert_array_equal(*logits)
     probe = selfcheck.probe_tokens(tiny.VOCAB_SIZE, len(logits[0]))
     assert Reference.of(model, probe, NARROW, "cpu", rounds=True).agrees_with(logits[0])

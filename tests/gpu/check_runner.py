@@ -16,12 +16,15 @@ from foredraft.models.backends.gpu.layout import BUCKETS, pieces
 from foredraft.models.backends.gpu.linear import linear_parts
 from foredraft.models.backends.gpu.runner import GpuRunner
 from foredraft.models.backends.gpu.stages import Stages
+from foredraft.models.backends.torch.runner import TorchRunner
+from foredraft.models.program.sharding import shard
 from foredraft.models.program.taps import Taps, tap
 from foredraft.models.reference import Reference
 from foredraft.models.runner import Batch, RowSampling, forward
 from foredraft.models.trial import try_checked
 from foredraft.models.weights.matrix import Matrix
 from support import tiny
+from support.ranks import Echo
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
 GROUPED = SMALL | {"num_key_value_heads": 1, "intermediate_size": 40}
@@ -60,8 +63,28 @@ def test_a_window_can_be_narrowed_and_restored():
         np.testing.assert_allclose(logits, tiny.logits(model, TOKENS)[-1:], atol=5e-4)
 
 
-@pytest.mark.parametrize("kernels", sized(["invariant"], ["vendor"]))
-@pytest.mark.parametrize("shape", sized(["tiny"], ["qwen2-7b", "llama-8b", "gemma3-12b", "qwen3-32b", "llama-70b"]))
+def real(shape, *more, gib, marks=()):
+    """A case with two layers of a real model. The card holds their weights about three times, and the logits."""
+    return pytest.param(shape, *more, marks=[pytest.mark.gib(gib), *marks])
+
+
+ESSENTIAL, EXTRA = [pytest.mark.essential], [pytest.mark.extra]
+LOADS = [
+    real("llama-8b", "invariant", gib=12, marks=ESSENTIAL),
+    # The stages after the checks run these shapes, and so find their kernels compiled.
+    real("qwen3-0.6b", "invariant", gib=6, marks=ESSENTIAL),
+    real("qwen3-8b", "invariant", gib=13),
+    real("llama-1b", "invariant", gib=6),
+    real("llama-8b", "vendor", gib=12),
+    real("gemma3-12b", "invariant", gib=19, marks=EXTRA),
+    real("llama-70b", "invariant", gib=25, marks=EXTRA),
+    real("qwen2-7b", "invariant", gib=13, marks=EXTRA),
+    real("qwen3-32b", "invariant", gib=18, marks=EXTRA),
+    real("gemma3-12b", "vendor", gib=19, marks=EXTRA),
+]
+
+
+@pytest.mark.parametrize(("shape", "kernels"), sized([("tiny", "invariant")], LOADS))
 def test_the_checks_at_load_pass(shape, kernels):
     model = random_model(shape, DEVICE, NARROW, num_hidden_layers=2 if ON_CARD else 1).cpu()
     program, (backend, _) = program_of(model), target_backends(DEVICE.type, kernels, NARROW, threads=1)
@@ -69,25 +92,50 @@ def test_the_checks_at_load_pass(shape, kernels):
     reference = Reference.of(model, probe, NARROW, DEVICE.type, rounds=True)
     runner = try_checked(backend, program, len(probe), reference, None)
     assert isinstance(runner, GpuRunner), runner
-    assert backend.invariant == (kernels == "invariant")
+    assert (backend.invariant, runner.warning) == (kernels == "invariant", None)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "granite"])
-def test_a_layer_is_nine_launches(family, monkeypatch):
+def launches_in_a_layer(monkeypatch, family, dtype=torch.float32, group=None):
     launched, kernel = [], type(attention._attend)
     monkeypatch.setattr(kernel, "run", lambda *_, **__: launched.append(1))
 
     def count(layers):
-        stages = Stages(tiny.program(tiny.model(family, num_hidden_layers=layers)), DEVICE, linear_parts, None)
+        program = tiny.program(tiny.model(family, num_hidden_layers=layers).to(dtype))
+        stages = Stages(shard("", program, 0, group.size) if group else program, DEVICE, linear_parts, group)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             stages.run_layers(4)
-        in_torch = [event for event in profile.events() if event.name in ("aten::add", "aten::mul", "aten::copy_")]
+        names = ("aten::add", "aten::add_", "aten::mul", "aten::copy_", "aten::stack")
+        in_torch = [event for event in profile.events() if event.name in names and not event.cpu_parent]
         return len(in_torch) + sum(launched.pop() for _ in launched.copy())
 
-    assert count(2) - count(1) == 9
+    return count(2) - count(1)
 
 
-@pytest.mark.parametrize("shape", sized(["tiny"], ["llama-8b"]))
+@pytest.mark.parametrize("family", ["llama", "gemma2", "granite"])
+def test_a_layer_is_nine_launches(family, monkeypatch):
+    assert launches_in_a_layer(monkeypatch, family) == 9
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sent", "launches"), [(torch.bfloat16, torch.bfloat16, 2), (torch.float16, torch.float32, 1)], ids=str
+)
+def test_a_sum_over_any_number_of_ranks_is_at_most_one_rounding_and_one_exchange(dtype, sent, launches, monkeypatch):
+    group = Echo(4)
+    assert launches_in_a_layer(monkeypatch, "llama", dtype, group) == 9 + 2 * launches
+    assert set(group.sent) == {sent}
+
+
+def test_sums_that_travel_in_bfloat16_agree_with_torch_and_do_not_depend_on_the_batch():
+    # The interpreter truncates to bfloat16, and so is a little further off than a card.
+    program = shard("", tiny.program(tiny.model(num_hidden_layers=1).bfloat16()), 0, 3)
+    runner = GpuRunner(program, str(DEVICE), Echo(3))
+    logits, expected = (selfcheck.probe_logits(each, 5) for each in (runner, TorchRunner(program, group=Echo(3))))
+    assert np.abs(logits - expected).mean() < 0.03 * expected.std()
+    np.testing.assert_array_equal(selfcheck.probe_logits(runner, 2), logits[:2])
+
+
+@pytest.mark.essential
+@pytest.mark.parametrize("shape", sized(["tiny"], [real("llama-8b", gib=10)]))
 def test_a_replay_equals_an_eager_pass_whatever_ran_before_and_wherever_the_cache_is(shape, monkeypatch):
     model = random_model(shape, DEVICE, NARROW, num_hidden_layers=1)
     sizes = [rows - 1 for rows in (BUCKETS if ON_CARD else BUCKETS[:2]) if rows <= model.config.max_position_embeddings]
@@ -107,6 +155,7 @@ def test_a_replay_equals_an_eager_pass_whatever_ran_before_and_wherever_the_cach
     top, row = runner.run(Batch([Segment(tokens[2:4], 2, [0], 2)], [RowSampling(0, 0, 0, 1, 0), None])).outputs
     assert top.tokens[0] == expected[2].argmax() and np.array_equal(row, expected[3])
     assert ON_CARD or fake_graphs.Graph.replays == 4 * 2 + 2 + 3
+    assert runner.warning is None
 
 
 def test_a_step_waits_once_and_fetches_only_the_rows_that_the_device_cannot_sample(monkeypatch):

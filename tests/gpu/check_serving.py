@@ -23,7 +23,8 @@ from support.ranks import in_two_ranks
 from support.simulator import Simulation
 
 
-@pytest.mark.parametrize("shape", sized(["tiny"], ["llama-8b"]))
+@pytest.mark.essential
+@pytest.mark.parametrize("shape", sized(["tiny"], [pytest.param("llama-8b", marks=pytest.mark.gib(14))]))
 def test_the_three_modes_and_both_samplers_give_one_text(shape):
     model = random_model(shape, DEVICE, NARROW, num_hidden_layers=2 if ON_CARD else 1)
     target, twin = (
@@ -94,6 +95,15 @@ def test_a_faulty_kernel_gives_way_to_torch(where, fault, reason, monkeypatch, s
     target = load_target(str(tmp_path), DEVICE.type)
     assert (target.runner.kernels, target.invariant) == ("torch", False) and reason in target.warning
     assert reference.agrees_with(selfcheck.probe_logits(target.runner, 31))
+
+
+def test_a_start_without_graphs_keeps_the_guarantee_and_says_so(monkeypatch, short_probe, tmp_path):
+    random_model("tiny", "cpu", NARROW).save_pretrained(tmp_path)
+    monkeypatch.setattr(GpuRunner, "warning", "CUDA graphs are off")
+    for slow_check in ("is_invariant", "samples_alike"):
+        monkeypatch.setattr(selfcheck, slow_check, lambda *_: True)
+    target = load_target(str(tmp_path), DEVICE.type, allow_fallback=False)
+    assert (target.runner.kernels, target.invariant, target.warning) == ("triton", True, "CUDA graphs are off")
 
 
 @pytest.mark.skipif(ON_CARD, reason="a graph cannot record an exchange between threads")

@@ -1,6 +1,8 @@
 """Run a step's stages on fake CUDA tensors, and compile each kernel that they launch. It needs no card.
 
-    python tests/gpu/compile_ahead.py llama-8b llama-70b gemma3-12b gpt2:float32
+    python tests/gpu/compile_ahead.py llama-8b llama-70b/8 gemma3-12b gpt2:float32
+
+A shape may be followed by a number of ranks, and by a type.
 
 Fake tensors raise on mixed devices and on any value that is read on the host, which a graph could not record. Triton's
 own binder specialises each launch, so what is compiled is what a card would run. A spill, or more shared memory than
@@ -26,6 +28,8 @@ from foredraft.models.backends.gpu.layout import BUCKETS
 from foredraft.models.backends.gpu.linear import linear_parts
 from foredraft.models.backends.gpu.sampler import FusedSampler
 from foredraft.models.backends.gpu.stages import Stages
+from foredraft.models.group import Group
+from foredraft.models.program.sharding import shard
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 from gpu_shapes import program_of, random_model
@@ -34,12 +38,27 @@ SHARED_BYTES = 99 * 1024
 CARD = torch.device("cuda", 0)
 
 
-def launches(name, dtype, capability):
+class Silent(Group):
+    rank = 0
+
+    def __init__(self, size):
+        self.size = size
+
+    def gather(self, part):
+        return part.new_empty((self.size, *part.shape))
+
+    def join(self, part):
+        return part.new_empty((len(part), self.size * part.shape[1]))
+
+
+def launches(name, ranks, dtype, capability):
     """(kernel, arguments, options) of every launch in every bucket, for a model of one layer."""
     model = random_model(
         name, "meta", dtype, num_hidden_layers=1, max_position_embeddings=64, tie_word_embeddings=False
     )
     program, seen = program_of(model), []
+    if ranks > 1:
+        program = shard(name, program, 0, ranks)
 
     def record(kernel, *arguments, grid, warmup, **options):
         for tensor in filter(torch.is_tensor, arguments):
@@ -54,7 +73,7 @@ def launches(name, dtype, capability):
         patch("torch.cuda.get_device_capability", return_value=divmod(capability, 10)),
         without_device_guards(),
     ):
-        stages = Stages(program, CARD, linear_parts, None)
+        stages = Stages(program, CARD, linear_parts, Silent(ranks))
         stages.reserve(9)
         sampler = FusedSampler(stages.output)
         for rows in BUCKETS:
@@ -111,8 +130,9 @@ if __name__ == "__main__":
     compiled, unfit = set(), 0
     for argument in sys.argv[1:]:
         name, _, dtype = argument.partition(":")
+        name, _, ranks = name.partition("/")
         for capability in (90, 80):
-            step = launches(name, getattr(torch, dtype or "bfloat16"), capability)
+            step = launches(name, int(ranks or 1), getattr(torch, dtype or "bfloat16"), capability)
             for line, fit in compile_launches(step, capability, compiled):
                 print(argument, line, "" if fit else "UNFIT")
                 unfit += not fit

@@ -10,7 +10,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 
 class Graph(TorchDispatchMode):
-    replays = 0
+    replays, capturing = 0, False
 
     def capture_begin(self, **_):
         def launch(kernel, *arguments, run=InterpretedFunction.run, **options):
@@ -18,11 +18,13 @@ class Graph(TorchDispatchMode):
 
         self.calls, self.launches = [], patch.object(InterpretedFunction, "run", launch)
         self.launches.start()
+        Graph.capturing = True
         self.__enter__()
 
     def capture_end(self):
         self.__exit__(None, None, None)
         self.launches.stop()
+        Graph.capturing = False
 
     def __torch_dispatch__(self, operator, _types, arguments=(), options=None):
         def call():
@@ -39,9 +41,23 @@ class Graph(TorchDispatchMode):
             call()
 
 
-def install(runner, monkeypatch, buckets):
+def wait_for_the_device():
+    """What no graph can record, on a card or here."""
+    if Graph.capturing:
+        raise RuntimeError("operation not permitted when stream is capturing")
+    if torch.cuda.is_available():
+        torch.cuda.current_stream().synchronize()
+
+
+def simulate(monkeypatch, buckets):
+    """Returns a stream to record on."""
     monkeypatch.setattr("foredraft.models.backends.gpu.graphs.BUCKETS", buckets)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     for name in ("graph_pool_handle", "synchronize", "stream"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: nullcontext())
-    runner._stream = SimpleNamespace(device=None, synchronize=lambda: None)
+    return SimpleNamespace(device=None, synchronize=lambda: None)
+
+
+def install(runner, monkeypatch, buckets):
+    monkeypatch.setattr(Graph, "replays", 0)
+    runner._stream = simulate(monkeypatch, buckets)

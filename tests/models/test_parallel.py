@@ -8,15 +8,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from foredraft.decoding.batch import Segment
 from foredraft.decoding.errors import StartupError
 from foredraft.models import memory, selfcheck
 from foredraft.models.backends.cpu.runner import CpuRunner
+from foredraft.models.backends.gpu.linear import linear_parts
+from foredraft.models.backends.gpu.stages import Stages
 from foredraft.models.backends.torch.runner import TorchRunner
+from foredraft.models.families.registry import build_program, read_config
 from foredraft.models.loading import load_target
 from foredraft.models.program.builder import Builder
-from foredraft.models.program.operations import Heads
+from foredraft.models.program.operations import Heads, Linear
 from foredraft.models.program.sharding import shard
 from foredraft.models.ranks.mirror import Leader, obey
 from foredraft.models.ranks.ranks import Ranks
@@ -26,6 +30,7 @@ from foredraft.models.runner import forward
 from foredraft.models.weights import checkpoint
 from foredraft.models.weights.checkpoint import Checkpoint
 from support import operations, tiny
+from support.ranks import Echo
 
 TOKENS = list(range(5, 26))
 
@@ -147,11 +152,33 @@ def test_the_fingerprint_covers_the_ranks_and_each_file_is_hashed_once(on_ranks,
     assert not first.invariant
 
 
-class FirstOf:
-    rank = 0
+class Uploads(TorchDispatchMode):
+    """Notes the bytes of each tensor that is made in the host's memory, and of each that is sent from there."""
 
-    def __init__(self, size):
-        self.size = size
+    def __init__(self):
+        super().__init__()
+        self.made, self.sent = [0], []
+
+    def __torch_dispatch__(self, operator, _types, arguments=(), options=None):
+        result = operator(*arguments, **options or {})
+        if torch.is_tensor(result) and not operator.is_view:
+            if result.is_cpu:
+                self.made.append(result.nbytes)
+            else:
+                self.sent += [each.nbytes for each in arguments if torch.is_tensor(each) and each.is_cpu]
+        return result
+
+
+def test_a_shard_goes_from_the_files_to_the_device_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr("foredraft.models.weights.matrix._PIECE_BYTES", 2048)
+    files = Checkpoint(str(save(tiny.model(max_position_embeddings=16).bfloat16(), tmp_path)))
+    config, tensors = read_config(files), files.tensors()
+    with Uploads() as uploads:
+        program = shard("it", build_program(config, tensors), 0, 2)
+        Stages(program, torch.device("meta"), linear_parts, Echo(2))
+    assert max(uploads.made + uploads.sent) <= 2048 and sum(uploads.sent) > 100_000
+    for matrix in (matrix for op in program.operations if isinstance(op, Linear) for matrix in op.matrices):
+        assert torch.equal(matrix.copy_to(torch.device("cpu")), matrix.dense())
 
 
 @pytest.mark.parametrize(
@@ -167,7 +194,7 @@ def test_what_cannot_be_divided_is_refused_with_the_reason(tmp_path, family, ove
     config = Path(save(tiny.model(family, **overrides), tmp_path), "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(StartupError, match=reason):
-        load_target(str(config.parent), group=FirstOf(size))
+        load_target(str(config.parent), group=Echo(size))
 
 
 def test_a_program_with_more_than_attention_between_two_products_is_refused():

@@ -18,6 +18,8 @@ from foredraft.models.runner import Batch, PackedRows, Result
 class CpuRunner:
     """It has its own copy of the weights, and keeps no reference to `program`."""
 
+    warning = None
+
     def __init__(
         self, program: Program, threads: int, arithmetic: Arithmetic = Arithmetic.FLOAT32, group: Group | None = None
     ) -> None:

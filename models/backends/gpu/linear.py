@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from foredraft.models.backends.gpu.early_launch import await_previous_kernel, early_launch
+from foredraft.models.backends.gpu.early_launch import await_previous_kernel, early_launch, is_hopper_or_later
 
 _SPAN_BYTES = 256  # The inputs are split at multiples of this, which every tile's depth divides.
 _PROGRAMS = 132  # One for each multiprocessor of an H100. It is not read off the card, because it orders the sums.
@@ -55,9 +55,11 @@ def linear_parts(x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
     rows, (outputs, inputs) = len(x), weight.shape
     parts = 1 if activation else count_parts(outputs, inputs)
     out = x.new_empty((parts, rows, outputs // (1 + gated)), dtype=weight.dtype if activation else torch.float32)
-    # ptxas would spill a few registers in float32, unless it is told to use them all.
-    tiles, registers = (_FLOAT32_TILES, 255) if weight.dtype == torch.float32 else (TILES, None)
+    is_wide = weight.dtype == torch.float32
+    tiles = _FLOAT32_TILES if is_wide else TILES
     tile = next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
+    # ptxas would spill a few registers in float32, and in Ampere's tall tiles, unless it is told to use them all.
+    registers = 255 if is_wide or (tile.rows >= 64 and not is_hopper_or_later(x.device)) else None
     depth, unit = tile.depth_bytes // weight.element_size(), _SPAN_BYTES // weight.element_size()
     span = triton.cdiv(inputs, parts * unit) * unit
     grid = (triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), parts)

@@ -1,7 +1,8 @@
 """From a program's operations to launches. Neighbours are fused, so that a layer of Llama is nine kernels.
 
-A value is [rows, width]. That of a matrix product is [parts, rows, width], which the next kernel adds up as it reads.
-The residual stream, all sums and the logits are float32. What a matrix product reads has the weights' type.
+A value is [rows, width]. That of a matrix product, or of a sum over the ranks, is [parts, rows, width], which the next
+kernel adds up as it reads. The residual stream, all sums and the logits are float32. What a matrix product reads has
+the weights' type.
 """
 
 from collections.abc import Callable, Sequence
@@ -75,6 +76,8 @@ class Lowering:
                 return Launch(lambda _, x: add_norm(_floats(x), None, norm, dtype)[1], op.inputs, [op])
             case ops.SoftCap(cap=cap):
                 return Launch(lambda _, x: add_up(as_parts(x), cap=cap), op.inputs, [op])
+            case ops.SumRanks() if self._group:
+                return self._sum_ranks(op, self._group)
         # The rest look up, move or combine single values, which torch does alike for a row in any batch.
         function = torch_function(op, self._place, self._group)
         return Launch(lambda p, *inputs: function(p, *map(_floats, inputs)), op.inputs, [op])
@@ -105,6 +108,17 @@ class Lowering:
             return add_norm(_floats(x), as_parts(parts), weights, dtype, weighing)
 
         return Launch(launch, [stream, update], [add, norm])
+
+    def _sum_ranks(self, op: ops.SumRanks, group: Group) -> Launch:
+        """Gathers the ranks' results as the parts of one value, so the next kernel adds them, in the ranks' order."""
+        # bfloat16 halves the traffic. float16 would too, but an MLP's result can overflow it.
+        sent = torch.bfloat16 if self._dtype == torch.bfloat16 else torch.float32
+
+        def launch(_: Pass, parts: torch.Tensor) -> torch.Tensor:
+            is_ready = len(parts) == 1 and parts.dtype == sent
+            return group.gather(parts[0] if is_ready else add_up(parts, parts.new_empty(parts.shape[1:], dtype=sent)))
+
+        return Launch(launch, op.inputs, [op])
 
     def _attention(self, op: ops.Attention) -> Launch:
         rope = None if op.rope is None else self._place(op.rope)

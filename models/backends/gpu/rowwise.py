@@ -27,7 +27,7 @@ class UpdateWeights(NamedTuple):
 
 
 def add_up(parts: torch.Tensor, out: torch.Tensor | None = None, cap: float = 0.0) -> torch.Tensor:
-    """The float32 sum of [parts, rows, width], cut to the width of `out`, and softly bounded by `cap`."""
+    """The float32 sum of [parts, rows, width], softly bounded by `cap`, in the width and type of `out`."""
     count, rows, stride = parts.shape
     out = parts.new_empty((rows, stride), dtype=torch.float32) if out is None else out
     width = out.shape[1]
@@ -80,7 +80,7 @@ def _add_up(parts, out, rows, stride, width, cap, PARTS: tl.constexpr, ROWS: tl.
     total = load_sum(parts + row * stride + column, rows * stride, mask, PARTS)
     if cap is not None:
         total = soft_cap(total, cap)
-    tl.store(out + row * width + column, total, mask)
+    tl.store(out + row * width + column, total.to(out.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=["rows"])

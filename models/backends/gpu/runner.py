@@ -36,6 +36,11 @@ class GpuRunner:
         third = stages.run_ingest if program.ingest else self._sampler.run
         self._recorded = (stages.run_layers, stages.run_head, third)
         self._replays = graphs.eager(self._recorded)
+        self._recorder = graphs.Recorder(group)
+
+    @property
+    def warning(self) -> str | None:
+        return self._recorder.warning
 
     def reserve(self, pages: int) -> None:
         """Graphs hold the cache's address, so this records them anew. All ranks of a group do so together."""
@@ -47,7 +52,7 @@ class GpuRunner:
             if self._stream:
                 self._stages.layout.fill([], pages)
                 self._sampler.fill([], MAX_ROWS)
-                self._replays = graphs.capture(self._recorded, self._stream)
+                self._replays = self._recorder.capture(self._recorded, self._stream)
 
     def narrow_windows(self, by: int) -> None:
         """Graphs hold the windows too, so passes run without them until the next `reserve`."""

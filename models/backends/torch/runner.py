@@ -32,6 +32,7 @@ class _Pass(NamedTuple):
 
 class TorchRunner:
     kernels = "torch"
+    warning = None
 
     def __init__(self, program: Program, device: str = "cpu", group: Group | None = None) -> None:
         self.shape, self._planes = program.shape, program.planes
