@@ -22,14 +22,10 @@ test: .venv/installed
 test-cluster: .venv/installed
 	$(BIN)/pytest -m cluster
 
-# Installs nothing: any Python with torch, Triton, transformers, Numba, psutil and pytest sees the tree through a link.
+# Installs nothing: any Python with torch, Triton, transformers, Numba and pytest sees the tree through a link.
 test-gpu:
-	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or \
-		sys.exit(f"make test-gpu needs an NVIDIA GPU, and torch {torch.__version__} sees none")'
-	$(scratch) && ln -s "$(CURDIR)" "$$scratch/foredraft" && unset TRITON_INTERPRET && \
-		export PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONUNBUFFERED=1 && \
-		{ $(GPU_PYTHON) -m pytest -c tests/gpu/checks.ini tests/gpu $(CHECKS); checked=$$?; } && \
-		$(GPU_PYTHON) benchmarks/gpu_steps.py $(STEPS) && exit $$checked
+	@$(scratch) && ln -s "$(CURDIR)" "$$scratch/foredraft" && unset TRITON_INTERPRET && \
+		PYTHONPATH="$$scratch:$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) tests/gpu/run_on_card.py
 
 lint: .venv/installed check-stubs check-types
 	$(BIN)/ruff check

@@ -22,9 +22,11 @@ def _shape(family, layers, hidden, units, heads, kv_heads, head_size, vocabulary
 
 SHAPES = {
     "tiny": _shape("llama", 1, 64, 96, 2, 1, 32, 320, max_position_embeddings=128),
+    "qwen3-0.6b": _shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, tie_word_embeddings=True),
     "llama-1b": _shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tie_word_embeddings=True),
     "qwen2-7b": _shape("qwen2", 28, 3584, 18944, 28, 4, 128, 152064),
     "llama-8b": _shape("llama", 32, 4096, 14336, 32, 8, 128, 128256),
+    "qwen3-8b": _shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936),
     "gemma3-12b": _shape("gemma3_text", 48, 3840, 15360, 16, 8, 256, 262208, sliding_window=1024),
     "qwen3-32b": _shape("qwen3", 64, 5120, 25600, 64, 8, 128, 151936),
     "llama-70b": _shape("llama", 80, 8192, 28672, 64, 8, 128, 128256),

@@ -1,6 +1,6 @@
 """Time a step on a GPU, against the memory's floor and against stock transformers, on random weights of real shapes.
 
-    python benchmarks/gpu_steps.py [--shapes llama-1b llama-8b] [--steps 1x5@1000 32x4@1000]
+    python benchmarks/gpu_steps.py [--shapes llama-8b llama-1b] [--steps 1x5@1000 32x4@1000]
 
 The step 32x4@1000 has 32 requests, each of which runs 4 rows after 1,000 cached tokens and samples them all. It is
 timed from the host's call to its answer, with the sides taking turns. The floor is the bytes that it must read, over
@@ -8,6 +8,8 @@ the speed of a copy on this card. Stock transformers only takes the argmax.
 """
 
 import argparse
+import gc
+import inspect
 import re
 import statistics
 import time
@@ -24,7 +26,7 @@ from foredraft.models.runner import Batch, RowSampling
 from foredraft.models.selfcheck import probe_tokens
 
 SAMPLING = RowSampling(key=1, temperature=0.7, top_k=50, top_p=0.9, min_p=0)
-STEPS = ["1x1@1000", "1x5@1000", "1x16@1000", "1x64@1000", "1x256@1000", "1x5@8000", "32x4@1000"]
+STEPS = ["1x5@1000", "1x1@1000", "1x16@1000", "1x64@1000", "1x256@1000", "1x5@8000", "32x4@1000"]
 
 
 class Step(NamedTuple):
@@ -74,11 +76,13 @@ def prepare_ours(runner, tokens, step):
 
 def prepare_transformers(model, tokens, step):
     ids = torch.tensor([tokens], device=model.device)
-    cache = model(ids[:, : step.context], logits_to_keep=1).cache
+    # transformers has renamed it since 5.17.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache = model(ids[:, : step.context], logits_to_keep=1)[name]
     cache.batch_repeat_interleave(step.requests)
 
     def run():
-        model(ids[:, step.context :].expand(step.requests, -1), cache=cache).logits.argmax(-1).tolist()
+        model(ids[:, step.context :].expand(step.requests, -1), **{name: cache}).logits.argmax(-1).tolist()
         cache.crop(-step.rows)
 
     return run
@@ -106,7 +110,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     # transformers cannot roll a full sliding window back, so Gemma is left out.
     shapes = [name for name, shape in SHAPES.items() if "sliding_window" not in shape]
-    parser.add_argument("--shapes", nargs="+", choices=shapes, default=["llama-1b", "llama-8b"])
+    parser.add_argument("--shapes", nargs="+", choices=shapes, default=["llama-8b", "llama-1b"])
     parser.add_argument("--layers", type=int, help="fewer layers: the card must hold the weights three times")
     parser.add_argument("--steps", nargs="+", type=Step.parse, default=list(map(Step.parse, STEPS)))
     parser.add_argument("--repeats", type=int, default=20)
@@ -118,7 +122,11 @@ def main(arguments=None):
     print("| shape | requests | rows | context | floor, ms | ours, ms | × floor | vendor kernels | transformers |")
     print("|---" * 9 + "|")
     for shape in options.shapes:
-        time_shape(shape, speed, options)
+        try:
+            time_shape(shape, speed, options)
+        except torch.OutOfMemoryError:
+            print(f"| {shape} | does not fit this card: try --layers |", flush=True)
+        gc.collect()  # A runner and its graphs refer to each other.
 
 
 if __name__ == "__main__":

@@ -3,12 +3,17 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
+from support.card.stages import Report
+from support.card.supervisor import Checks
+
 HERE = Path(__file__).parent
+ABSENT = ["ray", "grpc", "pydantic", "llguidance", "psutil", "scipy", "loky", "hypothesis", "dflash"]
 pytestmark = pytest.mark.timeout(1800)
 
 
@@ -17,10 +22,13 @@ def run(*command, **environment):
     return done.returncode, done.stdout + done.stderr
 
 
-def test_the_cards_checks_pass_in_the_interpreter():
-    command = (sys.executable, "-m", "pytest", "-q", "-c", HERE / "checks.ini", HERE)
-    status, output = run(*command, TRITON_INTERPRET="1", FOREDRAFT_INTERPRET_GPU="1", OMP_NUM_THREADS="1")
-    assert status == 0, output
+def test_the_cards_checks_pass_in_the_interpreter_with_nothing_but_what_a_bare_machine_has(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{HERE.parent}", prepend=":")
+    for name in ("TRITON_INTERPRET", "FOREDRAFT_INTERPRET_GPU", "OMP_NUM_THREADS"):
+        monkeypatch.setenv(name, "1")
+    checks = Checks(["-c", HERE / "checks.ini", HERE], workers=1, card_gib=80, patience=600)
+    assert checks(Report(tmp_path / "report.txt"), time.monotonic() + 1500)
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper_without_spills(tmp_path):
