@@ -3,8 +3,10 @@
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
-from foredraft.text.grammar import Matcher
+if TYPE_CHECKING:
+    from foredraft.text.grammar import Grammars, Matcher
 
 THREADS = 4
 
@@ -15,13 +17,13 @@ class GrammarCompiler:
     Any thread may use it.
     """
 
-    def __init__(self, compile: Callable[[str], Matcher]) -> None:
+    def __init__(self, compile: Callable[[str], "Matcher"]) -> None:
         self._compile = compile
         self._pool = ThreadPoolExecutor(THREADS, "grammar")
         self._lock = threading.Lock()
         self._jobs: dict[str, tuple[Future[Matcher], set[Hashable]]] = {}  # By grammar, with who waits for it.
 
-    def want(self, grammar: str, waiter: Hashable) -> Future[Matcher]:
+    def want(self, grammar: str, waiter: Hashable) -> Future["Matcher"]:
         """The compilation, which is kept until all its waiters are released. Each must take a `fresh` matcher."""
         with self._lock:
             if grammar not in self._jobs:
@@ -41,3 +43,19 @@ class GrammarCompiler:
                 return
             del self._jobs[grammar]
         compilation.cancel()  # It runs the callbacks, so not under the lock.
+
+
+def compiler_for(model_name: str, vocab_size: int) -> GrammarCompiler:
+    """A model's compiler. It imports llguidance at its first grammar, so the loops also run where that is missing."""
+    lock = threading.Lock()
+    grammars: Grammars | None = None
+
+    def compile(grammar: str) -> "Matcher":
+        nonlocal grammars
+        from foredraft.text.grammar import Grammars
+
+        with lock:
+            grammars = grammars or Grammars(model_name, vocab_size)
+        return grammars.matcher(grammar)
+
+    return GrammarCompiler(compile)

@@ -7,7 +7,7 @@ from functools import partial
 from math import inf
 from socket import socket
 
-from foredraft.actors.compiler import GrammarCompiler
+from foredraft.actors.compiler import compiler_for
 from foredraft.actors.dialing import listen
 from foredraft.actors.loop import Loop, Span
 from foredraft.actors.reports import DrafterInfo, Report
@@ -16,7 +16,6 @@ from foredraft.decoding.protocol import Sync
 from foredraft.decoding.request import Request
 from foredraft.models.drafters.kinds import Setting, open_drafter
 from foredraft.models.sampling.sampler import Sampler, warm_up
-from foredraft.text.grammar import Grammars
 
 
 class Drafter:
@@ -40,7 +39,7 @@ class Drafter:
     ) -> DrafterInfo:
         """Make the cache, start the loop, and listen for a target at `host`."""
         self._shares_device = shares_device
-        self._compiler = GrammarCompiler(Grammars(target_name, vocab_size).matcher)
+        self._compiler = compiler_for(target_name, vocab_size)
         self._planner = self._source.start(Setting(vocab_size, pages_of_target, self._sampler, self._incarnation))
         self._planner.on_failure = _warn
         gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a step.

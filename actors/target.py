@@ -10,7 +10,7 @@ from functools import partial
 from socket import socket
 
 from foredraft.actors.arrivals import Arrivals
-from foredraft.actors.compiler import GrammarCompiler
+from foredraft.actors.compiler import compiler_for
 from foredraft.actors.dialing import Dialer
 from foredraft.actors.loop import Loop, Span
 from foredraft.actors.reports import DrafterInfo, Meeting, ModelChoice, Report, TargetInfo
@@ -35,7 +35,6 @@ from foredraft.models.sampling.noise import SAMPLER_VERSION
 from foredraft.models.sampling.sampler import warm_up
 from foredraft.models.sampling.verify import verify
 from foredraft.models.timing import time_passes
-from foredraft.text.grammar import Grammars
 
 
 class Target:
@@ -72,7 +71,7 @@ class Target:
             runner = FeatureStore(runner, taps.projection.outputs)
             self._read_features, self._feature_page_bytes = runner.read, runner.feature_page_bytes
         self._model = replace(model, runner=runner)
-        compiler = GrammarCompiler(Grammars(choice.name, runner.shape.vocab_size).matcher)
+        compiler = compiler_for(choice.name, runner.shape.vocab_size)
         self._arrivals = Arrivals(compiler, on_ready=self._loop.wake, on_failure=self._fail)
         warm_up()
 

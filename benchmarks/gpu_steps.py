@@ -55,10 +55,10 @@ def median_seconds(sides, repeats):
     return [statistics.median(own[1:]) for own in samples]
 
 
-def bandwidth(options):
+def bandwidth(device, repeats):
     """Bytes a second, read and written."""
-    source, target = torch.rand((2, 2**30 if options.device == "cuda" else 2**18), device=options.device)
-    (seconds,) = median_seconds([lambda: target.copy_(source)[0].item()], options.repeats)
+    source, target = torch.rand((2, 2**30 if device == "cuda" else 2**18), device=device)
+    (seconds,) = median_seconds([lambda: target.copy_(source)[0].item()], repeats)
     return 2 * source.nbytes / seconds
 
 
@@ -117,7 +117,8 @@ def main(arguments=None):
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu needs TRITON_INTERPRET=1")
     options = parser.parse_args(arguments)
 
-    speed, card = bandwidth(options), torch.cuda.get_device_name() if options.device == "cuda" else "The interpreter"
+    speed = bandwidth(options.device, options.repeats)
+    card = torch.cuda.get_device_name() if options.device == "cuda" else "The interpreter"
     print(f"{card}: a copy moves {speed / 1e9:.0f} GB/s\n")
     print("| shape | requests | rows | context | floor, ms | ours, ms | × floor | vendor kernels | transformers |")
     print("|---" * 9 + "|")

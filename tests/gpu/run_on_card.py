@@ -38,8 +38,7 @@ def stages(free_gib):
     return [
         Stage("The checks", 330, checks),
         Stage("The time of a step", 100, Script(BENCHMARKS / "gpu_steps.py", setting("STEPS"))),
-        # The last 150 s are for both loops as two processes:
-        # Stage("Both loops", 150, Script(BENCHMARKS / "gpu_pipeline.py", setting("PIPELINE"))),
+        Stage("Both loops", 150, Script(BENCHMARKS / "gpu_pipeline.py", setting("PIPELINE"))),
     ]
 
 
