@@ -7,8 +7,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from foredraft.decoding.batch import Segment
+from foredraft.decoding.output import Logprobs
 
 MAX_DEVICE_TOP_K = 64
+MAX_DEVICE_LOGPROBS = 32
 MAX_TOP_TOKENS = 8
 
 
@@ -17,24 +19,78 @@ class Shape(NamedTuple):
     context_length: int
 
 
+class RowEdits(NamedTuple):
+    """The steps of docs/sampler.md before the shift, in their order, as tables of little-endian 32-bit words.
+
+    In a *bitmap*, token t is bit t % 32 of word t // 32, and tokens past the end are absent. An *addend* is a token and
+    the float32 to add to its logit. No table names a token twice, and an empty one does nothing. Rows of one request
+    share the very objects where they can, so that a device takes each once.
+    """
+
+    allowed: bytes = b""  # The bitmap of what the grammar allows.
+    biases: bytes = b""  # Addends.
+    bans: bytes = b""  # Addends of -inf, for the end tokens under `min_tokens`.
+    repeated: bytes = b""  # The bitmap of the tokens that `repetition` applies to: the prompt's and the output's.
+    path_repeated: bytes = b""  # A list of the path's tokens that it applies to besides.
+    penalties: bytes = b""  # Addends, for presence and frequency in the output.
+    path_penalties: bytes = b""  # Addends, for what the path adds to those.
+    repetition: float = 1.0
+    # Above the largest bias, as `repetition` can magnify it, plus the largest penalty. It bounds the rounding in
+    # float32. 0 says that tokens are only forbidden, so that nothing rounds.
+    magnitude: float = 0.0
+
+    @property
+    def tables(self) -> tuple[bytes, ...]:
+        return self[:7]
+
+
 class RowSampling(NamedTuple):
-    """All that a device needs to sample one row of logits, where no option edits them first."""
+    """All that a device needs to sample one row of logits. One that cannot honour every field returns the logits."""
 
     key: int  # Of the noise.
     temperature: float
     top_k: int  # At most MAX_DEVICE_TOP_K.
     top_p: float
     min_p: float
+    edits: RowEdits | None = None
+    logprobs: int | None = None  # Asks for a `RawSummary` with so many alternatives, at most MAX_DEVICE_LOGPROBS.
+    vocab_size: int | None = None  # Forbids the tokens from here on, which a drafter has and its target lacks.
 
 
 class TopTokens(NamedTuple):
-    """A position's top tokens, best first: at least one, and at most MAX_TOP_TOKENS."""
+    """A position's top tokens, best first: at least one, and at most MAX_TOP_TOKENS.
+
+    The tokens are the host's. A device's scores are estimates, in float32.
+    """
 
     tokens: list[int]
     scores: list[float]
 
 
-Output = TopTokens | np.ndarray  # A row as the device sampled it, or else its float32 logits.
+class RawSummary(NamedTuple):
+    """What logprobs need to know of a row's raw logits."""
+
+    peak: float
+    log_total: float  # Of the exponentials of the logits less the peak.
+    pick_logit: float  # That of the first top token, if the device has found any.
+    highest: list[tuple[int, float]]  # (token, logit) of the alternatives, likeliest first.
+
+
+class Summarized(NamedTuple):
+    """An output with its summary. That comes even where the pick is left to the host, so logprobs have one source."""
+
+    output: TopTokens | np.ndarray
+    summary: RawSummary
+
+    def logprobs(self, token: int) -> Logprobs:
+        """The logprobs where `token` is chosen. If the device has sampled the row, that must be its pick."""
+        peak, log_total, pick_logit, highest = self.summary
+        chosen = pick_logit if isinstance(self.output, TopTokens) else float(self.output[token])
+        return Logprobs(chosen - peak - log_total, tuple((each, logit - peak - log_total) for each, logit in highest))
+
+
+# A row as the device sampled it, or else its float32 logits. It is `Summarized` only if its sampling asked for that.
+Output = TopTokens | np.ndarray | Summarized
 
 
 class Batch(NamedTuple):

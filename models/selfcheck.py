@@ -1,13 +1,16 @@
 """Quick checks at load, on the very weights and device that will serve."""
 
-from itertools import accumulate, cycle
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment, pages_for
 from foredraft.decoding.request import Request, Sampling
-from foredraft.models.runner import Batch, Runner, Shape, TopTokens, forward
-from foredraft.models.sampling.sampler import Sampler
+from foredraft.models.runner import Batch, Output, RowSampling, Runner, Shape, Summarized, TopTokens, forward
+from foredraft.models.sampling.sampler import Sampler, logprobs
 
 # One pass for each of these lengths, with a batch mate from the third on. They reach every tile height and a page
 # boundary; on a GPU also every graph, every split of keys and its second tile, and a pass too long for one graph.
@@ -23,6 +26,9 @@ _SAMPLINGS = (
     Sampling(2, 1.5, top_p=0.6),
     Sampling(3, 3.0, min_p=0.2),
 )
+_ALTERNATIVES = 5
+# Far above the rounding in a device's scores and logprobs, and far below the effect of any edit here.
+_SCORE_TOLERANCE, _LOGPROB_TOLERANCE = 1e-2, 1e-4
 
 
 def probe_tokens(vocab_size: int, length: int) -> list[int]:
@@ -70,15 +76,68 @@ def is_invariant(runner: Runner, whole: np.ndarray) -> bool:
 
 
 def samples_alike(runner: Runner) -> bool:
-    """Whether the device's top tokens are the host's. The runner must have room for the probe."""
-    tokens = probe_tokens(runner.shape.vocab_size, 2 * len(_SAMPLINGS))
+    """Whether the device's top tokens and logprobs are the host's. The runner must have room for the probe."""
+    tokens = probe_tokens(runner.shape.vocab_size, len(_SAMPLINGS))
     segments = [Segment(tokens, 0, [0], len(tokens))]
-    texts = [tokens[:end] for end in range(1, len(tokens) + 1)]
-    samplers = [Sampler(Request("", tuple(text), 1, s)) for text, s in zip(texts, cycle(_SAMPLINGS))]
-    samplings = [sampler.row_sampling(text, ()) for sampler, text in zip(samplers, texts, strict=True)]
-    rows = zip(samplers, texts, forward(runner, segments), runner.run(Batch(segments, samplings)).outputs, strict=True)
-    return all(
-        not isinstance(ranked, TopTokens)
-        or ranked.tokens == sampler.process(raw, text, ()).top_tokens(len(ranked.tokens))[0]
-        for sampler, text, raw, ranked in rows
+    logits, alike = forward(runner, segments), True
+    for make_row in (_plain_row, _edited_row):  # A pass with no edits takes another graph.
+        rows = list(map(make_row, logits, _SAMPLINGS))
+        outputs = runner.run(Batch(segments, [row.sampling() for row in rows])).outputs
+        alike &= all(row.agrees_with(output) for row, output in zip(rows, outputs, strict=True))
+    return alike
+
+
+class _Row(NamedTuple):
+    """A position for both samplers. Its text is made up: the logits need not have come from it."""
+
+    raw: np.ndarray
+    sampler: Sampler
+    text: Sequence[int]
+    path: Sequence[int] = ()
+    alternatives: int | None = None
+
+    def sampling(self) -> RowSampling | None:
+        row = self.sampler.row_sampling(self.text, self.path)
+        return row._replace(logprobs=self.alternatives) if row else None
+
+    def agrees_with(self, output: Output) -> bool:
+        """A device may leave any row to the host."""
+        top = output.output if isinstance(output, Summarized) else output
+        if not isinstance(top, TopTokens):
+            return True
+        tokens, scores = self.sampler.process(self.raw, self.text, self.path).top_tokens(len(top.tokens))
+        if top.tokens != tokens or not np.allclose(top.scores, scores, atol=_SCORE_TOLERANCE):
+            return False
+        if not isinstance(output, Summarized):
+            return self.alternatives is None
+        found, expected = output.logprobs(tokens[0]), logprobs(self.raw, tokens[0], self.alternatives or 0)
+        ours, theirs = ([each.chosen, *np.ravel(each.top)] for each in (found, expected))  # Ids and logprobs alike.
+        return len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=0, atol=_LOGPROB_TOLERANCE)
+
+
+class _Mask(NamedTuple):
+    """Stands in for a grammar that allows the same tokens everywhere."""
+
+    tokens: np.ndarray
+    error: str | None = None
+
+    def advance(self, token: int) -> None:
+        pass
+
+    def allowed(self, path: Sequence[int]) -> np.ndarray:
+        return self.tokens
+
+
+def _plain_row(raw: np.ndarray, sampling: Sampling) -> _Row:
+    return _Row(raw, Sampler(Request("", (0,), 1, sampling)), (0,))
+
+
+def _edited_row(raw: np.ndarray, sampling: Sampling) -> _Row:
+    """A row with logprobs and every edit. The edits fall on its likeliest tokens, where they show."""
+    masked, banned, prompted, written, drafted, biased = np.resize(np.argsort(-raw), 6).tolist()
+    sampling = replace(
+        sampling, repetition_penalty=1.05, presence_penalty=0.2, frequency_penalty=-0.3, logit_bias=((biased, 1.5),)
     )
+    request = Request("", (prompted,), 9, sampling, end_tokens=frozenset({banned}), min_tokens=9)
+    sampler = Sampler(request, _Mask(np.arange(len(raw)) != masked))
+    return _Row(raw, sampler, (prompted, written), (written, drafted), _ALTERNATIVES)

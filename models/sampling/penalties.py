@@ -18,27 +18,31 @@ class Penalties:
         )
         self._prompt_tokens = prompt_tokens
         # The output's distinct tokens and their counts, both int64, and each token's place in them.
-        self._tokens = self._counts = np.empty(0, np.int64)
+        # A commit replaces the arrays, and new tokens go at the end.
+        self.tokens = self.counts = np.empty(0, np.int64)
         self._places: dict[int, int] = {}
 
     def commit(self, tokens: Sequence[int]) -> None:
         """Count tokens that were added to the output."""
-        self._tokens, self._counts, new_places = self._counted(tokens)
+        self.tokens, self.counts, new_places = self._counted(tokens)
         self._places |= new_places
+
+    def is_in_output(self, token: int) -> bool:
+        return token in self._places
 
     def apply(self, logits: np.ndarray, path: Sequence[int]) -> None:
         """Edit the float64 logits for the position after the output and `path`."""
-        tokens, counts = self._counted(path)[:2] if path else (self._tokens, self._counts)
+        tokens, counts = self._counted(path)[:2] if path else (self.tokens, self.counts)
         _penalize(logits, self._prompt_tokens, tokens, counts, *self._amounts, np.empty(len(tokens)))
 
     def _counted(self, more: Sequence[int]) -> tuple[np.ndarray, np.ndarray, dict[int, int]]:
         """The distinct tokens and their counts if `more` were added, and the places of those that are new."""
         new_tokens = [token for token in dict.fromkeys(more) if token not in self._places]
         new_places = {token: place for place, token in enumerate(new_tokens, len(self._places))}
-        tokens = np.concatenate([self._tokens, np.array(new_tokens, np.int64)])
+        tokens = np.concatenate([self.tokens, np.array(new_tokens, np.int64)])
         counts = np.bincount([new_places[token] if token in new_places else self._places[token] for token in more])
         counts.resize(len(tokens), refcheck=False)
-        counts[: len(self._counts)] += self._counts
+        counts[: len(self.counts)] += self.counts
         return tokens, counts, new_places
 
 

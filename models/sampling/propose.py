@@ -34,8 +34,9 @@ def propose(
     segments = [expansion.segment for expansion in step.expansions]
     if own_vocab_size < vocab_size:
         segments = [_without_unknown_tokens(segment, own_vocab_size) for segment in segments]
-    device_may_rank = own_vocab_size <= vocab_size  # Else it would rank tokens that the target lacks.
-    samplings = (_try_row_sampling(e) if device_may_rank else None for e in step.expansions if e.segment.outputs)
+    samplings = (_try_row_sampling(e) for e in step.expansions if e.segment.outputs)
+    if own_vocab_size > vocab_size:  # A device must not rank the tokens that the target lacks.
+        samplings = (row._replace(vocab_size=vocab_size) if row else None for row in samplings)
     outputs = run_by_segment(runner, Batch(segments, samplings, background=background, meanwhile=meanwhile))
     results: list[list[Guess] | Exception] = []
     for expansion, rows in zip(step.expansions, outputs, strict=True):
@@ -69,6 +70,7 @@ def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
     if isinstance(row, TopTokens):
         return _with_confidences(row, temperature, expansion.chance, distribution=None)
 
+    assert isinstance(row, np.ndarray)  # A drafter asks for no logprobs.
     path = [node.token for node in expansion.path]
     try:
         processed = tree.sampler.process(_resized(row, vocab_size), tree.tokens, path)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, isfinite, log
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -17,15 +17,22 @@ from foredraft.decoding.request import Request, Sampling
 from foredraft.decoding.sharing import Shared
 from foredraft.models.runner import MAX_DEVICE_TOP_K, MAX_TOP_TOKENS, RowSampling, TopTokens
 from foredraft.models.sampling import noise
+from foredraft.models.sampling.edits import EditTables, bitmap_of, pack_addends
 from foredraft.models.sampling.exponentials import SHORT_ROW, estimate_exp, sum_exp
 from foredraft.models.sampling.noise import Stream
 from foredraft.models.sampling.penalties import Penalties
 from foredraft.models.sampling.truncation import Candidates, truncate, without_forbidden
 
-if TYPE_CHECKING:  # `make test-gpu` does without llguidance.
-    from foredraft.text.grammar import Matcher
 
-_GREEDY = RowSampling(key=0, temperature=0, top_k=0, top_p=1, min_p=0)
+class Constraint(Protocol):
+    """What the sampler needs of a grammar's `Matcher`. The check at load has one of its own, without llguidance."""
+
+    @property
+    def error(self) -> str | None: ...
+
+    def advance(self, token: int) -> None: ...
+
+    def allowed(self, path: Sequence[int]) -> np.ndarray: ...
 
 
 class DeadEndError(Exception):
@@ -122,6 +129,11 @@ class _CallConstants:
         penalized = prompt if sampling.repetition_penalty != 1 else ()
         self.penalized_prompt_tokens = np.array(sorted(set(penalized)), np.int64)
 
+    @cached_property
+    def device_tables(self) -> tuple[bytes, bytes]:
+        """The biases as addends, and the bitmap of the prompt's penalised tokens."""
+        return pack_addends(self.biased_tokens, self.biases), bitmap_of(self.penalized_prompt_tokens)
+
 
 _CALL_CONSTANTS = Shared(_CallConstants)
 
@@ -129,7 +141,7 @@ _CALL_CONSTANTS = Shared(_CallConstants)
 class Sampler:
     """One request's settings, and what it has to remember of the committed text."""
 
-    def __init__(self, request: Request, matcher: "Matcher | None" = None) -> None:
+    def __init__(self, request: Request, matcher: Constraint | None = None) -> None:
         sampling = request.sampling
         self._request = request
         self._call = _CALL_CONSTANTS.get(request.cache_salt, tuple(request.prompt), sampling)
@@ -172,16 +184,24 @@ class Sampler:
     def row_sampling(self, text: Sequence[int], path: Sequence[int]) -> RowSampling | None:
         """What a device needs to find that position's top tokens, or None if only the host can find them."""
         sampling = self._request.sampling
-        edits_logits = self._matcher or sampling.logit_bias or self._penalties or self._below_min_tokens(text, path)
-        if edits_logits:
-            return None
-        if sampling.temperature == 0:
-            return _GREEDY
-        if sampling.top_k > MAX_DEVICE_TOP_K:
+        if sampling.temperature and sampling.top_k > MAX_DEVICE_TOP_K:
             return None
         self.catch_up(text)
+        edits = None
+        if self.edits_logits(text, path):
+            allowed = self._matcher.allowed(path) if self._matcher else None
+            if allowed is not None and not allowed.any():  # A device would only hand the row back, in a second wait.
+                return None
+            edits = self._edit_tables.for_row(path, allowed, self._below_min_tokens(text, path))
+        if sampling.temperature == 0:
+            return RowSampling(key=0, temperature=0, top_k=0, top_p=1, min_p=0, edits=edits)
         key = noise.make_key(sampling.seed, self._request.choice, Stream.PICK, self._history_after(path))
-        return RowSampling(key, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+        return RowSampling(key, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, edits)
+
+    def edits_logits(self, text: Sequence[int], path: Sequence[int]) -> bool:
+        """Whether a grammar, a bias, `min_tokens` or a penalty applies at that position."""
+        always = self._matcher or self._request.sampling.logit_bias or self._penalties
+        return bool(always) or self._below_min_tokens(text, path)
 
     def catch_up(self, text: Sequence[int]) -> None:
         """Take in the tokens that were committed since the last call. The methods above do that by themselves."""
@@ -195,6 +215,10 @@ class Sampler:
         if self._matcher:
             for token in new_tokens:
                 self._matcher.advance(token)
+
+    @cached_property
+    def _edit_tables(self) -> EditTables:
+        return EditTables(self._request, self._penalties, *self._call.device_tables)
 
     def _why_no_token(self) -> Refusal:
         if self._matcher and (cause := self._matcher.error):
@@ -216,6 +240,8 @@ def _divide(logits: np.ndarray, temperature: float) -> None:
 
 def rank_candidates(tokens: np.ndarray, raw: np.ndarray, sampling: RowSampling) -> TopTokens:
     """The top tokens at a position where only `tokens` are allowed, and their finite logits are `raw`."""
+    if sampling.edits:
+        raise ValueError("a row with edits must go through `Sampler.process`")
     candidates = Candidates(tokens.astype(np.int32), raw.astype(np.float64) - raw.max())
     if not sampling.temperature:
         return TopTokens(*noise.top_tokens(candidates, None, MAX_TOP_TOKENS))

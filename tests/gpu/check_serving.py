@@ -34,7 +34,10 @@ def test_the_three_modes_and_both_samplers_give_one_text(shape):
     drafter = GpuRunner(twin, str(DEVICE)) if ON_CARD else TorchRunner(twin)  # The interpreter is slow.
     on_host = Wrapper(target)
     on_host.run = lambda batch: target.run(batch._replace(sampling=()))
-    samplings = sized([Sampling(1, 0.05, top_p=0.9)], [Sampling(temperature=0), Sampling(2), Sampling(3, top_k=20)])
+    samplings = sized(
+        [Sampling(1, 0.05, top_p=0.9, repetition_penalty=1.05)],
+        [Sampling(temperature=0), Sampling(2), Sampling(3, top_k=20, frequency_penalty=0.5)],
+    )
 
     def write(runner, *modes):
         requests = [

@@ -5,8 +5,8 @@
 A shape may be followed by a number of ranks, and by a type.
 
 Fake tensors raise on mixed devices and on any value that is read on the host, which a graph could not record. Triton's
-own binder specialises each launch, so what is compiled is what a card would run. A spill, or more shared memory than
-the smallest card has, is a failure.
+own binder specialises each launch, so what is compiled is what a card would run. A spill, more shared memory than the
+smallest card has, or an instruction that most cards run at the rate of float64, is a failure.
 """
 
 import contextlib
@@ -35,6 +35,8 @@ sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 from gpu_shapes import program_of, random_model
 
 SHARED_BYTES = 99 * 1024
+# Anything on float64, and conversions between floats and 64-bit integers.
+FLOAT64_RATE = re.compile(r"^\s*(?:@\S+\s+)?(\w[\w.]*\.f64\b|cvt[\w.]*\.(?:f32\.[su]64|[su]64\.f32)\b)", re.MULTILINE)
 CARD = torch.device("cuda", 0)
 
 
@@ -77,7 +79,7 @@ def launches(name, ranks, dtype, capability):
         stages.reserve(9)
         sampler = FusedSampler(stages.output)
         for rows in BUCKETS:
-            for stage in (stages.run_layers, stages.run_head, sampler.run):
+            for stage in (stages.run_layers, stages.run_head, *sampler.stages):
                 stage(rows)
     return seen
 
@@ -121,7 +123,9 @@ def compile_launches(seen, capability, done):
         spilled, shared = int(re.search(r"(\d+) bytes spill stores", log.getvalue())[1]), made.metadata.shared
         unit = next((word for word in ("wgmma", "mma.sync") if word in made.asm["ptx"]), "")
         line = f"sm_{capability} {made.name:12}{registers:>4} registers {spilled:4} spilled {shared:6} shared {unit}"
-        yield line, not spilled and shared <= (SHARED_BYTES if capability < 90 else 227 * 1024)
+        slow = sorted(set(FLOAT64_RATE.findall(made.asm["ptx"])))
+        fits = not spilled and shared <= (SHARED_BYTES if capability < 90 else 227 * 1024)
+        yield " ".join([line, *slow]), fits and not slow
 
 
 if __name__ == "__main__":

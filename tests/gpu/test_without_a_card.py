@@ -31,7 +31,7 @@ def test_the_cards_checks_pass_in_the_interpreter_with_nothing_but_what_a_bare_m
     assert checks(Report(tmp_path / "report.txt"), time.monotonic() + 1500)
 
 
-def test_every_kernel_compiles_for_ampere_and_hopper_without_spills(tmp_path):
+def test_every_kernel_compiles_for_ampere_and_hopper_without_spills_or_float64(tmp_path):
     command = (sys.executable, HERE / "compile_ahead.py", "llama-8b")
     status, output = run(*command, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
     assert status == 0, output

@@ -42,6 +42,11 @@ def upload(destination: torch.Tensor, values: np.ndarray) -> None:
     destination.copy_(source.pin_memory() if destination.is_cuda else source, non_blocking=True)
 
 
+def fetch(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in pinned memory, which is valid after the next wait."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
 class Layout:
     """A row of padding is token 0 at position 0. It has no slot and is in no run, so it never touches the cache."""
 

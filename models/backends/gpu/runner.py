@@ -1,4 +1,4 @@
-"""The runner for the Triton kernels. A step is one upload, up to three graphs, and one wait."""
+"""The runner for the Triton kernels. A step is a graph each for the layers, the head and the sampler, and one wait."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,7 +10,7 @@ import torch
 
 from foredraft.decoding.batch import Segment
 from foredraft.models.backends.gpu import graphs
-from foredraft.models.backends.gpu.layout import MAX_ROWS, bucket, pieces, upload
+from foredraft.models.backends.gpu.layout import bucket, fetch, pieces, upload
 from foredraft.models.backends.gpu.linear import linear_parts, vendor_parts
 from foredraft.models.backends.gpu.sampler import FusedSampler
 from foredraft.models.backends.gpu.stages import Stages
@@ -33,8 +33,8 @@ class GpuRunner:
         self._stages = stages = Stages(program, self.device, vendor_parts if vendor else linear_parts, group)
         self._sampler = FusedSampler(stages.output)
         # A block drafter reads features, and its output is not logits.
-        third = stages.run_ingest if program.ingest else self._sampler.run
-        self._recorded = (stages.run_layers, stages.run_head, third)
+        others = (stages.run_ingest,) if program.ingest else self._sampler.stages
+        self._recorded = (stages.run_layers, stages.run_head, *others)
         self._replays = graphs.eager(self._recorded)
         self._recorder = graphs.Recorder(group)
 
@@ -51,7 +51,7 @@ class GpuRunner:
             self._stages.reserve(pages)
             if self._stream:
                 self._stages.layout.fill([], pages)
-                self._sampler.fill([], MAX_ROWS)
+                self._sampler.clear()
                 self._replays = self._recorder.capture(self._recorded, self._stream)
 
     def narrow_windows(self, by: int) -> None:
@@ -75,7 +75,7 @@ class GpuRunner:
                 if batch.discard:
                     continue
                 if self._stages.features is not None:
-                    features.append(_fetch(self._stages.features[:rows]))
+                    features.append(fetch(self._stages.features[:rows]))
                 outputs += self._collect(list(islice(sampling, wanted)))
         return Result(outputs, np.concatenate(features) if features else None)
 
@@ -100,21 +100,11 @@ class GpuRunner:
 
     def _collect(self, sampling: list[RowSampling | None]) -> list[Output]:
         """Waits for the piece that was launched, and returns its outputs: sampled where they can be, else logits."""
-        logits, sampler = self._stages.output, self._sampler
-        if not any(sampling):
-            block = _fetch(logits[: len(sampling)])
-            self._wait()
-            return list(block.numpy())
-        rows = {index: _fetch(logits[index]) for index, settings in enumerate(sampling) if settings is None}
-        sampler.fill(sampling, bucket(len(sampling)))
-        self._replay(sampler.run, len(sampling))
-        results = _fetch(sampler.results[: len(sampling)])
+        if any(sampling):
+            return self._sampler.sample(sampling, self._replay, self._wait)
+        block = fetch(self._stages.output[: len(sampling)])
         self._wait()
-        found = sampler.read(results.numpy())
-        if doubted := [index for index, top in enumerate(found) if top is None and index not in rows]:
-            rows |= {index: _fetch(logits[index]) for index in doubted}
-            self._wait()
-        return [top or rows[index].numpy() for index, top in enumerate(found)]
+        return list(block.numpy())
 
     def _replay(self, stage: graphs.Stage, rows: int) -> None:
         self._replays[stage, bucket(rows)]()
@@ -126,8 +116,3 @@ class GpuRunner:
     def _wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
-
-
-def _fetch(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy in pinned memory, which is valid after the next wait."""
-    return tensor.to("cpu", non_blocking=True, copy=True)

@@ -1,63 +1,100 @@
-"""The sampler on the device, for rows that no option edits."""
+"""The sampler on the device: its stages, and the way from a pass's `RowSampling`s to its outputs."""
 
-import struct
-from collections.abc import Sequence
-from math import inf, log
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-import triton
 
-from foredraft.models.backends.gpu import top_tokens
-from foredraft.models.backends.gpu.layout import MAX_ROWS, upload
-from foredraft.models.runner import MAX_TOP_TOKENS, RowSampling, TopTokens
+from foredraft.models.backends.gpu.candidates import greedy_settings, noisy_settings
+from foredraft.models.backends.gpu.estimates import FIELDS
+from foredraft.models.backends.gpu.graphs import Stage
+from foredraft.models.backends.gpu.layout import MAX_ROWS, bucket, fetch, upload
+from foredraft.models.backends.gpu.logit_edits import LogitEdits
+from foredraft.models.backends.gpu.logprobs import RawSummaries
+from foredraft.models.backends.gpu.top_tokens import rank_rows
+from foredraft.models.runner import MAX_TOP_TOKENS, Output, RawSummary, RowSampling, Summarized, TopTokens
 
-_MOST_SPANS = 32  # Programs for a row.
-_SETTINGS = struct.Struct("<Qdqddq")
-_SKIP = _SETTINGS.pack(0, 0, 0, 1, -inf, 0)
+_SKIP = greedy_settings(0)
 
 
 class FusedSampler:
+    """Samples a pass's rows. Edits and logprobs have `stages` of their own, so a pass without them pays nothing."""
+
     def __init__(self, logits: torch.Tensor) -> None:
-        """`logits` is the float32 [MAX_ROWS, vocabulary] that it will read."""
+        """`logits` is the float32 [MAX_ROWS, vocabulary] that it will read. It starts with every row left alone."""
         self._logits = logits
-        self._vocab_size = size = logits.shape[1]
-        self._spans = min(triton.next_power_of_2(triton.cdiv(size, top_tokens.STEP.value)), _MOST_SPANS)
-        self._settings = logits.new_zeros((MAX_ROWS, top_tokens.FIELDS.value), dtype=torch.int64)
-        self.results = logits.new_zeros((MAX_ROWS, 2, MAX_TOP_TOKENS), dtype=torch.float64)  # Tokens, and their scores.
+        self._settings = logits.new_zeros((MAX_ROWS, FIELDS.value), dtype=torch.int32)
+        self._results = logits.new_zeros((MAX_ROWS, 2, MAX_TOP_TOKENS))  # Tokens, and their scores.
+        self._edits = LogitEdits(logits)
+        self._summaries = RawSummaries(logits, self._results)
 
-    def fill(self, sampling: Sequence[RowSampling | None], rows: int) -> None:
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """All that `sample` may replay."""
+        return self._rank_raw, self._rank_edited, self._summaries.run
+
+    def clear(self) -> None:
+        """Has every stage leave every row alone, which a recording needs."""
+        self._fill([], MAX_ROWS)
+        self._edits.fill([], MAX_ROWS)
+        self._summaries.fill([], MAX_ROWS)
+
+    def sample(
+        self, sampling: Sequence[RowSampling | None], replay: Callable[[Stage, int], None], wait: Callable[[], None]
+    ) -> list[Output]:
+        """Returns an output for each of the first rows. It waits once, and again if a row is left in doubt."""
+        count = len(sampling)
+        logits = {index: fetch(self._logits[index]) for index, row in enumerate(sampling) if row is None}
+        self._launch_ranking(sampling, replay)
+        results = fetch(self._results[:count])
+        alternatives = {index: row.logprobs for index, row in enumerate(sampling) if row and row.logprobs is not None}
+        if alternatives:
+            self._summaries.fill(sampling, bucket(count))
+            replay(self._summaries.run, count)
+            summary_results = fetch(self._summaries.results[:count])
+        wait()
+
+        found = _read(results.numpy())
+        summaries: dict[int, RawSummary] = {}
+        for index, wanted in alternatives.items():
+            if summary := self._summaries.read(summary_results.numpy()[index], wanted):
+                summaries[index] = summary
+            else:
+                found[index] = None
+        if doubted := [index for index, top in enumerate(found) if top is None and index not in logits]:
+            logits |= {index: fetch(self._logits[index]) for index in doubted}
+            wait()
+        outputs = [top or logits[index].numpy() for index, top in enumerate(found)]
+        return [Summarized(each, summaries[at]) if at in summaries else each for at, each in enumerate(outputs)]
+
+    def _launch_ranking(self, sampling: Sequence[RowSampling | None], replay: Callable[[Stage, int], None]) -> None:
+        rows, stage = bucket(len(sampling)), self._rank_raw
+        if any(row.edits or row.vocab_size for row in sampling if row):
+            left_out, stage = self._edits.fill(sampling, rows), self._rank_edited
+            sampling = [None if index in left_out else row for index, row in enumerate(sampling)]
+        self._fill(sampling, rows)
+        replay(stage, len(sampling))
+
+    def _rank_raw(self, rows: int) -> None:
+        rank_rows(self._logits[:rows], self._settings, self._results)
+
+    def _rank_edited(self, rows: int) -> None:
+        rank_rows(self._edits.apply(rows), self._settings, self._results)
+
+    def _fill(self, sampling: Sequence[RowSampling | None], rows: int) -> None:
         packed = bytearray().join([*map(self._pack, sampling), _SKIP * (rows - len(sampling))])
-        upload(self._settings[:rows], np.frombuffer(packed, np.int64).reshape(rows, -1))
-
-    def run(self, rows: int) -> None:
-        logits, size, spans, lanes = self._logits[:rows], self._vocab_size, self._spans, top_tokens.LANES.value
-        span = triton.cdiv(size, spans * top_tokens.STEP.value) * top_tokens.STEP.value
-        marks, tops, bars = torch.empty_like(logits), logits.new_empty((rows, spans, lanes)), logits.new_empty(rows)
-        found = logits.new_zeros(rows, dtype=torch.int32)
-        candidates = found.new_empty((rows, lanes))
-        above = logits.new_empty((rows, spans, top_tokens.WEIGHED.value + 1), dtype=torch.float64)
-        row = (logits, logits.amax(1), self._settings, size)
-        top_tokens.mark[(rows, spans)](*row, span, marks, tops, num_warps=8)
-        top_tokens.gather[(rows, spans)](
-            self._settings, size, span, marks, tops, bars, found, candidates, spans, num_warps=8
-        )
-        top_tokens.weigh[(rows, spans)](*row, span, found, candidates, above, num_warps=8)
-        top_tokens.rank[(rows,)](*row, bars, found, candidates, above, self.results, spans, num_warps=16)
-
-    @staticmethod
-    def read(results: np.ndarray) -> list[TopTokens | None]:
-        """From a host copy of the first `results`."""
-        tokens = results[:, 0].astype(np.int64)
-        rows = zip(tokens.tolist(), results[:, 1].tolist(), (tokens >= 0).sum(1).tolist(), strict=True)
-        return [TopTokens(ids[:count], scores[:count]) if count else None for ids, scores, count in rows]
+        upload(self._settings[:rows], np.frombuffer(packed, np.int32).reshape(rows, -1))
 
     def _pack(self, row: RowSampling | None) -> bytes:
         if row is None:
             return _SKIP
+        magnitude = row.edits.magnitude if row.edits else 0.0
         if not row.temperature:
-            return _SETTINGS.pack(0, 0, MAX_TOP_TOKENS, 1, -inf, MAX_TOP_TOKENS)
-        top_k = row.top_k if row.top_k < self._vocab_size else 0
-        lanes = top_k or 2 * MAX_TOP_TOKENS  # With spares for those that top-p will take away.
-        floor = log(row.min_p) if row.min_p else -inf
-        return _SETTINGS.pack(row.key, row.temperature, top_k, row.top_p, floor, lanes)
+            return greedy_settings(MAX_TOP_TOKENS, magnitude)
+        return noisy_settings(row, self._logits.shape[1], magnitude)
+
+
+def _read(results: np.ndarray) -> list[TopTokens | None]:
+    tokens = results[:, 0].astype(np.int64)
+    rows = zip(tokens.tolist(), results[:, 1].tolist(), (tokens >= 0).sum(1).tolist(), strict=True)
+    return [TopTokens(ids[:count], scores[:count]) if count else None for ids, scores, count in rows]

@@ -1,154 +1,160 @@
-"""The kernels that find a row's top tokens, as docs/sampler.md defines them.
+"""The kernels that rank a row's candidates into its top tokens, as docs/sampler.md defines them.
 
-It never sorts a row. Each token gets a *mark*: its processed logit under top-k, and else its score. The highest marks
-of LANES interleaved sets of tokens give a bar that enough tokens clear, and few more; those are the candidates. What
-top-k and top-p make of a candidate depends only on the tokens above it, which are counted or weighed.
-
-Processed logits and noise bits equal the host's exactly. Logarithms, exponentials and the order of sums may differ in
-the last place, so a row gets no answer if its pick hangs on less than SLACK, and the host then samples it itself.
+What top-k and top-p make of a candidate depends only on the tokens ahead of it, which are counted or weighed. Values
+are intervals (see estimates.py), so each question is asked twice: is it *surely* so, and *may* it be so? The list of
+top tokens ends at the first place where the answers differ. If that is the pick, the host samples the row itself.
 """
 
+import torch
 import triton
 import triton.language as tl
 
-from foredraft.models.runner import MAX_DEVICE_TOP_K, MAX_TOP_TOKENS
+from foredraft.models.backends.gpu.candidates import LANES, RIVALS, Spans, find_candidates
+from foredraft.models.backends.gpu.estimates import (
+    EPSILON,
+    NOISE_ERROR,
+    at_least,
+    at_most,
+    gumbel,
+    load_logits,
+    noise_bits,
+    read_cuts,
+    read_noise,
+    read_scaling,
+)
+from foredraft.models.runner import MAX_TOP_TOKENS
 
-LANES = tl.constexpr(2 * MAX_DEVICE_TOP_K)  # Also the most candidates. Half the lanes let about 90 tokens through.
 TOP = tl.constexpr(MAX_TOP_TOKENS)
-SLACK = tl.constexpr(1e-9)
-STEP = tl.constexpr(8 * LANES.value)  # Tokens that a program takes at once.
-WEIGHED, _COLUMNS = tl.constexpr(32), tl.constexpr(256)  # The candidates and the tokens that top-p weighs at once.
-# A row's settings, of 8 bytes each: key, temperature, top-k, top-p, the logarithm of min-p, and how many lanes are to
-# clear the bar. With no lanes the row is left alone.
-FIELDS = tl.constexpr(6)
+_WEIGHED, _COLUMNS = tl.constexpr(32), tl.constexpr(128)  # The candidates and the tokens that top-p weighs at once.
+_MASSES = tl.constexpr(2 * _WEIGHED.value + 1)  # Of a span: surely ahead of each candidate, maybe ahead, and in all.
+_MAX_ERROR = tl.constexpr(1 / 16)  # `_mass_slack` holds up to here. A peak that is not finite is beyond it too.
+_LOWEST_SCORE = tl.constexpr(-1e30)  # A token that overflowed to -inf scores lower than this on the host.
+
+
+def rank_rows(logits: torch.Tensor, settings: torch.Tensor, results: torch.Tensor) -> None:
+    """Writes each row's top tokens and their scores to `results`, float32 [rows, 2, TOP]. -1 ends the tokens."""
+    rows, size = logits.shape
+    spans, found = Spans.of(size), find_candidates(logits, settings)
+    masses = logits.new_empty((rows, spans.number, _MASSES.value))
+    common = (logits, settings, size, found.peaks, found.counts, found.tokens, masses)
+    _weigh[(rows, spans.number)](*common, spans.length, num_warps=8)
+    _rank[(rows,)](*common, found.bars, results, spans.number, num_warps=4)
 
 
 @triton.jit
-def _read(settings, row):
-    own = settings + row * FIELDS
-    temperature = tl.load(own + 1).to(tl.float64, bitcast=True)
-    top_p, floor = tl.load(own + 3).to(tl.float64, bitcast=True), tl.load(own + 4).to(tl.float64, bitcast=True)
-    return tl.load(own).to(tl.uint64, bitcast=True), temperature, tl.load(own + 2), top_p, floor, tl.load(own + 5)
-
-
-@triton.jit
-def _processed(logits, peaks, row, size, token, mask, temperature):
-    raw = tl.load(logits + row.to(tl.int64) * size + token, mask, float("-inf")).to(tl.float64)
-    return (raw - tl.load(peaks + row).to(tl.float64)) / tl.where(temperature > 0, temperature, 1.0)
-
-
-@triton.jit
-def uniform(key, token):
-    z = key + (token + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
-    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
-    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
-    return (((z ^ (z >> 31)) >> 12).to(tl.float64) + 0.5) * 2.0**-52
-
-
-@triton.jit
-def mark(logits, peaks, settings, size, span, marks, tops):
-    """Marks are kept in float32. Rounding keeps their order, so it can only let a few more through."""
+def _weigh(logits, settings, size, peaks, counts, candidates, masses, span):
+    """Writes this span's masses, for top-p without top-k. A mass is a sum of exponentials of processed logits."""
     row, part = tl.program_id(0), tl.program_id(1)
-    key, temperature, top_k, _, floor, lanes = _read(settings, row)
-    if lanes > 0:
-        lane = tl.arange(0, LANES)
-        top = tl.full((STEP // LANES, LANES), float("-inf"), tl.float32)
-        for first in range(part * span, (part + 1) * span, STEP):
-            token = first + tl.arange(0, STEP // LANES)[:, None] * LANES + lane[None, :]
-            x = _processed(logits, peaks, row, size, token, token < size, temperature)
-            if top_k == 0:
-                x = tl.where(x >= floor, x - tl.log(-tl.log(uniform(key, token))), float("-inf"))
-            tl.store(marks + row.to(tl.int64) * size + token, x.to(tl.float32), token < size)
-            top = tl.maximum(top, x.to(tl.float32))
-        tl.store(tops + (row * tl.num_programs(1) + part) * LANES + lane, tl.max(top, 0))
-
-
-@triton.jit
-def gather(settings, size, span, marks, tops, bars, found, candidates, SPANS: tl.constexpr):
-    """The candidates arrive in any order, which nothing depends on."""
-    row, part = tl.program_id(0), tl.program_id(1)
-    lanes = tl.load(settings + row * FIELDS + 5).to(tl.int32)
-    if lanes > 0:
-        lane = tl.arange(0, LANES)
-        top = tl.max(tl.load(tops + (row * SPANS + tl.arange(0, SPANS)[:, None]) * LANES + lane[None, :]), 0)
-        higher = tl.sum((top[None, :] > top[:, None]).to(tl.int32), 1)
-        bar = tl.min(tl.where(higher < lanes, top, float("inf")), 0)
-        if part == 0:
-            tl.store(bars + row, bar)
-        for first in range(part * span, (part + 1) * span, STEP):
-            token = first + tl.arange(0, STEP)
-            own = tl.load(marks + row.to(tl.int64) * size + token, token < size, float("-inf"))
-            clears = (own >= bar) & (own > float("-inf"))
-            place = tl.atomic_add(found + row + 0 * token, 1, clears, sem="relaxed")
-            tl.store(candidates + row * LANES + place, token, clears & (place < LANES))
-
-
-@triton.jit
-def weigh(logits, peaks, settings, size, span, found, candidates, above):
-    """For top-p without top-k: this span's mass above each candidate, and then its whole mass."""
-    row, part = tl.program_id(0), tl.program_id(1)
-    _, temperature, top_k, top_p, _floor, lanes = _read(settings, row)
-    if (lanes > 0) & (top_k == 0) & (top_p < 1):
-        count, lane = tl.load(found + row), tl.arange(0, WEIGHED)
-        rivals = tl.load(candidates + row * LANES + lane, lane < count, 0)
-        heights = _processed(logits, peaks, row, size, rivals, lane < count, temperature)
-        mass, whole = tl.full((WEIGHED, _COLUMNS), 0, tl.float64), tl.full((_COLUMNS,), 0, tl.float64)
+    top_k, top_p, _floor, lanes = read_cuts(settings, row)
+    if (lanes > 0) & (top_k == 0) & (top_p <= 1):
+        peak, scale, error, _exact = read_scaling(settings, peaks, row)
+        lane = tl.arange(0, _WEIGHED)
+        real = lane < tl.load(counts + row)
+        candidate = tl.load(candidates + row * LANES + lane, real, 0)
+        height = (load_logits(logits, row, size, candidate, real) - peak) * scale
+        low, high = at_least(height, error)[:, None], at_most(height, error)[:, None]
+        surely_ahead = tl.full((_WEIGHED, _COLUMNS), 0, tl.float32)
+        maybe_ahead = tl.full((_WEIGHED, _COLUMNS), 0, tl.float32)
+        whole = tl.full((_COLUMNS,), 0, tl.float32)
         for first in range(part * span, tl.minimum((part + 1) * span, size), _COLUMNS):
             token = first + tl.arange(0, _COLUMNS)
-            x = _processed(logits, peaks, row, size, token, token < size, temperature)
-            weight = tl.exp(x)
+            x = (load_logits(logits, row, size, token, token < size) - peak) * scale
+            weight, other = tl.exp(x), token[None, :] != candidate[:, None]
             whole += weight
-            mass += tl.where(_ahead(x, token, heights, rivals), weight[None, :], 0.0)
-        own = above + (row * tl.num_programs(1) + part) * (WEIGHED + 1)
-        tl.store(own + lane, tl.sum(mass, 1))
-        tl.store(own + WEIGHED, tl.sum(whole, 0))
+            surely_ahead += tl.where(at_least(x, error)[None, :] > high, weight[None, :], 0.0)
+            maybe_ahead += tl.where((at_most(x, error)[None, :] >= low) & other, weight[None, :], 0.0)
+        own = masses + (row * tl.num_programs(1) + part) * _MASSES
+        tl.store(own + lane, tl.sum(surely_ahead, 1))
+        tl.store(own + _WEIGHED + lane, tl.sum(maybe_ahead, 1))
+        tl.store(own + 2 * _WEIGHED, tl.sum(whole, 0))
 
 
 @triton.jit
-def _ahead(value, token, rival_value, rival):
-    """[rivals, tokens]: whether the token ranks before the rival."""
-    tied = (value[None, :] == rival_value[:, None]) & (token[None, :] < rival[:, None])
-    return (value[None, :] > rival_value[:, None]) | tied
+def _mass_slack(error, size):
+    """The factor by which the ratio of two masses can be off.
+
+    A mass is 0, or holds a weight of about 1, so tokens below -32 add nothing that counts. Any other weight is off by
+    `error` and 37 EPSILON of itself, with a card's fast exponential. A term then passes through at most size / 4096 +
+    160 sums, in whatever order. If each mass is within a factor e**a, the ratio is within e**2a, which is below 1 + 3a.
+    """
+    return 1 + 3 * (error + EPSILON * (48 + size * 2.0**-15))
 
 
 @triton.jit
-def rank(logits, peaks, settings, size, bars, found, candidates, above, results, SPANS: tl.constexpr):
+def _sum_ahead(amount, value, error, ties, token, count):
+    """Returns for each candidate the `amount` of those that surely rank ahead of it by `value`, and of those that may.
+
+    Two candidates that are equal in `ties` have equal values on the host too, and the lower id is ahead.
+    """
+    low, high = at_least(value, error)[:, None], at_most(value, error)[:, None]
+    least, most = tl.full((LANES,), 0, tl.float32), tl.full((LANES,), 0, tl.float32)
+    for first in range(0, count, RIVALS):
+        rival = first + tl.arange(0, RIVALS)
+        rival_value, rival_token = tl.gather(value, rival, 0)[None, :], tl.gather(token, rival, 0)[None, :]
+        rival_amount = tl.where(rival < count, tl.gather(amount, rival, 0), 0.0)[None, :]
+        tied = tl.gather(ties, rival, 0)[None, :] == ties[:, None]
+        wins_tie = rival_token < token[:, None]
+        surely = tl.where(tied, wins_tie, at_least(rival_value, error) > high)
+        maybe = tl.where(tied, wins_tie, at_most(rival_value, error) >= low) & (rival_token != token[:, None])
+        least += tl.sum(tl.where(surely, rival_amount, 0.0), 1)
+        most += tl.sum(tl.where(maybe, rival_amount, 0.0), 1)
+    return least, most
+
+
+@triton.jit
+def _rank(logits, settings, size, peaks, counts, candidates, masses, bars, results, SPANS: tl.constexpr):
     row, lane, slot = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, TOP)
-    key, temperature, top_k, top_p, floor, lanes = _read(settings, row)
-    top_ids, scores = tl.full((TOP,), -1, tl.int32), tl.full((TOP,), 0, tl.float64)
-    count = tl.load(found + row)
-    room = tl.where((top_k == 0) & (top_p < 1), WEIGHED, LANES)
-    if (lanes > 0) & (count <= room) & (tl.abs(tl.load(peaks + row)) < float("inf")):
-        real = lane < count
+    top_k, top_p, floor, lanes = read_cuts(settings, row)
+    peak, scale, error, exact = read_scaling(settings, peaks, row)
+    top_ids, top_scores = tl.full((TOP,), -1, tl.int32), tl.full((TOP,), 0, tl.float32)
+    count = tl.load(counts + row)
+    room = tl.where((top_k == 0) & (top_p <= 1), _WEIGHED, LANES)
+    if (lanes > 0) & (count <= room) & (tl.abs(peak) < float("inf")) & (error < _MAX_ERROR):
+        key, noisy = read_noise(settings, row)
+        real, bar = lane < count, tl.load(bars + row)
         token = tl.load(candidates + row * LANES + lane, real, 0)
-        x = _processed(logits, peaks, row, size, token, real, temperature)
-        kept = real & (x >= floor)
-        mass, whole = tl.full((LANES,), 0, tl.float64), tl.full((), 1, tl.float64)
-        if top_k > 0:
-            ahead = _ahead(x, token, x, token)
-            among = tl.sum(ahead.to(tl.int32), 1) < top_k
-            weight = tl.where(among, tl.exp(x), 0.0)
-            mass, whole = tl.sum(tl.where(ahead, weight[None, :], 0.0), 1), tl.sum(weight, 0)
-            kept &= among
-        elif top_p < 1:
-            own = above + (row * SPANS + tl.arange(0, SPANS)) * (WEIGHED + 1)
-            mass = tl.sum(tl.load(own[:, None] + lane[None, :], real[None, :], 0.0), 0)
-            whole = tl.sum(tl.load(own + WEIGHED), 0)
-        excess = mass / whole - tl.where(top_p < 1, top_p, 2.0)
-        score = x
-        if temperature > 0:
-            score = x - tl.log(-tl.log(uniform(key, token)))
-        score = tl.where(kept & (excess < SLACK), score, float("-inf"))
+        logit = load_logits(logits, row, size, token, real)
+        x = (logit - peak) * scale
+        ties = tl.where(exact, logit, float("nan"))  # Logits that were rounded tie with nothing.
+        score_error = error + tl.where(noisy, NOISE_ERROR, 0.0)
+        surely_kept, maybe_kept = at_least(x, error) >= floor, real & (at_most(x, error) >= floor)
 
-        # A score under the bar could have lost to a token that is no candidate.
-        bar = tl.where(top_k == 0, tl.load(bars + row).to(tl.float64), float("-inf"))
-        place = tl.sum(_ahead(score, token, score, token).to(tl.int32), 1)
-        best = tl.max(score, 0)
-        rivalled = (place == 1) & (score > tl.where(temperature > 0, best - SLACK, float("inf")))
-        doubted = ~(score > bar + SLACK) | (excess > -SLACK)
-        sure = tl.min(tl.where(rivalled, 0, tl.where(doubted, place, TOP)), 0)
-        chosen = (place[None, :] == slot[:, None]) & (place < sure)[None, :]
+        # The least and the most of the mass that is ahead of each candidate, and of the whole mass.
+        least_ahead, most_ahead = tl.full((LANES,), 0, tl.float32), tl.full((LANES,), 0, tl.float32)
+        least_whole, most_whole = tl.full((), 1, tl.float32), tl.full((), 1, tl.float32)
+        outsider = at_most(bar, score_error)  # The most that a token which is no candidate can score.
+        if top_k > 0:
+            place, last_place = _sum_ahead(real.to(tl.float32), x, error, ties, token, count)
+            surely_kept, maybe_kept = surely_kept & (last_place < top_k), maybe_kept & (place < top_k)
+            if top_p <= 1:
+                weight = tl.exp(x)
+                least_ahead, most_ahead = _sum_ahead(weight, x, error, ties, token, count)
+                least_whole = tl.sum(tl.where(last_place < top_k, weight, 0.0), 0)
+                most_whole = tl.sum(tl.where(place < top_k, weight, 0.0), 0)
+            # Top-k cuts all outsiders, if k candidates are surely above them.
+            above_bar = tl.sum((at_least(x, error) > at_most(bar, error)).to(tl.int32), 0)
+            outsider = tl.where((above_bar >= top_k) | (bar == float("-inf")), float("-inf"), float("inf"))
+        elif top_p <= 1:
+            own = masses + (row * SPANS + tl.arange(0, SPANS)) * _MASSES
+            least_ahead = tl.sum(tl.load(own[:, None] + lane[None, :], real[None, :], 0.0), 0)
+            most_ahead = tl.sum(tl.load(own[:, None] + _WEIGHED + lane[None, :], real[None, :], 0.0), 0)
+            least_whole = tl.sum(tl.load(own + 2 * _WEIGHED), 0)
+            most_whole = least_whole
+        if top_p <= 1:  # It keeps a token if the mass ahead is less than its share of the whole.
+            slack = _mass_slack(error, size)
+            surely_kept &= most_ahead * slack < top_p * least_whole
+            maybe_kept &= least_ahead <= top_p * most_whole * slack
+
+        score = x
+        if noisy:
+            score, ties = x + gumbel(noise_bits(key, token)), tl.full((LANES,), float("nan"), tl.float32)
+        score = tl.where(maybe_kept, score, float("-inf"))
+        place, last_place = _sum_ahead(maybe_kept.to(tl.float32), score, score_error, ties, token, count)
+        beats_outsiders = at_least(score, score_error) > tl.maximum(outsider, _LOWEST_SCORE)
+        settled = surely_kept & (place == last_place) & beats_outsiders
+        listed = tl.min(tl.where(maybe_kept & ~settled, place, TOP), 0)
+        chosen = (place[None, :] == slot[:, None]) & (maybe_kept & (place < listed))[None, :]
         top_ids = tl.max(tl.where(chosen, token[None, :], -1), 1)
-        scores = tl.sum(tl.where(chosen, score[None, :], 0.0), 1)
-    tl.store(results + 2 * TOP * row + slot, top_ids.to(tl.float64))
-    tl.store(results + 2 * TOP * row + TOP + slot, scores)
+        top_scores = tl.sum(tl.where(chosen, score[None, :], 0.0), 1)
+    tl.store(results + 2 * TOP * row + slot, top_ids.to(tl.float32))
+    tl.store(results + 2 * TOP * row + TOP + slot, top_scores)

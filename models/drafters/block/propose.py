@@ -37,7 +37,8 @@ def _guess_slot(model: BlockModel, expansion: Expansion, slots: Slots, first: in
     expansion, vocab_size = expansion._replace(path=path), model.config.shape.vocab_size
     if not np.isfinite(scores).all():
         return []
-    if sampling := row_sampling_for(expansion):
+    edited = expansion.tree.sampler.edits_logits(expansion.tree.tokens, [node.token for node in path])
+    if not edited and (sampling := row_sampling_for(expansion)):
         return guess(expansion, rank_candidates(tokens, scores, sampling), vocab_size)
     raw = np.full(vocab_size, -inf, np.float32)
     raw[tokens] = scores
