@@ -1,7 +1,7 @@
 """All of our uses of Ray's private names. tests/server and tests/cluster check their effects.
 
-Nine are replaced: three to start fewer processes, five to keep an embedded server's ports and messages in bounds, and
-one to put our guard around the HTTP proxy. What comes after those only reads or calls what is private.
+Ten are replaced: three to start fewer processes, five to keep an embedded server's ports and messages in bounds, and
+two to guard and relay the HTTP proxy's calls. What comes after those only reads or calls what is private.
 """
 
 import asyncio
@@ -10,7 +10,9 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import grpc
 import ray
@@ -20,12 +22,14 @@ from ray._private.parameter import RayParams
 from ray.serve._private import constants, default_impl, replica
 from ray.serve._private.proxy import HTTPProxy
 from ray.serve._private.proxy_request_response import gRPCStreamingType
-from ray.serve.context import _get_global_client, _get_serve_request_context
+from ray.serve.context import _get_global_client, _get_serve_request_context, _serve_request_context
 from ray.serve.metrics import Counter
 
 from foredraft.cluster.addresses import join_address
 from foredraft.cluster.limits import MAX_MESSAGE_BYTES
 from foredraft.cluster.loopback import HOST_VARIABLE
+
+RELAYED = "foredraft.relayed"  # A key of an ASGI scope: see `wrap_http_proxy`.
 
 
 def _replace(owner: object, name: str, value: object) -> None:
@@ -68,13 +72,59 @@ def wrap_http_proxy(middleware: Callable[..., Awaitable[None]]) -> None:
     """Send this proxy's HTTP calls to `middleware(forward, scope, receive, send)`.
 
     Serve's own way to add middleware is a variable in the environment of every node, which a Serve config cannot set.
+
+    If the scope has `RELAYED`, Serve makes one unary call, `answer_http(scope, scope[RELAYED])`, which returns pickled
+    ASGI messages. Left to itself it makes a streaming call, and the replica calls back twice to receive the request.
     """
-    forward = HTTPProxy.__call__
+    forward, send_request = HTTPProxy.__call__, HTTPProxy.send_request_to_replica
 
     async def call(proxy: HTTPProxy, *arguments: Any) -> None:
         await middleware(functools.partial(forward, proxy), *arguments)
 
+    def send_relayed(proxy: HTTPProxy, *, handle: Any, proxy_request: Any, **others: Any) -> Any:
+        if relayed := proxy_request.scope.pop(RELAYED, None):
+            handle = _unary_handle(handle, proxy_request.scope, relayed)
+        return send_request(proxy, handle=handle, proxy_request=proxy_request, **others)
+
     _replace(HTTPProxy, "__call__", call)
+    _replace(HTTPProxy, "send_request_to_replica", send_relayed)
+
+
+def _unary_handle(handle: Any, *arguments: Any) -> Any:
+    """Stands in for a deployment's handle, as far as the HTTP proxy uses it."""
+
+    def remote(_: bytes) -> Any:
+        _serve_request_context.set(replace(_get_serve_request_context(), is_http_request=False))
+        return handle.options(method_name="answer_http", stream=False).remote(*arguments)
+
+    return SimpleNamespace(remote=remote, app_name=handle.app_name, deployment_name=handle.deployment_name)
+
+
+class ProxyIdentity(NamedTuple):
+    actor_name: str  # Which a proxy shares with the one that it replaces.
+    actor_id: str
+
+
+class RemoteProxy:
+    """A proxy, as a replica sees it."""
+
+    def __init__(self, identity: ProxyIdentity) -> None:
+        self._identity = identity
+        self._actor: Any = None
+
+    async def __call__(self, batch: object) -> None:
+        """Call the function that it has given to `ServeProxy.accept_deliveries`."""
+        if self._actor is None:
+            self._actor = await asyncio.to_thread(ray.get_actor, self._identity.actor_name, constants.SERVE_NAMESPACE)
+        await self._actor.__ray_call__.remote(_accept_delivery, self._identity, batch)
+
+
+def _accept_delivery(actor: object, proxy: ProxyIdentity, batch: object) -> None:
+    """Runs on the proxy's event loop. If the batch was meant for an earlier proxy of that name, it raises."""
+    _acceptors[proxy](batch)
+
+
+_acceptors: dict[ProxyIdentity, Callable[[Any], None]] = {}
 
 
 class ServeProxy:
@@ -83,16 +133,20 @@ class ServeProxy:
     def __init__(self, server: Any) -> None:
         self._server = server
         self._proxy = server.service_handler_factory.__self__
+        context = ray.get_runtime_context()
+        self.identity = ProxyIdentity(str(context.get_actor_name()), str(context.get_actor_id()))
+
+    def accept_deliveries(self, accept: Callable[[Any], None]) -> None:
+        _acceptors[self.identity] = accept
 
     def add_service(self, name: str, handlers: dict[str, grpc.RpcMethodHandler]) -> None:
         """Register handlers that run in the proxy. Serve would otherwise put its own in their place."""
         self._server.add_passthrough_service(name)
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
-    def forwarder(self, path: str, streams: bool) -> Callable[..., Any]:
-        """Serve's own handler for a method, which calls a replica. It takes the request and the gRPC context."""
-        kind = gRPCStreamingType.UNARY_STREAM if streams else gRPCStreamingType.UNARY_UNARY
-        return self._proxy.service_handler_factory(path, kind)
+    def forwarder(self, path: str) -> Callable[..., Any]:
+        """Serve's own handler for a unary method, which calls a replica. It takes the request and the gRPC context."""
+        return self._proxy.service_handler_factory(path, gRPCStreamingType.UNARY_UNARY)
 
     def applications(self, deployment: str) -> list[str]:
         """The names of the applications whose ingress is a deployment of this name."""

@@ -2,19 +2,24 @@
 
 import asyncio
 import os
+import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ray import serve
+from starlette.types import Scope
 
 from foredraft.cluster import ray_internals
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.config import Config
 from foredraft.cluster.grpc.front import GrpcFront
 from foredraft.cluster.grpc.status import keep_aborts_out_of_the_log
+from foredraft.cluster.http import relayed
 from foredraft.cluster.loopback import is_embedded
+from foredraft.cluster.relay.courier import Couriers
+from foredraft.cluster.relay.inbox import Relayed
 from foredraft.cluster.scaling import autoscaling, routing
 from foredraft.text.hub import is_block_drafter
 
@@ -45,13 +50,19 @@ class Replica(GrpcFront):
 
         from foredraft.cluster.api.service import Service
 
-        super().__init__(Service(config, tokenizer, self._engine), self._engine, api_key)
+        super().__init__(Service(config, tokenizer, self._engine), self._engine, api_key, Couriers(ray_internals.RemoteProxy))
 
     def __serve_build_asgi_app__(self) -> "FastAPI":
         """The HTTP front. Serve asks for it once the constructor has returned."""
         from foredraft.cluster.http.app import build_app
 
-        return build_app(self._service, self._api_key)
+        self._http_app = build_app(self._service, self._api_key)
+        return self._http_app
+
+    async def answer_http(self, scope: Scope, request: Relayed) -> bytes:
+        """An HTTP call from a proxy that has our guard. Any other proxy reaches the same app in Serve's own way."""
+        async with self._couriers.open(request.reply_to) as outlet:
+            return pickle.dumps(await relayed.answer(self._http_app, scope, request.body, outlet))
 
     async def check_health(self) -> None:
         """Raise if Serve should replace this replica."""

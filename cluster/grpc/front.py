@@ -1,10 +1,10 @@
 """The gRPC methods. Serve calls each by its bare name, with the request's bytes and a `grpc_context`."""
 
-from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from google.protobuf.empty_pb2 import Empty
 from grpc import StatusCode
 from ray.serve.grpc_util import RayServegRPCContext as Context
 
@@ -16,6 +16,8 @@ from foredraft.cluster.grpc.messages import read_query, read_tokenize_input, wri
 from foredraft.cluster.grpc.receipts import read_audit, write_findings, write_issued
 from foredraft.cluster.grpc.status import abort, reporting_errors
 from foredraft.cluster.grpc.wire import parse_request
+from foredraft.cluster.relay.courier import Couriers
+from foredraft.cluster.relay.inbox import Relayed
 from foredraft.decoding.request import MAX_DRAFT_TOKENS
 from foredraft.protos import decoder_pb2 as pb
 
@@ -25,10 +27,11 @@ if TYPE_CHECKING:  # They import transformers, and the process that builds the a
 
 
 class GrpcFront:
-    def __init__(self, service: "Service", engine: "Engine", api_key: ApiKey) -> None:
+    def __init__(self, service: "Service", engine: "Engine", api_key: ApiKey, couriers: Couriers) -> None:
         self._service = service
         self._engine = engine
         self._api_key = api_key
+        self._couriers = couriers
 
     async def Generate(self, wire: bytes, grpc_context: Context) -> pb.GenerateResponse:
         self._admit(grpc_context)
@@ -37,15 +40,22 @@ class GrpcFront:
             async with self._service.open(query) as reply:
                 return await _whole(reply)
 
-    async def GenerateStream(self, wire: bytes, grpc_context: Context) -> AsyncIterator[pb.GenerateResponse]:
+    async def GenerateStream(self, request: Relayed, grpc_context: Context) -> Empty:
+        """To Serve this is a unary call: its messages take the relay."""
         self._admit(grpc_context)
         with reporting_errors(grpc_context):
-            query = await read_without_blocking(read_query, wire)
+            query = await read_without_blocking(read_query, request.body)
             begun: set[int] = set()
-            async with self._service.open(query) as reply, aclosing(reply.chunks()) as chunks:
+            async with (
+                self._couriers.open(request.reply_to) as outlet,
+                self._service.open(query) as reply,
+                aclosing(reply.chunks()) as chunks,
+            ):
                 async for chunk in chunks:
-                    yield _response(chunk, reply, opens_choice=chunk.index not in begun)
+                    response = _response(chunk, reply, opens_choice=chunk.index not in begun)
                     begun.add(chunk.index)
+                    await outlet.send(response.SerializeToString())
+        return Empty()
 
     async def Audit(self, wire: bytes, grpc_context: Context) -> pb.AuditResponse:
         self._admit(grpc_context)

@@ -1,8 +1,7 @@
 """The proxy's gRPC handlers. A request goes on to the replica as bytes, which spares the proxy a parse."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -14,8 +13,10 @@ from foredraft.cluster import limits
 from foredraft.cluster.grpc.status import code_of
 from foredraft.cluster.proxy.grpc_health import GrpcHealth
 from foredraft.cluster.proxy.health import Health
+from foredraft.cluster.proxy.joining import join_responses
 from foredraft.cluster.proxy.uploads import Uploads
 from foredraft.cluster.ray_internals import ServeProxy
+from foredraft.cluster.relay.inbox import Inboxes, Relayed
 from foredraft.decoding.errors import ForedraftError, InvalidRequestError, SlowCallerError
 from foredraft.protos import decoder_pb2
 
@@ -26,7 +27,7 @@ HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 Answer = Callable[[bytes, ServicerContext], Awaitable[bytes | None]]
 
 
-def add_handlers(proxy: ServeProxy, uploads: Uploads, health_of: Callable[[str], Health]) -> None:
+def add_handlers(proxy: ServeProxy, uploads: Uploads, inboxes: Inboxes, health_of: Callable[[str], Health]) -> None:
     """Register the decoder and the health service."""
     own_answers = GrpcHealth(health_of, DECODER.full_name)
     for service in (DECODER, HEALTH):
@@ -35,8 +36,8 @@ def add_handlers(proxy: ServeProxy, uploads: Uploads, health_of: Callable[[str],
             if service is HEALTH:
                 answer = getattr(own_answers, method.name)
             else:
-                forward = proxy.forwarder(f"/{service.full_name}/{method.name}", method.server_streaming)
-                answer = partial(_relay_stream, forward) if method.server_streaming else forward
+                forward = proxy.forwarder(f"/{service.full_name}/{method.name}")
+                answer = partial(_relay_stream, forward, inboxes) if method.server_streaming else forward
             handlers[method.name] = _handler(answer, method.server_streaming, proxy, uploads)
         proxy.add_service(service.full_name, handlers)
 
@@ -62,30 +63,26 @@ def _handler(answer: Answer, streams: bool, proxy: ServeProxy, uploads: Uploads)
 
 
 async def _relay_stream(
-    forward: Callable[[bytes, ServicerContext], AsyncIterator[bytes]], wire: bytes, context: ServicerContext
+    forward: Callable[[Relayed, ServicerContext], Coroutine[Any, Any, bytes]],
+    inboxes: Inboxes,
+    wire: bytes,
+    context: ServicerContext,
 ) -> None:
-    """Pass the replica's messages on. However that ends, the replica's call ends too."""
-    messages = forward(wire, context)
+    """Pass the replica's messages on. However that ends, the replica's call ends too. `forward` sets the status."""
     begun = False
+    with inboxes.open() as inbox:
+        async with inbox.during(forward(Relayed(wire, inbox.address), context)) as backlogs:
+            async for backlog in backlogs:
+                if not begun:  # Apart from the first message, or no status could follow should that one never be read.
+                    await context.send_initial_metadata(())
+                    begun = True
+                for message in join_responses(backlog):
+                    await _write(context, message)
+
+
+async def _write(context: ServicerContext, message: bytes) -> None:
     try:
-        async for message in messages:
-            if not begun:  # Apart from the first message, or no status could follow should that one never be read.
-                await context.send_initial_metadata(())
-                begun = True
-            async with asyncio.timeout(limits.READER_SECONDS):
-                await context.write(message)
+        async with asyncio.timeout(limits.READER_SECONDS):
+            await context.write(message)
     except TimeoutError:
         raise SlowCallerError(f"the caller read nothing for {limits.READER_SECONDS} s") from None
-    finally:
-        await _cancel(messages)
-
-
-async def _cancel(messages: AsyncIterator[Any]) -> None:
-    """Cancel the replica's call, if it is still open.
-
-    Serve does that only when it is cancelled while it waits for the next message. Closing its generator does not.
-    """
-    with suppress(TimeoutError):
-        async with asyncio.timeout(0):
-            async for _ in messages:
-                pass

@@ -9,6 +9,7 @@ from foredraft.cluster.proxy.applications import Applications
 from foredraft.cluster.proxy.grpc_calls import add_handlers
 from foredraft.cluster.proxy.http_calls import HttpGuard
 from foredraft.cluster.proxy.uploads import Uploads
+from foredraft.cluster.relay.inbox import Inboxes
 
 
 def install(server: grpc.Server) -> None:
@@ -16,7 +17,9 @@ def install(server: grpc.Server) -> None:
     keep_aborts_out_of_the_log()
     proxy = ray_internals.ServeProxy(server)
     applications, uploads = Applications(proxy), Uploads()
+    inboxes = Inboxes(proxy.identity)
+    proxy.accept_deliveries(inboxes.deliver)
     # On a cluster, Serve's /-/healthz speaks of the proxy alone, and KubeRay relies on that.
     health_paths = ("/health", "/-/healthz") if is_embedded() else ("/health",)
-    add_handlers(proxy, uploads, applications.health)
-    ray_internals.wrap_http_proxy(HttpGuard(uploads, applications.route, health_paths))
+    add_handlers(proxy, uploads, inboxes, applications.health)
+    ray_internals.wrap_http_proxy(HttpGuard(uploads, inboxes, applications.route, health_paths))

@@ -10,11 +10,14 @@ from foredraft.cluster.proxy.applications import Route
 from foredraft.cluster.proxy.health import Health
 from foredraft.cluster.proxy.http_calls import HttpGuard
 from foredraft.cluster.proxy.uploads import Uploads
+from foredraft.cluster.ray_internals import RELAYED
+from foredraft.cluster.relay.inbox import Inboxes
 from support.virtual_time import in_virtual_time, now
 
 STREAM = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
 EVENT = {"type": "http.response.body", "body": b"data: 1\n\n", "more_body": True}
 END = {"type": "http.response.body", "body": b""}
+INBOXES = Inboxes("the proxy")
 
 
 def part(body, more=False):
@@ -34,14 +37,14 @@ async def call(serve, *parts, path="/v1/completions", headers=(), reads=True, se
             await asyncio.Event().wait()
 
     health = Health(lambda: asyncio.sleep(0, serving), lambda: False)
-    guard = HttpGuard(Uploads(), lambda path: None if "other" in path else Route(health, path), ("/health",))
+    guard = HttpGuard(Uploads(), INBOXES, lambda path: None if "other" in path else Route(health, path), ("/health",))
     await guard(serve, {"type": "http", "path": path, "headers": list(headers)}, receive, send)
     return got[0]["status"], b"".join(message.get("body", b"") for message in got)
 
 
 def answering(*messages):
     async def serve(scope, receive, send):
-        serve.request = await receive()
+        serve.request = scope.get(RELAYED) or await receive()
         for message in messages:
             await send(message)
 
@@ -56,7 +59,7 @@ async def never_called(scope, receive, send):
 async def test_serve_gets_the_body_whole_and_its_answer_passes_unchanged():
     serve = answering(STREAM, EVENT, END)
     assert await call(serve, part(b"{", more=True), part(b"}")) == (200, EVENT["body"])
-    assert serve.request["body"] == b"{}"
+    assert serve.request.body == b"{}"
 
 
 @in_virtual_time
@@ -87,18 +90,28 @@ async def test_a_call_that_loses_its_replica_before_the_answer_gets_503():
     assert (status, json.loads(body)["error"]["code"]) == (503, "unavailable")
 
 
+@pytest.mark.parametrize("from_serve", [[STREAM], [{**STREAM, "status": 408}, {**END, "body": b"timed out"}]])
 @in_virtual_time
-async def test_a_client_that_stops_reading_counts_as_gone():
-    heard = []
+async def test_what_serve_sends_is_dropped_once_a_stream_has_come_by_the_relay(from_serve):
+    async def serve(scope, receive, send):
+        INBOXES.deliver({scope[RELAYED].reply_to.inbox: [STREAM, EVENT, END]})
+        for message in from_serve:
+            await send(message)
+
+    assert await call(serve, part(b"{}")) == (200, EVENT["body"])
+
+
+@in_virtual_time
+async def test_the_call_of_a_client_that_stops_reading_is_cancelled():
+    calls = []
 
     async def serve(scope, receive, send):
-        await receive()
-        for message in (STREAM, EVENT, EVENT):
-            await send(message)
-        heard.append(await receive())
+        calls.append(asyncio.current_task())
+        INBOXES.deliver({scope[RELAYED].reply_to.inbox: [STREAM, EVENT]})
+        await asyncio.Future()
 
     await call(serve, part(b"{}"), reads=False)
-    assert (heard, now()) == ([{"type": "http.disconnect"}], limits.READER_SECONDS)
+    assert (calls[0].cancelled(), now()) == (True, limits.READER_SECONDS)
 
 
 @pytest.mark.parametrize(("serving", "status"), [(True, 200), (False, 503)])

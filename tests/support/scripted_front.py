@@ -13,6 +13,8 @@ from foredraft.cluster.grpc.front import GrpcFront
 from foredraft.cluster.proxy.grpc_calls import add_handlers
 from foredraft.cluster.proxy.health import Health
 from foredraft.cluster.proxy.uploads import Uploads
+from foredraft.cluster.relay.courier import Couriers
+from foredraft.cluster.relay.inbox import Inboxes
 from support.scripted_engine import scripted_service
 
 
@@ -28,10 +30,15 @@ def scripted_front(tokenizer, script, api_key=None, **settings):
     engine = service.engine
     engine.serving = True
     engine.load = lambda: Load(len(engine.live))
-    front = GrpcFront(service, engine, ApiKey(api_key))
+    inboxes = Inboxes("the proxy")
+
+    async def deliver(batch):
+        inboxes.deliver(batch)
+
+    front = GrpcFront(service, engine, ApiKey(api_key), Couriers(lambda proxy: deliver))
     with (
         start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(_serving(front, engine)) as address,
+        portal.wrap_async_context_manager(_serving(front, engine, inboxes)) as address,
         Client(address, api_key=api_key or "", timeout=120, retry_seconds=0) as client,
         grpc.insecure_channel(address) as channel,
     ):
@@ -39,13 +46,13 @@ def scripted_front(tokenizer, script, api_key=None, **settings):
 
 
 @contextlib.asynccontextmanager
-async def _serving(front, engine):
+async def _serving(front, engine, inboxes):
     async def is_serving():
         return engine.serving
 
     server = grpc.aio.server(options=[("grpc.max_receive_message_length", -1)])
     health = Health(is_serving, lambda: False)
-    add_handlers(_Proxy(server, front), Uploads(), lambda application: health)
+    add_handlers(_Proxy(server, front), Uploads(), inboxes, lambda application: health)
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     yield f"127.0.0.1:{port}"
@@ -63,23 +70,15 @@ class _Proxy:
     def add_service(self, name, handlers):
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
-    def forwarder(self, path, streams):
+    def forwarder(self, path):
         method = getattr(self._front, path.rpartition("/")[2])
 
-        async def end(context, error):
-            await context.abort(context.code() or grpc.StatusCode.INTERNAL, context.details() or repr(error))
-
-        async def unary(wire, context):
+        async def forward(request, context):
             try:
-                return (await method(wire, context)).SerializeToString()
+                return (await method(request, context)).SerializeToString()
             except Exception as error:
-                await end(context, error)
+                context.set_code(context.code() or grpc.StatusCode.INTERNAL)
+                context.set_details(context.details() or repr(error))
+                return b""
 
-        async def stream(wire, context):
-            try:
-                async for message in method(wire, context):
-                    yield message.SerializeToString()
-            except Exception as error:
-                await end(context, error)
-
-        return stream if streams else unary
+        return forward
