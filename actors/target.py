@@ -2,7 +2,6 @@
 
 import gc
 import os
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,12 +12,13 @@ from foredraft.actors.arrivals import Arrivals
 from foredraft.actors.compiler import compiler_for
 from foredraft.actors.dialing import Dialer
 from foredraft.actors.loop import Loop, Span
+from foredraft.actors.paced_outbox import PacedOutbox
 from foredraft.actors.reports import DrafterInfo, Meeting, ModelChoice, Report, TargetInfo
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.decoding.control.controller import Controller
 from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.errors import first_line
-from foredraft.decoding.output import Delta, Outbox, Stats
+from foredraft.decoding.output import Delta, Stats
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.request import Request, Submission
 from foredraft.decoding.target.channel import ReadFeatures
@@ -45,8 +45,7 @@ class Target:
         self._loop = Loop(self._step)
         self._dialer: Dialer | None = None
         self._unpublished: list[Delta] = []  # Of the last pass, until the next has been launched.
-        self._outbox = Outbox()
-        self._news = threading.Condition()
+        self._outbox = PacedOutbox()
         self._read_features: ReadFeatures | None = None
         self._feature_page_bytes = 0
 
@@ -116,10 +115,8 @@ class Target:
         self._loop.post(lambda: self._scheduler.cancel(request_id))
 
     def poll(self, timeout: float) -> Report:
-        """Returns as soon as there are tokens."""
-        with self._news:
-            self._news.wait_for(lambda: self._outbox, timeout)
-            deltas = self._outbox.take()
+        """Returns as soon as tokens are due."""
+        deltas = self._outbox.take(timeout)
         return Report(
             stuck_seconds=self._loop.stuck_seconds,
             pages_used=self._scheduler.pool.used,
@@ -153,7 +150,7 @@ class Target:
             dialer.dial(pause=0)
 
     def _fail(self, request: Request, error: BaseException) -> None:
-        self._publish([Delta(request.id, (), Stats(), error=first_line(error))])
+        self._outbox.add([Delta(request.id, (), Stats(), error=first_line(error))])
 
     def _step(self) -> float:
         scheduler = self._scheduler
@@ -178,11 +175,6 @@ class Target:
         if sync := self._scheduler.sync(jobs, now):
             self._loop.link.send(sync)
         if self._unpublished:
-            self._publish(self._unpublished)
+            self._outbox.add(self._unpublished)
             self._unpublished = []
         self._scheduler.anticipate(jobs)
-
-    def _publish(self, deltas: list[Delta]) -> None:
-        with self._news:
-            self._outbox.add(deltas)
-            self._news.notify()

@@ -95,7 +95,12 @@ class Outbox:
         for delta in deltas:
             self._deltas.setdefault(delta.request_id, []).append(delta)
 
-    def take(self) -> tuple[Delta, ...]:
-        """Empty the outbox. Returns one delta for each request, with all of its tokens and its newest stats."""
-        groups, self._deltas = self._deltas.values(), {}
-        return tuple(replace(group[-1], tokens=tuple(t for delta in group for t in delta.tokens)) for group in groups)
+    def take(self, request_ids: Iterable[str] | None = None) -> tuple[Delta, ...]:
+        """Remove those requests' deltas, or all. Returns one for each, with all of its tokens and its newest stats."""
+        return tuple(_join(self._deltas.pop(each)) for each in list(request_ids or self._deltas))
+
+
+def _join(deltas: list[Delta]) -> Delta:
+    if len(deltas) == 1:
+        return deltas[0]
+    return replace(deltas[-1], tokens=tuple(token for delta in deltas for token in delta.tokens))

@@ -1,6 +1,7 @@
 """Requests in, tokens out, whatever happens to the actors in between. It lives on the replica's event loop."""
 
 import asyncio
+import contextvars
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -60,6 +61,7 @@ class Engine:
         self._ledger = Ledger(config.max_running)
         self._calls: dict[str, _Call] = {}  # By request id.
         self._reserved_places = 0
+        self._will_submit = False
         self._draining = False
         self._given_up: str | None = None  # Why, once the engine will never serve again.
         self._metrics = Metrics()
@@ -230,6 +232,14 @@ class Engine:
         call.changed.set()
 
     def _submit(self) -> None:
+        """Send the target what it lacks, after this turn of the event loop: all that the turn brings takes one call."""
+        if not self._will_submit:
+            self._will_submit = True
+            # In one call's context, Ray would cancel the submission together with that call.
+            asyncio.get_running_loop().call_soon(self._submit_now, context=contextvars.Context())
+
+    def _submit_now(self) -> None:
+        self._will_submit = False
         if self._target.up and (submissions := self._ledger.submissions()):
             self._target.remote.submit(submissions)
 

@@ -1,7 +1,6 @@
 """Translation between the gRPC messages and the types that both fronts share. `Service` checks the values."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from google.protobuf.message import Message
@@ -177,7 +176,7 @@ def _logprobs(logprobs: Sequence[Logprob]) -> list[pb.Logprob]:
 
 def _ending(summary: Summary) -> dict[str, Any]:
     """The fields of a choice's last message. `Summary` has each count under its name in the .proto."""
-    counts = asdict(summary)
+    counts = vars(summary)
     return {
         "finish_reason": FINISH_REASONS[summary.finish],
         "guarantee": summary.guarantee.name,
