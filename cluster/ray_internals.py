@@ -94,7 +94,8 @@ def _unary_handle(handle: Any, *arguments: Any) -> Any:
     """Stands in for a deployment's handle, as far as the HTTP proxy uses it."""
 
     def remote(_: bytes) -> Any:
-        _serve_request_context.set(replace(_get_serve_request_context(), is_http_request=False))
+        context: Any = replace(_get_serve_request_context(), is_http_request=False)
+        _serve_request_context.set(context)
         return handle.options(method_name="answer_http", stream=False).remote(*arguments)
 
     return SimpleNamespace(remote=remote, app_name=handle.app_name, deployment_name=handle.deployment_name)

@@ -1,6 +1,7 @@
 """A Serve replica: it holds both fronts, and supervises its own target and drafter."""
 
 import asyncio
+import gc
 import os
 import pickle
 import sys
@@ -50,13 +51,16 @@ class Replica(GrpcFront):
 
         from foredraft.cluster.api.service import Service
 
-        super().__init__(Service(config, tokenizer, self._engine), self._engine, api_key, Couriers(ray_internals.RemoteProxy))
+        super().__init__(
+            Service(config, tokenizer, self._engine), self._engine, api_key, Couriers(ray_internals.RemoteProxy)
+        )
 
     def __serve_build_asgi_app__(self) -> "FastAPI":
         """The HTTP front. Serve asks for it once the constructor has returned."""
         from foredraft.cluster.http.app import build_app
 
         self._http_app = build_app(self._service, self._api_key)
+        gc.freeze()  # Else each full collection walks all of transformers and FastAPI, and stalls every stream.
         return self._http_app
 
     async def answer_http(self, scope: Scope, request: Relayed) -> bytes:

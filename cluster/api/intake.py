@@ -20,6 +20,7 @@ from foredraft.text.grammar import json_schema_grammar, regex_grammar
 from foredraft.text.tokenizer import Tokenizer
 
 _DRAWN_SEED_BITS = 53  # What a JSON number carries exactly.
+_BRIEF_PROMPT = 256  # Characters, which take less time to tokenise than to hand to a thread.
 
 
 class Intake:
@@ -74,6 +75,8 @@ class Intake:
         """The ids of an input. One that is far too long for the context is refused before all of it is tokenised."""
         size = await self._checked_size(given)
         try:
+            if isinstance(given, str) and size <= _BRIEF_PROMPT:
+                return self._encode(given, context_length)
             return await run_in(self._pool_for(size), lambda: self._encode(given, context_length))
         except TooManyTokensError:
             raise _too_long(f"{size} characters", context_length) from None

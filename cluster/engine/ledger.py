@@ -13,7 +13,7 @@ from foredraft.decoding.request import Request, Submission
 from foredraft.decoding.target.admission import LOOKAHEAD
 
 GIVE_UP_AFTER = 6  # Crashes, after which a request is failed though it caused none of them alone.
-TRIAL_TOKENS = 20  # More than a pass gives, so it covers what was decoded but not delivered before a crash.
+TRIAL_TOKENS = 20  # More than a pass gives, so a trial gets at least a pass further than its request had.
 
 
 @dataclass

@@ -38,7 +38,7 @@ def test_the_policy_follows_from_the_traits(traits, shares_device, cost, modes, 
     sequences = [Sequence(key, request, (), None, PagePool(0)) for key, request in enumerate(requests)]
     controller.review(sequences)
     assert type(controller.overlap) is policy
-    assert bool(controller.draft_params(sequences[0], room=8).max_branches) == runs_ahead
+    assert bool(controller.overlap.draft_params(sequences[0]).max_branches) == runs_ahead
 
 
 @pytest.mark.parametrize(

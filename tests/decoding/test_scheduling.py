@@ -54,11 +54,12 @@ def test_the_prefix_cache_of_both_models_is_separated_by_salt():
         steps = len(simulation.drafter.spans)
         wanted = replace(request("same", 3000, 6, Mode.SERIAL), id=name, cache_salt=salt)
         (stream,) = simulation.run([wanted])
-        return stream.last.stats.cached_tokens, len(simulation.drafter.spans) - steps
+        drafter_seconds = sum(end - start for start, end in simulation.drafter.spans[steps:])
+        return stream.last.stats.cached_tokens, drafter_seconds
 
-    (cold, cold_steps), (warm, warm_steps), (salted, salted_steps) = turn("a", "x"), turn("b", "x"), turn("c", "y")
+    (cold, cold_work), (warm, warm_work), (salted, salted_work) = turn("a", "x"), turn("b", "x"), turn("c", "y")
     assert (cold, warm, salted) == (0, 2992, 0)
-    assert warm_steps < cold_steps == salted_steps
+    assert warm_work < cold_work / 4 and salted_work == pytest.approx(cold_work, rel=0.1)
 
 
 def test_the_choices_of_one_call_share_their_prefill():

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from foredraft.decoding.control.estimates import ROUND_TRIP
 from foredraft.decoding.drafter.planner import Planner
 from foredraft.decoding.output import Logprobs, Token
 from foredraft.decoding.pages import PagePool
@@ -58,7 +57,7 @@ def test_the_replay_gives_a_bonus_token_under_exact_alone():
     assert list(speed.passes(reply("====x=x==="), 2, 10)) == [(0, 1), (2, 3), (2, 3), (2, 3), (2, 3)]
     assert list(speed.passes(reply("=~==x=x===", "top_k=2"), 2, 10)) == [(2, 2)] * 5 + [(1, 1)]
     assert list(speed.passes(reply("..==.x"), 4, 9)) == [(0, 1), (0, 1), (4, 5), (3, 4)]
-    seconds = 1 + 2 * (1.3 + 0.3 + ROUND_TRIP)
+    seconds = 1 + 2 * (1.3 + 0.3 + COSTS.round_trip)
     assert speed.by_window([reply("=" * 9)], 9, COSTS)[3] == pytest.approx((3, 9 / seconds))
 
 

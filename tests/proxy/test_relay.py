@@ -108,7 +108,9 @@ def test_joining_makes_no_large_message():
 @pytest.mark.parametrize("ends", [False, True])
 def test_a_joined_body_ends_only_where_the_response_does(ends):
     start = {"type": "http.response.start"}
-    parts = [{"type": "http.response.body", "body": body, "more_body": True} for body in (b"a", b"b", bytes(MOST_BYTES))]
+    parts = [
+        {"type": "http.response.body", "body": body, "more_body": True} for body in (b"a", b"b", bytes(MOST_BYTES))
+    ]
     first, *bodies = join_bodies([start, *parts, {"type": "http.response.body", "more_body": not ends}])
     assert first == start
     assert [(each["body"], each["more_body"]) for each in bodies] == [(b"ab", True), (bytes(MOST_BYTES), not ends)]

@@ -76,7 +76,7 @@ async def test_each_model_is_told_its_device_and_whether_it_shares_it(gpu, share
     async with started({"target": [on("0")], "drafter": [on(gpu)]}) as (_, launcher):
         (target,), (drafter,) = launcher.targets, launcher.drafters
         assert target.called("load")[0].arguments[0].device == drafter.called("load")[0].arguments[1] == "cuda"
-        assert target.called("start")[0].arguments[2] == drafter.called("start")[0].arguments[-1] == shared
+        assert target.called("start")[0].arguments[2] == drafter.called("start")[0].arguments[3] == shared
 
 
 @pytest.mark.parametrize(("drafter", "loaded"), [("none", []), ("ngram", [None])])

@@ -46,6 +46,7 @@ class Costs:
     hardware: str
     target: Timings  # Seconds, by the rows in a pass.
     drafter: Timings | None  # None for ngram lookup.
+    round_trip: float = 0.001  # Seconds to the drafter and back. A file that lacks it was reckoned with these.
 
 
 @dataclass(frozen=True)

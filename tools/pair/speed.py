@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from foredraft.decoding.control.costs import CostTable
-from foredraft.decoding.control.estimates import ROUND_TRIP
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Speculation
 from foredraft.tools.pair.plan import parse_rule
 from foredraft.tools.pair.records import KEPT, Costs, Mark, Reply
@@ -40,7 +39,7 @@ def by_window(replies: Sequence[Reply], max_tokens: int, costs: Costs) -> dict[i
     for window in range(1, MAX_DRAFT_TOKENS + 1):
         kinds = Counter(kind for reply in replies for kind in passes(reply, window, max_tokens))
         seconds = sum(
-            times * (target(rows) + (ROUND_TRIP + drafted * draft_step if drafted else 0))
+            times * (target(rows) + (costs.round_trip + drafted * draft_step if drafted else 0))
             for (drafted, rows), times in kinds.items()
         )
         figures[window] = (tokens / kinds.total(), tokens * target(1) / seconds)
