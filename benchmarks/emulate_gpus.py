@@ -80,7 +80,7 @@ async def one_at_a_time(temperatures: list[str], traces: list[Trace], arguments:
 async def through_the_front(address: str, streams: int, repeats: int) -> None:
     async def read(client: AsyncClient, prompt: int, mode: str, salt: str) -> list[int]:
         options = {"temperature": 0, "max_tokens": REPLY_TOKENS, "ignore_eos": True, "mode": mode, "cache_salt": salt}
-        replies = [reply async for _ in range(REPLIES_PER_STREAM) async for reply in client.stream([prompt], **options)]
+        replies = [reply for _ in range(REPLIES_PER_STREAM) async for reply in client.stream([prompt], **options)]
         return [token for reply in replies for token in reply.token_ids]
 
     seconds, texts, salts = defaultdict(float), set(), map(str, count())
