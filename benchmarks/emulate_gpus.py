@@ -19,7 +19,7 @@ import tempfile
 import time
 import uuid
 from collections import defaultdict
-from itertools import count
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ from foredraft.decoding.request import Mode, Request, Sampling, Speculation
 SIDES = {f"serial, {window}": Speculation(Mode.SERIAL, window) for window in (2, 3, 4, 5, 6)}
 SIDES |= {"off": Speculation(Mode.OFF), "pipelined, 6": Speculation(Mode.PIPELINED, 6), "default": Speculation()}
 SETTINGS: dict[str, Any] = {"target_threads": 1, "drafter_threads": 1}  # So each model counts as having a device.
-REPLIES_PER_STREAM, REPLY_TOKENS = 2, 200
+REPLIES_PER_STREAM, LEAST_REPLIES, REPLY_TOKENS = 6, 16, 128
 
 
 async def one_at_a_time(temperatures: list[str], traces: list[Trace], arguments: argparse.Namespace) -> None:
@@ -78,20 +78,21 @@ async def one_at_a_time(temperatures: list[str], traces: list[Trace], arguments:
 
 
 async def through_the_front(address: str, streams: int, repeats: int) -> None:
-    async def read(client: AsyncClient, prompt: int, mode: str, salt: str) -> list[int]:
-        options = {"temperature": 0, "max_tokens": REPLY_TOKENS, "ignore_eos": True, "mode": mode, "cache_salt": salt}
-        replies = [reply for _ in range(REPLIES_PER_STREAM) async for reply in client.stream([prompt], **options)]
-        return [token for reply in replies for token in reply.token_ids]
+    async def read(mode: str, prompts: Iterator[int]) -> None:
+        """One of the clients, which share the prompts, so that all are busy until near the end."""
+        options = {"temperature": 0, "max_tokens": REPLY_TOKENS, "ignore_eos": True, "mode": mode}
+        for prompt in prompts:
+            stream = client.stream([prompt], cache_salt=uuid.uuid4().hex, **options)
+            texts[prompt].add(tuple([token async for reply in stream for token in reply.token_ids]))
 
-    seconds, texts, salts = defaultdict(float), set(), map(str, count())
+    seconds, texts, replies = defaultdict(float), defaultdict(set), max(streams * REPLIES_PER_STREAM, LEAST_REPLIES)
     async with AsyncClient(address, retry_seconds=0) as client:
         for mode in ["off", "auto"] * repeats:
-            began = time.perf_counter()
-            replies = await asyncio.gather(*(read(client, prompt, mode, next(salts)) for prompt in range(streams)))
+            began, prompts = time.perf_counter(), iter(range(replies))
+            await asyncio.gather(*(read(mode, prompts) for _ in range(streams)))
             seconds[mode] += time.perf_counter() - began
-            texts.add(repr(replies))
-    assert len(texts) == 1, "the texts differ"
-    off, default = (streams * REPLIES_PER_STREAM * REPLY_TOKENS * repeats / seconds[mode] for mode in ("off", "auto"))
+    assert all(len(each) == 1 for each in texts.values()), "the texts differ"
+    off, default = (replies * REPLY_TOKENS * repeats / seconds[mode] for mode in ("off", "auto"))
     print(f"  {streams:3} streams: off {off:.0f} tokens/s, default {default:.0f} tokens/s, {default / off:.2f}×")
 
 

@@ -171,11 +171,13 @@ class Traits(NamedTuple):
 
 
 class DrafterCosts(NamedTuple):
-    """The drafter's costs in seconds, as timed at load. The target also measures what it really waits."""
+    """The drafter's costs in seconds, from timings at load and of its steps. The target also measures what it really waits."""
 
     per_step: float = 0.0  # Of a step, however little is in it.
     per_window: float = 0.0  # What each window that grows in a step adds to it.
     per_prompt_token: float = 0.0  # For reading a text that is new to the drafter.
+    # What each request adds to a turn of the drafter's loop, with its branches and the host's work. 0 until measured.
+    per_request: float = 0.0
 
     @classmethod
     def of(cls, pass_seconds: Callable[[int], float]) -> "DrafterCosts":

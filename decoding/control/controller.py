@@ -34,7 +34,7 @@ class Controller:
     def patience(self, sequence: SequenceView) -> float:
         """The seconds after which a window that has not come is no longer worth holding a pass for."""
         longest = len(sequence.draft_params.thresholds) + 1
-        return MIN_PATIENCE_SECONDS + 2 * self.estimates.drafting_seconds(longest, self.forecast.batch_size)
+        return MIN_PATIENCE_SECONDS + 2 * self.estimates.drafting_seconds(longest, len(self.forecast.drafted))
 
     def fill_pass(self, offers: Mapping[SequenceT, Window], prefill_rows: int) -> dict[SequenceT, Window]:
         """The part of each request's offer to verify, in a pass that also has `prefill_rows` of prompts."""

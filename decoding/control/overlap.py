@@ -64,7 +64,7 @@ class OverlapPolicy:
     def _max_branches(self) -> int:
         """One request's share of the rows that would make a draft step twice as slow."""
         costs = self._estimates.drafter_costs
-        share = int(costs.per_step / max(costs.per_window, 1e-9) / self._forecast.batch_size)
+        share = int(costs.per_step / max(costs.per_window, 1e-9) / max(len(self._forecast.drafted), 1))
         return min(max(share, MIN_BRANCHES), MAX_BRANCHES)
 
     def _min_branch_chance(self) -> float:
@@ -120,7 +120,7 @@ def choose_overlap(estimates: Estimates, forecast: Forecast, sequences: Collecti
 
 def _staggering_pays(estimates: Estimates, forecast: Forecast) -> bool:
     """Whether two half passes that hide the drafting beat one whole pass, which reads the weights only once."""
-    window, num_drafted = forecast.window, forecast.num_drafted
+    window, num_drafted = forecast.window, len(forecast.drafted)
     if estimates.shares_device or not forecast.drafting or num_drafted < 2:
         return False
     rows = forecast.batch_size + window * num_drafted

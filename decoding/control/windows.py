@@ -6,7 +6,7 @@ is worth a row of a pass, or a step of the drafter, if its chance of giving a to
 
 from collections.abc import Callable, Collection, Mapping
 from itertools import accumulate
-from math import inf
+from math import ceil, inf
 from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
@@ -21,6 +21,9 @@ DEFAULT_WINDOW = 4  # For a request that names its mode but not its window.
 # Drafting starts at the first speed-up and stops at the second. They lie apart because each start makes the drafter
 # read the texts so far.
 START_SPEEDUP, STOP_SPEEDUP = 1.1, 1.03
+STEPS_PER_PASS = 3  # That a drafter needs to stay ahead. With fewer, most drafts are stale when they come.
+MIN_REACH = 4  # Requests. Fewer have more branches each, and so make each request seem dearer than it is.
+MIN_SHARE_IN_REACH = 1 / 3  # Of a batch. Drafts for fewer gain less than their messages and bookkeeping cost.
 READING_PENALTY = 1.5  # While the drafter reads a prompt on shared cores, the target loses more time than it uses.
 MAX_PASS_SECONDS = 1.5  # Windows and prompts are cut to fit this, whatever was asked for.
 MIN_ROW_BUDGET, MAX_ROW_BUDGET = 12, 512  # The bounds of a limit on rows that is derived from a limit on time.
@@ -30,7 +33,7 @@ class Forecast(NamedTuple):
     """How the running requests are expected to fare, if all that allow drafting get the one best window."""
 
     batch_size: int = 1
-    num_drafted: int = 0  # The requests whose mode is not off.
+    drafted: Collection[SequenceView] = ()  # The requests that may be drafted for.
     total_acceptance: float = 0.0  # The sum of their acceptances.
     window: int = 0  # The best length; 0 if none beats plain decoding.
     drafting: bool = False  # Whether it wins by enough to draft for the requests in the mode auto.
@@ -43,7 +46,8 @@ class Forecast(NamedTuple):
 def forecast_batch(estimates: Estimates, sequences: Collection[SequenceView], was_drafting: bool) -> Forecast:
     """Find the window that gives this batch the most tokens a second, and whether that beats plain decoding."""
     batch_size = len(sequences)
-    acceptances = [estimates.acceptance(sequence) for sequence in sequences if sequence.mode != Mode.OFF]
+    drafted = _within_drafters_reach(estimates, sequences)
+    acceptances = [estimates.acceptance(sequence) for sequence in drafted]
     num_drafted, acceptance, wait_ratio = len(acceptances), fmean(acceptances or [0]), estimates.wait_ratio()
 
     plain_rate = batch_size / estimates.pass_seconds(batch_size)
@@ -65,12 +69,35 @@ def forecast_batch(estimates: Estimates, sequences: Collection[SequenceView], wa
     # A pass with a prompt in it has no rows to spare, so drafts for it would only take time from the target.
     crowded = estimates.shares_device and batch_size > 1 and any(sequence.prefilling for sequence in sequences)
     saved = 1 / plain_rate - 1 / achievable if drafting and not crowded else 0.0
-    return Forecast(batch_size, num_drafted, sum(acceptances), best_window, drafting, rate, wait, saved)
+    return Forecast(batch_size, set(drafted), sum(acceptances), best_window, drafting, rate, wait, saved)
+
+
+def _within_drafters_reach(estimates: Estimates, sequences: Collection[SequenceView]) -> list[SequenceView]:
+    """The requests that allow drafting, or as many as a drafter that runs ahead can keep pace with.
+
+    Those that insist come first. The oldest follow, so the choice seldom changes and few texts are read in vain.
+    """
+    allowed = [sequence for sequence in sequences if sequence.mode != Mode.OFF]
+    costs = estimates.drafter_costs
+    if not (estimates.can_run_ahead_freely and costs.per_request):
+        return allowed
+    # Even a drafter that is too slow for that many steps may take on requests until a step takes twice as long.
+    spare_seconds = max(estimates.pass_seconds(len(sequences)) / STEPS_PER_PASS - costs.per_step, costs.per_step)
+    insisting = [each for each in allowed if _insists(each)]
+    others = [each for each in allowed if not _insists(each)]
+    reach = max(ceil(spare_seconds / costs.per_request), MIN_REACH)
+    if reach < MIN_SHARE_IN_REACH * len(sequences):
+        return insisting
+    return insisting + others[: max(reach - len(insisting), 0)]
+
+
+def _insists(sequence: SequenceView) -> bool:
+    return sequence.mode != Mode.AUTO or sequence.needs_proposals or bool(sequence.request.prediction)
 
 
 def choose_window(estimates: Estimates, forecast: Forecast, sequence: SequenceView, runs_ahead: bool) -> DraftParams:
     """How far to draft a request's next window, if there is room for the longest."""
-    if sequence.mode == Mode.OFF:
+    if sequence not in forecast.drafted:
         return DraftParams()
     asked = sequence.request.speculation.max_draft_tokens
     if sequence.mode != Mode.AUTO:

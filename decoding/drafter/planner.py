@@ -80,6 +80,7 @@ class Planner:
         self.on_failure: Callable[[Request, Exception], None] = _raise
         self._declined: set[int] = set()  # Keys, until the target stops sending them.
         self._costs = costs  # None if there is no draft model, but only hints.
+        self._bare_step_seconds = costs.per_step if costs else 0.0  # As timed at load.
         # It may return None for "not yet". The request then goes unacknowledged, and is sent again.
         self._make_sampler = make_sampler
         self._last_sent = Stamp(incarnation, 0)
@@ -171,11 +172,15 @@ class Planner:
 
     def observe_step(self, step: Step, seconds: float) -> None:
         """Note how long a whole turn of the loop took. The costs from the load leave out the host's part of it."""
+        if not (costs := self._costs) or any(len(e.segment.tokens) > CATCH_UP_ROWS for e in step.expansions):
+            return
+        per_request = max(seconds - self._bare_step_seconds, 0) / max(len(self.trees), 1)
+        costs = costs._replace(per_request=_towards(per_request, costs.per_request or per_request))
         grows_awaited_windows = all(e.path and e.tree.params.verifying is None for e in step.expansions)
-        if (costs := self._costs) and grows_awaited_windows:
-            expected = costs.per_step + costs.per_window * len(step.expansions)
-            error = min(seconds, MAX_STEP_RATIO * expected) - expected
-            self._costs = costs._replace(per_step=max(costs.per_step + STEP_LEARNING_RATE * error, 0))
+        if grows_awaited_windows:
+            rows = costs.per_window * len(step.expansions)
+            costs = costs._replace(per_step=max(_towards(seconds, costs.per_step + rows) - rows, 0))
+        self._costs = costs
 
     def _record(self, expansion: Expansion, result: Any) -> None:
         """Add one expansion's result: a list of `Guess`, best first, whose confidences are not calibrated yet."""
@@ -280,6 +285,11 @@ class Planner:
         backlog = tree.table.pending if reading_a_prompt else 0
         stuck = tree in self._starved or tree.last_proposal().children == []
         return Draft(len(tree.tokens), tree.root.pack(), backlog, stuck)
+
+
+def _towards(seconds: float, expected: float) -> float:
+    """An expected time, moved a little towards one that was measured."""
+    return expected + STEP_LEARNING_RATE * (min(seconds, MAX_STEP_RATIO * expected) - expected)
 
 
 def _raise(request: Request, error: Exception) -> None:
