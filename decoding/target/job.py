@@ -63,6 +63,12 @@ def prefill_job(sequence: Sequence, budget: int) -> Job:
     return Job(sequence, Segment([*chunk, *claimed], table.computed, table.pages, outputs), prefill=True)
 
 
+def plain_job(sequence: Sequence) -> Job:
+    """A job that decodes one token, with no drafts. A running request always has the page for that."""
+    tokens = sequence.tokens
+    return Job(sequence, Segment([tokens[-1]], len(tokens) - 1, sequence.table.pages, outputs=1))
+
+
 def verify_job(sequence: Sequence, window: Window, pool: PagePool) -> Job:
     """A job that verifies as much of the window as there are pages for. No draft is worth a preemption."""
     length, table, proposals = len(sequence.tokens), sequence.table, window.proposals.copy()

@@ -20,7 +20,7 @@ from foredraft.decoding.protocol import DraftParams, Drafts, Sync
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Request
 from foredraft.decoding.target.admission import Admission
 from foredraft.decoding.target.channel import DrafterChannel, ReadFeatures
-from foredraft.decoding.target.job import Job, Verdict, prefill_job, verify_job
+from foredraft.decoding.target.job import Job, Verdict, plain_job, prefill_job, verify_job
 from foredraft.decoding.target.sequence import Sequence
 from foredraft.decoding.target.waiting import DraftWaiter
 from foredraft.decoding.window import Window
@@ -169,6 +169,10 @@ class Scheduler:
 
     def _verify_jobs(self, sequences: list[Sequence], prefill_rows: int, now: float) -> list[Job]:
         """A job for each decoding request that joins this pass, with the drafts that are worth their rows."""
+        if sequences and not any(sequence.draft_params.thresholds for sequence in sequences):
+            self._offers = {}
+            self._waiter.stop_waiting()
+            return [plain_job(sequence) for sequence in sequences]
         self._offers = offers = {sequence: self._offer(sequence) for sequence in sequences}
         joining = self._waiter.select(offers, has_prefill=prefill_rows > 0, now=now)
         if not joining:
@@ -189,7 +193,8 @@ class Scheduler:
     def _commit(self, job: Job, tokens: list[Token]) -> Delta:
         """Append a verdict's tokens to the text, and roll the cache back to them."""
         sequence, stats = job.sequence, job.sequence.stats
-        self._count_acceptance(job, tokens)
+        if not job.prefill and (offer := self._offers.get(sequence)):
+            self._count_acceptance(job, offer, tokens)
         sequence.tokens += [token.id for token in tokens]
         sequence.table.advance(len(sequence.tokens) - 1)
         sequence.table.shrink(len(sequence.tokens))
@@ -200,12 +205,11 @@ class Scheduler:
             stats.ready_windows += 1
         return Delta(sequence.request.id, tuple(tokens), Stats(**vars(stats)), sequence.finish)
 
-    def _count_acceptance(self, job: Job, tokens: list[Token]) -> None:
+    def _count_acceptance(self, job: Job, offer: Window, tokens: list[Token]) -> None:
         """Compare the proposals with the new tokens, up to the first that differs."""
         # The controller hears of all that was offered. If it heard only of what it had chosen to verify, which is the
         # likeliest part, it would overrate the drafter.
-        offered = () if job.prefill else self._offers[job.sequence].proposals
-        for guess, token in zip(offered, tokens, strict=False):
+        for guess, token in zip(offer.proposals, tokens, strict=False):
             self.controller.estimates.observe_proposal(job.sequence, accepted=guess.token == token.id)
             if guess.token != token.id:
                 break

@@ -40,8 +40,11 @@ class DraftWaiter:
                 return []
             if drafted := [offers[s] for s in joining if offers[s].proposals or s in self._awaited]:
                 self._controller.estimates.observe_wait(now - self._idle_since if self._awaited else 0, drafted)
-        self._awaited = set()
+        self.stop_waiting()
         return joining
+
+    def stop_waiting(self) -> None:
+        self._awaited = set()
 
     def _deadline(self, sequence: Sequence, offer: Window) -> float:
         """Until when the rest of this request's window is expected; in the past if no more is to come."""

@@ -47,3 +47,25 @@ def test_the_policy_follows_from_the_traits(traits, shares_device, cost, modes, 
 )
 def test_the_steps_of_a_window_follow_from_the_traits(traits, steps):
     assert [traits.steps_for(length) for length in (0, 1, 5, 6)] == steps
+
+
+@pytest.mark.parametrize(
+    ("per_request", "shares_device", "modes", "drafted"),
+    [
+        (0.0004, False, [Mode.AUTO] * 4, range(4)),
+        (0.0004, False, [Mode.AUTO] * 12, range(7)),
+        (0.0004, False, [Mode.AUTO] * 11 + [Mode.PIPELINED], [*range(6), 11]),
+        (0.0004, False, [Mode.AUTO] * 31 + [Mode.SERIAL], [31]),
+        (0.00001, False, [Mode.AUTO] * 12, range(12)),
+        (0.0004, True, [Mode.AUTO] * 12, range(12)),
+    ],
+)
+def test_a_drafter_that_runs_ahead_gets_only_the_requests_that_it_can_keep_pace_with(
+    per_request, shares_device, modes, drafted
+):
+    controller = Controller(Cost(0.01, 0.00001).table(), shares_device)
+    controller.estimates.drafter_costs = DrafterCosts(0.0008, 0.00001, per_request=per_request)
+    requests = [Request("", (1, 2), 99, speculation=Speculation(mode)) for mode in modes]
+    sequences = [Sequence(key, request, (), None, PagePool(0)) for key, request in enumerate(requests)]
+    controller.review(sequences)
+    assert [each.key for each in sequences if controller.overlap.draft_params(each).thresholds] == list(drafted)
