@@ -67,5 +67,7 @@ def test_a_drafter_that_runs_ahead_gets_only_the_requests_that_it_can_keep_pace_
     controller.estimates.drafter_costs = DrafterCosts(0.0008, 0.00001, per_request=per_request)
     requests = [Request("", (1, 2), 99, speculation=Speculation(mode)) for mode in modes]
     sequences = [Sequence(key, request, (), None, PagePool(0)) for key, request in enumerate(requests)]
+    for sequence in sequences:  # Past its prompt.
+        sequence.stats.target_passes = sequence.table.computed = 1
     controller.review(sequences)
     assert [each.key for each in sequences if controller.overlap.draft_params(each).thresholds] == list(drafted)
