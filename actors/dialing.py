@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from foredraft.actors.reports import Door
 
 HANDSHAKE_SECONDS = 5
+MAX_HANDSHAKES = 16  # At once. Each takes a thread, and a caller who is turned away dials again.
 _UNACKNOWLEDGED_MILLISECONDS = 10_000  # After a partition, dialing anew is quicker than TCP's own back-off.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
 _WARN_AFTER_SECONDS = 30  # By then a drafter that has died has been replaced, and the dialing is over.
@@ -31,6 +32,7 @@ def listen(host: str, on_connection: Callable[[socket.socket, int], None]) -> Do
     """Take calls from now on. `on_connection` gets each that has proved itself, with its target's incarnation."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     door = Door(host, listener.getsockname()[1], secrets.token_bytes(32))
+    handshakes = threading.Semaphore(MAX_HANDSHAKES)
 
     def admit(connection: socket.socket) -> None:
         with suppress(*_FAILURES):
@@ -39,6 +41,7 @@ def listen(host: str, on_connection: Callable[[socket.socket, int], None]) -> Do
                 answer_challenge(peer, door.secret)
                 (incarnation,) = _INCARNATION.unpack(peer.recv_bytes(_INCARNATION.size))
             on_connection(connection, incarnation)
+        handshakes.release()
 
     def accept() -> None:
         while True:
@@ -46,8 +49,11 @@ def listen(host: str, on_connection: Callable[[socket.socket, int], None]) -> Do
                 connection, _ = listener.accept()
             except OSError:  # Out of descriptors, or the caller has left.
                 time.sleep(_FIRST_PAUSE_SECONDS)
-            else:
+                continue
+            if handshakes.acquire(blocking=False):
                 _in_background(admit, connection)  # So that a silent stranger keeps nobody waiting.
+            else:
+                connection.close()
 
     _in_background(accept)
     return door

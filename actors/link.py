@@ -1,8 +1,8 @@
 """A loop's end of the connection between the two actors. `dialing.py` makes the connection.
 
 Each message is a whole state, so only the newest counts on either side: one that waits to be sent is replaced by the
-next, and of those that have come only the last is unpickled. So neither side ever waits for the other, and what a
-stalled peer makes pile up is bounded by two messages and the socket's buffers.
+next, and of those that have come only the last is unpickled. So a stalled peer costs a step a millisecond at most,
+and what it makes pile up is bounded by two messages and the socket's buffers.
 """
 
 import pickle

@@ -167,7 +167,7 @@ class Target:
         name = "prefill" if any(job.prefill for job in jobs) else "verify"
         with self._loop.span(name, sum(job.rows for job in jobs)):
             verdicts = verify(self._model.runner, jobs, meanwhile=partial(self._meanwhile, jobs, now))
-        self._unpublished = scheduler.record(jobs, verdicts, time.monotonic() - now)
+        self._unpublished += scheduler.record(jobs, verdicts, time.monotonic() - now)
         return now
 
     def _meanwhile(self, jobs: list[Job], now: float) -> None:

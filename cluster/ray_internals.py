@@ -8,8 +8,8 @@ import asyncio
 import functools
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -30,6 +30,8 @@ from foredraft.cluster.limits import MAX_MESSAGE_BYTES
 from foredraft.cluster.loopback import HOST_VARIABLE
 
 RELAYED = "foredraft.relayed"  # A key of an ASGI scope: see `wrap_http_proxy`.
+# With this header, Serve would let a reply run on after its caller has gone.
+_NEVER_CANCEL = constants.SERVE_HTTP_REQUEST_DISCONNECT_DISABLED_HEADER.encode()
 
 
 def _replace(owner: object, name: str, value: object) -> None:
@@ -68,8 +70,23 @@ def confine_replica() -> None:
     _replace(replica, "add_port_to_grpc_server", lambda server, wildcard: server.add_insecure_port("127.0.0.1:0"))
 
 
+class ServeHttp(NamedTuple):
+    forward: Callable[..., Coroutine[Any, Any, None]]  # Serve's own ASGI app.
+    open_call: Callable[[], AbstractContextManager[None]]
+
+
+@contextmanager
+def _open_call(proxy: Any) -> Iterator[None]:
+    """Keep a draining proxy from being stopped. Serve alone counts a call only until its replica has answered."""
+    proxy._ongoing_requests_start()
+    try:
+        yield
+    finally:
+        proxy._ongoing_requests_end()
+
+
 def wrap_http_proxy(middleware: Callable[..., Awaitable[None]]) -> None:
-    """Send this proxy's HTTP calls to `middleware(forward, scope, receive, send)`.
+    """Send this proxy's HTTP calls to `middleware(ServeHttp, scope, receive, send)`.
 
     Serve's own way to add middleware is a variable in the environment of every node, which a Serve config cannot set.
 
@@ -79,11 +96,14 @@ def wrap_http_proxy(middleware: Callable[..., Awaitable[None]]) -> None:
     forward, send_request = HTTPProxy.__call__, HTTPProxy.send_request_to_replica
 
     async def call(proxy: HTTPProxy, *arguments: Any) -> None:
-        await middleware(functools.partial(forward, proxy), *arguments)
+        serve = ServeHttp(functools.partial(forward, proxy), functools.partial(_open_call, proxy))
+        await middleware(serve, *arguments)
 
     def send_relayed(proxy: HTTPProxy, *, handle: Any, proxy_request: Any, **others: Any) -> Any:
-        if relayed := proxy_request.scope.pop(RELAYED, None):
-            handle = _unary_handle(handle, proxy_request.scope, relayed)
+        scope = proxy_request.scope
+        if relayed := scope.pop(RELAYED, None):
+            scope["headers"] = [header for header in scope["headers"] if header[0] != _NEVER_CANCEL]
+            handle = _unary_handle(handle, scope, relayed)
         return send_request(proxy, handle=handle, proxy_request=proxy_request, **others)
 
     _replace(HTTPProxy, "__call__", call)
@@ -173,14 +193,8 @@ class ServeProxy:
     def is_draining(self) -> bool:
         return self._proxy._is_draining()
 
-    @contextmanager
-    def open_call(self) -> Iterator[None]:
-        """Keep a draining proxy from being stopped."""
-        self._proxy._ongoing_requests_start()
-        try:
-            yield
-        finally:
-            self._proxy._ongoing_requests_end()
+    def open_call(self) -> AbstractContextManager[None]:
+        return _open_call(self._proxy)
 
 
 def request_id() -> str:

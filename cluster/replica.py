@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from ray import serve
 from starlette.types import Scope
 
 from foredraft.cluster import ray_internals
@@ -72,9 +71,9 @@ class Replica(GrpcFront):
         """Raise if Serve should replace this replica."""
         self._engine.check_health()
 
-    async def serving_among(self) -> tuple[bool, int]:
-        """For the proxies' health checks: whether this replica serves, and how many there are meant to be."""
-        return self._engine.serving, serve.get_replica_context().world_size
+    async def is_serving(self) -> bool:
+        """For the proxies' health checks."""
+        return self._engine.serving
 
     async def drain(self) -> None:
         await self._engine.drain(self._service.config.drain_seconds)

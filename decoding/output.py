@@ -97,7 +97,8 @@ class Outbox:
 
     def take(self, request_ids: Iterable[str] | None = None) -> tuple[Delta, ...]:
         """Remove those requests' deltas, or all. Returns one for each, with all of its tokens and its newest stats."""
-        return tuple(_join(self._deltas.pop(each)) for each in list(request_ids or self._deltas))
+        chosen = list(self._deltas if request_ids is None else request_ids)
+        return tuple(_join(self._deltas.pop(each)) for each in chosen)
 
 
 def _join(deltas: list[Delta]) -> Delta:

@@ -171,7 +171,7 @@ class Traits(NamedTuple):
 
 
 class DrafterCosts(NamedTuple):
-    """The drafter's costs in seconds, from timings at load and of its steps. The target also measures what it really waits."""
+    """The drafter's costs in seconds, as timed at load and since. The target also measures what it really waits."""
 
     per_step: float = 0.0  # Of a step, however little is in it.
     per_window: float = 0.0  # What each window that grows in a step adds to it.

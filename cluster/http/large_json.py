@@ -61,5 +61,5 @@ async def _in_pieces(parts: list[bytes | bytearray]) -> AsyncIterator[bytes]:
             if len(piece) >= _PIECE_BYTES:
                 yield bytes(piece)
                 piece.clear()
-                await asyncio.sleep(0.001)  # Serve would pass on all that has piled up as one message.
+                await asyncio.sleep(0.001)  # Other streams get a turn, and the pieces do not pile up into one message.
     yield bytes(piece)

@@ -1,6 +1,6 @@
 """Running the HTTP front for a request that a proxy has relayed whole."""
 
-import asyncio
+import logging
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Scope
@@ -9,17 +9,23 @@ from foredraft.cluster.relay.courier import Outlet
 
 _SHORT_BYTES = 64 * 1024
 
+logger = logging.getLogger(__name__)
+
 
 async def answer(app: ASGIApp, scope: Scope, body: bytes, outlet: Outlet) -> list[Message]:
-    """Return a short response whole. A longer one, or a stream, goes to the outlet, and only its start is returned."""
+    """Return a short response whole. A longer one, or a stream, goes to the outlet.
+
+    Its start is returned all the same, since Serve counts calls by their status.
+    """
     unread: list[Message] = [{"type": "http.request", "body": body}]
     returned: list[Message] = []
     is_short = False
 
     async def receive() -> Message:
-        if not unread:  # If the client goes, the proxy cancels the call.
-            await asyncio.Future()
-        return unread.pop()
+        if unread:
+            return unread.pop()
+        await outlet.until_broken()  # If only the client goes, the proxy cancels the call.
+        return {"type": "http.disconnect"}
 
     async def send(message: Message) -> None:
         nonlocal is_short
@@ -32,5 +38,10 @@ async def answer(app: ASGIApp, scope: Scope, body: bytes, outlet: Outlet) -> lis
         if not is_short:
             await outlet.send(message)
 
-    await app(scope, receive, send)
+    try:
+        await app(scope, receive, send)
+    except Exception:  # Starlette answers with 500 if it still can, and then raises again.
+        if not is_short:
+            raise
+        logger.exception("an HTTP call failed")
     return returned

@@ -1,9 +1,8 @@
 """The proxy's side of an HTTP call: Serve sees it once its body is whole, and it always gets an answer."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -18,17 +17,16 @@ from foredraft.cluster.http.transport import read_body
 from foredraft.cluster.proxy.applications import Route
 from foredraft.cluster.proxy.joining import join_bodies
 from foredraft.cluster.proxy.uploads import Uploads
-from foredraft.cluster.ray_internals import RELAYED
+from foredraft.cluster.ray_internals import RELAYED, ServeHttp
 from foredraft.cluster.relay.inbox import Inbox, Inboxes, Relayed
 from foredraft.decoding.errors import ForedraftError, UnavailableError
 
-Forward = Callable[[Scope, Receive, Send], Coroutine[Any, Any, None]]
-
+_SERVE = "Serve"  # As a sender to an inbox.
 _NO_REPLICA = describe(UnavailableError("the replica was lost, or none is ready"))
 
 
 class HttpGuard:
-    """ASGI middleware around Serve's proxy, which each call brings as `forward`."""
+    """ASGI middleware around Serve's proxy, which each call brings as `serve`."""
 
     def __init__(
         self, uploads: Uploads, inboxes: Inboxes, route_of: Callable[[str], Route | None], health_paths: tuple[str, ...]
@@ -38,23 +36,23 @@ class HttpGuard:
         self._route_of = route_of
         self._health_paths = health_paths
 
-    async def __call__(self, forward: Forward, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, serve: ServeHttp, scope: Scope, receive: Receive, send: Send) -> None:
         route = self._route_of(scope["path"]) if scope["type"] == "http" else None
         if route is None:
-            await forward(scope, receive, send)
+            await serve.forward(scope, receive, send)
         elif route.path in self._health_paths:
             response = _health_response(await route.health.check())
             await response(scope, receive, send)
         else:
             with suppress(ClientDisconnect):
-                await self._relay(forward, scope, receive, send)
+                await self._relay(serve, scope, receive, send)
 
-    async def _relay(self, forward: Forward, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _relay(self, serve: ServeHttp, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with self._uploads.arriving():
                 body = await read_body(Request(scope, receive))
-            with self._uploads.holding(len(body)), self._inboxes.open() as inbox:
-                await _Exchange(inbox, receive, send).run(forward, {**scope, RELAYED: Relayed(body, inbox.address)})
+            with self._uploads.holding(len(body)), serve.open_call(), self._inboxes.open() as inbox:
+                await _Exchange(inbox, receive, send).run(serve, {**scope, RELAYED: Relayed(body, inbox.address)})
         except (ForedraftError, HTTPException) as error:
             await describe(error).response(scope, receive, send)
 
@@ -68,27 +66,36 @@ class _Exchange:
 
     def __init__(self, inbox: Inbox, receive: Receive, send: Send) -> None:
         self._inbox = inbox
-        self._client_receive = receive  # Only a disconnection can follow the body, at which Serve cancels the call.
+        self._client_receive = receive
         self._client_send = send
         self._content_type: str | None = None  # Once the response has begun.
         self._ended = False
 
-    async def run(self, forward: Forward, scope: Scope) -> None:
+    async def run(self, serve: ServeHttp, scope: Scope) -> None:
+        call = serve.forward(scope, self._receive, self._take_from_serve)
         with suppress(TimeoutError):  # The client has stopped reading.
-            async with self._inbox.during(forward(scope, self._client_receive, self._take_from_serve)) as backlogs:
-                async for backlog in backlogs:
-                    for message in join_bodies(backlog):
-                        await self._send(message)
+            with suppress(UnavailableError):
+                async with self._inbox.during(call) as backlogs:
+                    async for backlog in backlogs:
+                        for message in join_bodies(backlog):
+                            await self._send(message)
             # Serve just returns if the replica is lost. A body that is cut short shows that by its length.
             if self._content_type is None:
                 await _NO_REPLICA.response(scope, self._client_receive, self._send)
             elif self._content_type.startswith(EVENT_STREAM) and not self._ended:
                 await self._send({"type": "http.response.body", "body": (event(_NO_REPLICA.body) + DONE).encode()})
 
+    async def _receive(self) -> Message:
+        """Wait for the client to go, at which Serve cancels the call. Nothing else can follow the body."""
+        disconnection = await self._client_receive()
+        if self._ended:  # uvicorn reports a finished response in the same way, and that call is about to return.
+            await asyncio.Future()
+        return disconnection
+
     async def _take_from_serve(self, message: Message) -> None:
-        """Serve has a short response, or one of its own. If another has begun, it has only that one's start again."""
-        if not self._inbox.has_had_delivery:
-            self._inbox.put([message])
+        """Pass on a short response, or an error of Serve's own, unless a response has begun to come by the relay."""
+        if self._inbox.sender in (None, _SERVE):
+            self._inbox.put(_SERVE, [message])
 
     async def _send(self, message: Message) -> None:
         if message["type"] == "http.response.start":

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager
 from functools import lru_cache
@@ -12,7 +13,8 @@ from foredraft.decoding.errors import UnavailableError
 
 Deliver = Callable[[Batch], Awaitable[object]]  # Returns once a proxy's inboxes have the batch.
 
-WINDOW = 8  # Messages of one stream in one batch. A stream that has more waits, and the engine joins its tokens.
+MAX_UNSENT = 8  # Messages of one stream in one batch. A stream that has more waits, and the engine joins its tokens.
+PROBE_SECONDS = 2.0
 _MOST_PROXIES = 1024  # Whose couriers are kept. Proxies come and go with their nodes.
 
 
@@ -21,18 +23,19 @@ class Outlet:
 
     def __init__(self, courier: "_Courier", inbox: int) -> None:
         self.inbox = inbox
-        self.unsent: list[Any] = []
+        self.sender = secrets.token_hex(8)
+        self.broken = False
+        self._unsent: list[Any] = []
         self._courier = courier
         self._undelivered = 0  # The unsent, and those on their way.
-        self._broken = False
         self._progress = asyncio.Event()
 
     async def send(self, message: Any) -> None:
         self._check_unbroken()
-        self.unsent.append(message)
+        self._unsent.append(message)
         self._undelivered += 1
-        self._courier.call_at(self)
-        while len(self.unsent) >= WINDOW:
+        self._courier.enqueue(self)
+        while len(self._unsent) >= MAX_UNSENT:
             await self._wait()
 
     async def flush(self) -> None:
@@ -40,10 +43,16 @@ class Outlet:
         while self._undelivered:
             await self._wait()
 
-    def collect(self) -> list[Any]:
-        collected, self.unsent = self.unsent, []
+    async def until_broken(self) -> None:
+        """Return once the proxy is found to be lost, which a call that sends nothing would never notice."""
+        while not self.broken:
+            await asyncio.sleep(PROBE_SECONDS)
+            self._courier.enqueue(self)
+
+    def take_unsent(self) -> list[Any]:
+        taken, self._unsent = self._unsent, []
         self._progress.set()
-        return collected
+        return taken
 
     def confirm(self, count: int) -> None:
         self._undelivered -= count
@@ -51,8 +60,8 @@ class Outlet:
 
     def break_off(self) -> None:
         """Send nothing more. A failed delivery may or may not have arrived, so what follows could leave a gap."""
-        self._broken = True
-        self.collect()
+        self.broken = True
+        self.take_unsent()
 
     async def _wait(self) -> None:
         self._progress.clear()
@@ -60,7 +69,7 @@ class Outlet:
         self._check_unbroken()
 
     def _check_unbroken(self) -> None:
-        if self._broken:
+        if self.broken:
             raise UnavailableError("the replica cannot reach the proxy")
 
 
@@ -70,27 +79,27 @@ class _Courier:
     def __init__(self, deliver: Deliver) -> None:
         self._deliver = deliver
         self._waiting: dict[Outlet, None] = {}  # An ordered set.
-        self._round: asyncio.Task[None] | None = None
+        self._delivering: asyncio.Task[None] | None = None
 
-    def call_at(self, outlet: Outlet) -> None:
+    def enqueue(self, outlet: Outlet) -> None:
         self._waiting[outlet] = None
-        if self._round is None:
+        if self._delivering is None:
             # In one call's context, Ray would cancel a delivery together with that call.
-            self._round = asyncio.create_task(self._deliver_all(), context=contextvars.Context())
+            self._delivering = asyncio.create_task(self._deliver_all(), context=contextvars.Context())
 
     async def _deliver_all(self) -> None:
         while self._waiting:
-            load = {outlet: outlet.collect() for outlet in self._waiting if outlet.unsent}
+            load = {outlet: outlet.take_unsent() for outlet in self._waiting if not outlet.broken}
             self._waiting.clear()
             try:
-                await self._deliver({outlet.inbox: messages for outlet, messages in load.items()})
+                await self._deliver([(outlet.inbox, outlet.sender, messages) for outlet, messages in load.items()])
             except Exception:
                 for outlet in load:
                     outlet.break_off()
             else:
                 for outlet, messages in load.items():
                     outlet.confirm(len(messages))
-        self._round = None
+        self._delivering = None
 
 
 class Couriers:

@@ -6,7 +6,9 @@ from collections.abc import AsyncIterator, Coroutine, Hashable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NamedTuple
 
-Batch = dict[int, list[Any]]  # Messages, by the number of their inbox.
+from foredraft.decoding.errors import UnavailableError
+
+Batch = list[tuple[int, str, list[Any]]]  # For each stream: the number of its inbox, its sender, and its messages.
 
 
 class Address(NamedTuple):
@@ -26,12 +28,17 @@ class Inbox:
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.has_had_delivery = False
+        self.sender: str | None = None  # Of the first messages.
+        self._has_two_senders = False
         self._messages: list[Any] = []
         self._changed = asyncio.Event()
 
-    def put(self, messages: list[Any]) -> None:
-        self._messages += messages
+    def put(self, sender: str, messages: list[Any]) -> None:
+        """A second sender fails the call. Serve tries another replica if it does not hear that the first has begun."""
+        self.sender = self.sender or sender
+        self._has_two_senders |= sender != self.sender
+        if not self._has_two_senders:
+            self._messages += messages
         self._changed.set()
 
     @asynccontextmanager
@@ -49,12 +56,14 @@ class Inbox:
                 await asyncio.wait([task])
 
     async def _backlogs(self, call: asyncio.Task[object]) -> AsyncIterator[list[Any]]:
-        while self._messages or not call.done():
+        while self._messages or not (call.done() or self._has_two_senders):
             await self._changed.wait()
             self._changed.clear()
             if self._messages:
                 backlog, self._messages = self._messages, []
                 yield backlog
+        if self._has_two_senders:
+            raise UnavailableError("the replica was lost")
         call.result()
 
 
@@ -75,7 +84,6 @@ class Inboxes:
 
     def deliver(self, batch: Batch) -> None:
         """Messages for a call that has been cancelled are dropped."""
-        for number, messages in batch.items():
-            if inbox := self._open.get(number):
-                inbox.has_had_delivery = True
-                inbox.put(messages)
+        for number, sender, messages in batch:
+            if messages and (inbox := self._open.get(number)):
+                inbox.put(sender, messages)

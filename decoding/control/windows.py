@@ -30,7 +30,7 @@ MIN_ROW_BUDGET, MAX_ROW_BUDGET = 12, 512  # The bounds of a limit on rows that i
 
 
 class Forecast(NamedTuple):
-    """How the running requests are expected to fare, if all that allow drafting get the one best window."""
+    """How the running requests are expected to fare, if all that may be drafted for get the one best window."""
 
     batch_size: int = 1
     drafted: Collection[SequenceView] = ()  # The requests that may be drafted for.
@@ -73,7 +73,7 @@ def forecast_batch(estimates: Estimates, sequences: Collection[SequenceView], wa
 
 
 def _within_drafters_reach(estimates: Estimates, sequences: Collection[SequenceView]) -> list[SequenceView]:
-    """The requests that allow drafting, or as many as a drafter that runs ahead can keep pace with.
+    """The requests that allow drafting, or as many as a drafter that runs ahead can keep pace with: its *reach*.
 
     Those that insist come first. The oldest follow, so the choice seldom changes and few texts are read in vain.
     """
@@ -92,6 +92,7 @@ def _within_drafters_reach(estimates: Estimates, sequences: Collection[SequenceV
 
 
 def _insists(sequence: SequenceView) -> bool:
+    """Whether the request has asked for drafts in some way, rather than left that to the controller."""
     return sequence.mode != Mode.AUTO or sequence.needs_proposals or bool(sequence.request.prediction)
 
 

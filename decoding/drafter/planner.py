@@ -25,6 +25,7 @@ from foredraft.decoding.request import Request
 SURE_HINT = 0.93  # A hint with this confidence is taken without a step of the model.
 MIN_CHANCE_FOR_HINTS = 0.1
 STEP_LEARNING_RATE, MAX_STEP_RATIO = 0.05, 2  # One stall counts as no more than so many usual steps.
+FIRST_PER_REQUEST = 0.0001  # Seconds. Low, since the target stops drafting for a batch if this seems too dear.
 PREFILL_SECONDS = 0.05  # How long a step may spend reading prompts,
 MIN_PREFILL_ROWS, MAX_PREFILL_ROWS = 32, 512  # within these bounds.
 CATCH_UP_ROWS = 20  # A verdict's worth of unread text is not a prompt, and never queues behind one.
@@ -175,7 +176,7 @@ class Planner:
         if not (costs := self._costs) or any(len(e.segment.tokens) > CATCH_UP_ROWS for e in step.expansions):
             return
         per_request = max(seconds - self._bare_step_seconds, 0) / max(len(self.trees), 1)
-        costs = costs._replace(per_request=_towards(per_request, costs.per_request or per_request))
+        costs = costs._replace(per_request=_towards(per_request, costs.per_request or FIRST_PER_REQUEST))
         grows_awaited_windows = all(e.path and e.tree.params.verifying is None for e in step.expansions)
         if grows_awaited_windows:
             rows = costs.per_window * len(step.expansions)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -10,7 +11,7 @@ from foredraft.cluster.proxy.applications import Route
 from foredraft.cluster.proxy.health import Health
 from foredraft.cluster.proxy.http_calls import HttpGuard
 from foredraft.cluster.proxy.uploads import Uploads
-from foredraft.cluster.ray_internals import RELAYED
+from foredraft.cluster.ray_internals import RELAYED, ServeHttp
 from foredraft.cluster.relay.inbox import Inboxes
 from support.virtual_time import in_virtual_time, now
 
@@ -38,7 +39,7 @@ async def call(serve, *parts, path="/v1/completions", headers=(), reads=True, se
 
     health = Health(lambda: asyncio.sleep(0, serving), lambda: False)
     guard = HttpGuard(Uploads(), INBOXES, lambda path: None if "other" in path else Route(health, path), ("/health",))
-    await guard(serve, {"type": "http", "path": path, "headers": list(headers)}, receive, send)
+    await guard(ServeHttp(serve, nullcontext), {"type": "http", "path": path, "headers": list(headers)}, receive, send)
     return got[0]["status"], b"".join(message.get("body", b"") for message in got)
 
 
@@ -94,11 +95,22 @@ async def test_a_call_that_loses_its_replica_before_the_answer_gets_503():
 @in_virtual_time
 async def test_what_serve_sends_is_dropped_once_a_stream_has_come_by_the_relay(from_serve):
     async def serve(scope, receive, send):
-        INBOXES.deliver({scope[RELAYED].reply_to.inbox: [STREAM, EVENT, END]})
+        INBOXES.deliver([(scope[RELAYED].reply_to.inbox, "a replica", [STREAM, EVENT, END])])
         for message in from_serve:
             await send(message)
 
     assert await call(serve, part(b"{}")) == (200, EVENT["body"])
+
+
+@in_virtual_time
+async def test_a_stream_that_a_second_replica_begins_again_ends_with_an_error_event():
+    async def serve(scope, receive, send):
+        INBOXES.deliver([(scope[RELAYED].reply_to.inbox, replica, [STREAM, EVENT]) for replica in "aba"])
+        await asyncio.Future()
+
+    _, body = await call(serve, part(b"{}"))
+    first, error, done, _ = (event.removeprefix("data: ") for event in body.decode().split("\n\n"))
+    assert (first, json.loads(error)["error"]["code"], done) == ("1", "unavailable", "[DONE]")
 
 
 @in_virtual_time
@@ -107,7 +119,7 @@ async def test_the_call_of_a_client_that_stops_reading_is_cancelled():
 
     async def serve(scope, receive, send):
         calls.append(asyncio.current_task())
-        INBOXES.deliver({scope[RELAYED].reply_to.inbox: [STREAM, EVENT]})
+        INBOXES.deliver([(scope[RELAYED].reply_to.inbox, "a replica", [STREAM, EVENT])])
         await asyncio.Future()
 
     await call(serve, part(b"{}"), reads=False)

@@ -4,10 +4,13 @@ import asyncio
 from contextlib import suppress
 
 import pytest
+from starlette.applications import Starlette
+from starlette.routing import Route
 
+from foredraft.cluster.http import relayed
 from foredraft.cluster.proxy.joining import MOST_BYTES, join_bodies, join_responses
-from foredraft.cluster.relay.courier import WINDOW, Couriers
-from foredraft.cluster.relay.inbox import Inboxes
+from foredraft.cluster.relay.courier import MAX_UNSENT, PROBE_SECONDS, Couriers
+from foredraft.cluster.relay.inbox import Address, Inboxes
 from foredraft.decoding.errors import UnavailableError
 from foredraft.protos import decoder_pb2 as pb
 from support.virtual_time import in_virtual_time, now
@@ -60,7 +63,7 @@ async def test_the_streams_of_a_pass_share_one_delivery():
 async def test_a_stream_waits_for_a_slow_proxy_and_keeps_its_order():
     relay = Relay()
     assert await relay.stream(range(100)) == list(range(100))
-    assert max(len(batch[0]) for batch in relay.batches) == WINDOW
+    assert max(len(messages) for ((_, _, messages),) in relay.batches) == MAX_UNSENT
 
 
 @in_virtual_time
@@ -84,6 +87,39 @@ async def test_a_cancelled_stream_stops_at_once_and_disturbs_no_other():
             await relay.stream((sent.append(number) for number in range(100)), pause=1)
     assert now() == 2.5
     assert (await other, len(sent)) == (list(range(9)), 3)
+
+
+async def answer(endpoint, deliver):
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": []}
+    async with Couriers(lambda proxy: deliver).open(Address("the proxy", 0)) as outlet:
+        return await relayed.answer(Starlette(routes=[Route("/", endpoint)]), scope, b"", outlet)
+
+
+@in_virtual_time
+async def test_an_unexpected_error_is_answered_with_500_and_logged(caplog):
+    async def fail(request):
+        raise KeyError("the cause")
+
+    start, _ = await answer(fail, deliver=None)
+    assert start["status"] == 500 and "the cause" in caplog.text
+
+
+@in_virtual_time
+async def test_a_call_that_has_sent_nothing_learns_that_its_proxy_is_lost():
+    heard = []
+
+    async def wait(request):
+        await request.body()
+        heard.append(await request.receive())
+        raise TimeoutError
+
+    async def deliver(batch):
+        if now() > 10:
+            raise ConnectionError
+
+    with pytest.raises(UnavailableError):
+        await answer(wait, deliver)
+    assert heard == [{"type": "http.disconnect"}] and 10 < now() <= 10 + 2 * PROBE_SECONDS
 
 
 def joined(*responses):

@@ -164,12 +164,14 @@ def test_half_sent_bodies_give_way_to_newer_calls(server, http):
         assert http.completions.create(model="", prompt="x", max_tokens=1).choices
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_hanging_up_on_http_cancels(server, tiny_target, stream):
+@pytest.mark.parametrize(
+    ("stream", "headers"), [(False, {}), (True, {}), (True, {"X-Request-Disconnect-Disabled": "?1"})]
+)
+def test_hanging_up_on_http_cancels(server, tiny_target, stream, headers):
     body = json.dumps({"model": tiny_target, "prompt": "x", "stream": stream})
     with server.paused("TargetActor"):
         with closing(HTTPConnection(server.host, server.http_port)) as connection:
-            connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+            connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"} | headers)
             server.wait_for_load(open_requests=1)
         server.wait_for_load(open_requests=0)
     server.wait_for_load(**EMPTY)

@@ -19,6 +19,8 @@ from foredraft.protos import decoder_pb2 as pb
 from foredraft.protos.decoder_pb2_grpc import DecoderStub
 from support import manifests
 
+SERVES_HTTP_CALLS = "ray_serve_num_http_requests_total"
+
 
 def logged(server):
     """The fields of each line of the request log."""
@@ -79,6 +81,20 @@ def test_the_log_has_the_callers_id_and_the_replys_counts_but_no_text(server, st
     for secret in ("confidential", reply.text, "outcome=forged"):
         assert not [path.name for path in logs if secret.encode() in path.read_bytes()]
     assert "request_id=" not in server.output
+
+
+def test_serve_counts_a_finished_http_stream_as_a_success(server):
+    def chats():
+        families = text_string_to_metric_families(server.scrape())
+        counts = [each for family in families for each in family.samples if each.name == SERVES_HTTP_CALLS]
+        return Counter({each.labels["status_code"]: each.value for each in counts if "chat" in each.labels["route"]})
+
+    before, body = chats(), {"messages": [{"role": "user", "content": "x"}], "max_tokens": 9, "stream": True}
+    with requests.Session() as session:
+        session.trust_env = False
+        for _ in range(5):
+            assert session.post(f"{server.http_url}/v1/chat/completions", json=body, timeout=120).ok
+    server.wait_for(lambda: chats()["200"] >= before["200"] + 5, "all five are counted")
 
 
 def test_a_scrape_has_all_that_the_dashboard_and_alerts_use_and_agrees_with_the_log(server):
