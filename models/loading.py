@@ -32,7 +32,7 @@ from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.tensors import Tensors
 
 # Each goes up with any change to the bits that the kernels of that device compute. Those of a CPU never change.
-KERNELS_VERSIONS = {"cpu": 1, "cuda": 3}
+KERNELS_VERSIONS = {"cpu": 1, "cuda": 4}
 
 logger = logging.getLogger(__name__)
 

@@ -1,14 +1,13 @@
 """Run a step's stages on fake CUDA tensors, and compile each kernel that they launch. It needs no card.
 
-    python tests/gpu/compile_ahead.py llama-8b llama-70b/8 gemma3-12b gpt2:float32
-
-A shape may be followed by a number of ranks, and by a type.
+    python tests/gpu/compile_ahead.py llama-8b llama-70b/8 gemma3-12b gpt2:float32 [--sm 80 89 90]
 
 Fake tensors raise on mixed devices and on any value that is read on the host, which a graph could not record. Triton's
 own binder specialises each launch, so what is compiled is what a card would run. A spill, more shared memory than the
 smallest card has, or an instruction that most cards run at the rate of float64, is a failure.
 """
 
+import argparse
 import contextlib
 import io
 import re
@@ -128,17 +127,26 @@ def compile_launches(seen, capability, done):
         yield " ".join([line, *slow]), fits and not slow
 
 
-if __name__ == "__main__":
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shapes", nargs="+", help="each may be followed by a number of ranks, and by a type")
+    parser.add_argument("--sm", nargs="+", type=int, default=[80, 89, 90], help="the compute capabilities")
+    options = parser.parse_args()
+
     warnings.simplefilter("ignore")
     triton.knobs.nvidia.dump_ptxas_log = triton.knobs.compilation.always_compile = True
     compiled, unfit = set(), 0
-    for argument in sys.argv[1:]:
-        name, _, dtype = argument.partition(":")
+    for shape in options.shapes:
+        name, _, dtype = shape.partition(":")
         name, _, ranks = name.partition("/")
-        for capability in (90, 80):
+        for capability in options.sm:
             step = launches(name, int(ranks or 1), getattr(torch, dtype or "bfloat16"), capability)
             for line, fit in compile_launches(step, capability, compiled):
-                print(argument, line, "" if fit else "UNFIT")
+                print(shape, line, "" if fit else "UNFIT", flush=True)
                 unfit += not fit
     print(f"{len(compiled)} variants compiled, {unfit} unfit")
     sys.exit(bool(unfit))
+
+
+if __name__ == "__main__":
+    main()

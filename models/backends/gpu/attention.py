@@ -21,7 +21,7 @@ from foredraft.models.program.operations import Heads
 _PROGRAMS = 64  # For one run of rows.
 _MOST_SPLITS = 16
 _RUNS_AT_ONCE = 32  # A graph's grid is fixed, and a program with nothing to do still costs its launch.
-# Of the pipeline of loads. Half of them go to the page table. Ampere has no registers for more.
+# Of the pipeline of loads. Half of them go to the page table.
 _HOPPER_STAGES, _AMPERE_STAGES = 5, 3
 _MERGED_VALUES = 1024
 _LOG2_E = math.log2(math.e)  # Scores are kept in base 2.
@@ -53,14 +53,17 @@ def attend(
         raise ValueError("the layout's runs are too long for this model")
     splits, padded = min(max(_PROGRAMS // kv_heads, 2), _MOST_SPLITS), _padded(size)
     window = min(window or _NO_WINDOW, _NO_WINDOW)
-    stages = _HOPPER_STAGES if is_hopper_or_later(queries.device) else _AMPERE_STAGES
+    if is_hopper_or_later(queries.device):
+        stages, warps = _HOPPER_STAGES, 4
+    else:  # Four warps have barely the registers for a tall tile, and on Ada they spill.
+        stages, warps = _AMPERE_STAGES, 8 if height >= 64 else 4
     sums = queries.new_empty((splits, rows * heads, size), dtype=torch.float32)
     peaks, masses = (sums.new_empty((splits, rows * heads)) for _ in range(2))
     _attend[(splits, kv_heads, min(rows, _RUNS_AT_ONCE))](
         queries, cache[0], cache[1], sums, peaks, masses, layout.counts, layout.runs, layout.positions, layout.pages,
         rows, scale * _LOG2_E, cap and cap * _LOG2_E, window, 1 if causal else window,
         heads, kv_heads, size, PAGE_SIZE, splits, height, keys, padded,
-        num_warps=4, num_stages=stages, **early_launch(queries.device),
+        num_warps=warps, num_stages=stages, **early_launch(queries.device),
     )  # fmt: skip
     out, merged = queries.new_empty((rows, heads * size)), max(_MERGED_VALUES // padded, 1)
     _merge[(triton.cdiv(rows * heads, merged),)](

@@ -58,8 +58,8 @@ def linear_parts(x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
     is_wide = weight.dtype == torch.float32
     tiles = _FLOAT32_TILES if is_wide else TILES
     tile = next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
-    # ptxas would spill a few registers in float32, and in Ampere's tall tiles, unless it is told to use them all.
-    registers = 255 if is_wide or (tile.rows >= 64 and not is_hopper_or_later(x.device)) else None
+    # ptxas would spill a few registers in float32, and before Hopper, unless it is told to use them all.
+    registers = 255 if is_wide or not is_hopper_or_later(x.device) else None
     depth, unit = tile.depth_bytes // weight.element_size(), _SPAN_BYTES // weight.element_size()
     span = triton.cdiv(inputs, parts * unit) * unit
     grid = (triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), parts)
