@@ -37,8 +37,9 @@ def free_bytes(device: str) -> int:
     if device != "cpu":
         torch.cuda.empty_cache()  # What the load left behind is free. The runner's buffers and graphs are not.
         return max(torch.cuda.mem_get_info(device)[0] - _GPU_SCRATCH_BYTES, 0)
-    kibibytes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-    free = 1024 * int(kibibytes["MemAvailable:"])
+    import psutil  # `make test-gpu` does without it.
+
+    free = psutil.virtual_memory().available
     with suppress(OSError, ValueError, KeyError):  # No container, or one without a limit.
         group = Path("/sys/fs/cgroup")
         usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
