@@ -147,6 +147,26 @@ def test_each_edit_stays_on_the_device_and_gives_the_hosts_tokens(size):
         assert len(top.tokens) == len(row.on_host(8)[0])
 
 
+def peaked_row(size, seed):
+    """Under Qwen2.5's defaults. 60 tokens stand out, by a power law, and the text has many of them."""
+    random = np.random.default_rng(seed)
+    raw, head = 2 * random.standard_normal(size), random.choice(size, 60, replace=False)
+    raw[head] = 22 - random.uniform(1, 5) * np.log(np.arange(1, 61)) + 0.5 * random.standard_normal(60)
+    prompt = [*random.integers(0, size, 500).tolist(), *head[random.random(60) < 0.4].tolist()]
+    output, path = (random.choice(head, count).tolist() for count in (8, seed % 5))
+    return Row(raw, replace(QWEN, seed=seed), prompt, output, path)
+
+
+@pytest.mark.parametrize(("size", "count"), sized([(1500, 4)], [(151936, 320)]))
+def test_qwens_defaults_seldom_send_a_row_to_the_host(size, count):
+    rows = [peaked_row(size, seed) for seed in range(count)]
+    outputs = sample(rows)
+    assert answered(outputs).count(False) <= count // 100
+    for row, top in zip(rows, outputs, strict=True):
+        if isinstance(top, TopTokens):
+            row.check(top)
+
+
 def test_a_drafters_padding_is_never_ranked():
     raw = random_logits(200)
     raw[150:] = np.nan, *[99] * 49

@@ -31,6 +31,7 @@ def adjust():
         if function.__module__ not in patched:
             patched.add(function.__module__)
             patch(function)
+            tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())  # Triton 3.6's fails under NumPy 2.4.
         return interpreter._LangPatchScope()
 
     interpreter._patch_lang = patch_once
