@@ -71,9 +71,9 @@ class Replica(GrpcFront):
         """Raise if Serve should replace this replica."""
         self._engine.check_health()
 
-    async def is_serving(self) -> bool:
-        """For the proxies' health checks."""
-        return self._engine.serving
+    async def serving_among(self) -> tuple[bool, bool]:
+        """For the proxies' health checks: whether this replica serves, and whether there may be others to ask."""
+        return self._engine.serving, isinstance(self, ClusterReplica)
 
     async def drain(self) -> None:
         await self._engine.drain(self._service.config.drain_seconds)

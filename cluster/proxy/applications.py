@@ -4,7 +4,6 @@ import secrets
 from functools import cache, partial
 from typing import NamedTuple
 
-from foredraft.cluster.loopback import is_embedded
 from foredraft.cluster.proxy.health import Health
 from foredraft.cluster.ray_internals import ServeProxy
 
@@ -44,8 +43,9 @@ class Applications:
             return False
         # The router learns some seconds late that a replica is down. A random session is routed to a random replica.
         session_id = ""
-        for _ in range(1 if is_embedded() else _MOST_ASKED):
-            if await self._proxy.call_replica(name or ours[0], "is_serving", session_id):
-                return True
+        for _ in range(_MOST_ASKED):
+            serving, may_have_peers = await self._proxy.call_replica(name or ours[0], "serving_among", session_id)
+            if serving or not may_have_peers:
+                return serving
             session_id = secrets.token_hex(8)
         return False

@@ -21,7 +21,7 @@ class Proxy(ServeProxy):
         self._proxy = SimpleNamespace(proxy_router=router)
 
     async def call_replica(self, application, method, session_id):
-        return application == "up" and bool(session_id)
+        return application == "up" and bool(session_id), True
 
 
 @in_virtual_time
