@@ -54,16 +54,16 @@ def attend(
     splits, padded = min(max(_PROGRAMS // kv_heads, 2), _MOST_SPLITS), _padded(size)
     window = min(window or _NO_WINDOW, _NO_WINDOW)
     if is_hopper_or_later(queries.device):
-        stages, warps = _HOPPER_STAGES, 4
-    else:  # Four warps have barely the registers for a tall tile, and on Ada they spill.
-        stages, warps = _AMPERE_STAGES, 8 if height >= 64 else 4
+        stages, warps, registers = _HOPPER_STAGES, 4, None
+    else:  # On Ada a tall tile spills with four warps, and with eight unless ptxas is told to use all registers.
+        stages, warps, registers = _AMPERE_STAGES, 8 if height >= 64 else 4, 255
     sums = queries.new_empty((splits, rows * heads, size), dtype=torch.float32)
     peaks, masses = (sums.new_empty((splits, rows * heads)) for _ in range(2))
     _attend[(splits, kv_heads, min(rows, _RUNS_AT_ONCE))](
         queries, cache[0], cache[1], sums, peaks, masses, layout.counts, layout.runs, layout.positions, layout.pages,
         rows, scale * _LOG2_E, cap and cap * _LOG2_E, window, 1 if causal else window,
         heads, kv_heads, size, PAGE_SIZE, splits, height, keys, padded,
-        num_warps=warps, num_stages=stages, **early_launch(queries.device),
+        num_warps=warps, num_stages=stages, maxnreg=registers, **early_launch(queries.device),
     )  # fmt: skip
     out, merged = queries.new_empty((rows, heads * size)), max(_MERGED_VALUES // padded, 1)
     _merge[(triton.cdiv(rows * heads, merged),)](
