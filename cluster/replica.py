@@ -35,6 +35,8 @@ class Replica(GrpcFront):
     Whatever is slow to import is imported in a method, so that only the replica's own process pays for it.
     """
 
+    _may_have_peers = False
+
     async def __init__(self, config: Config, api_key: ApiKey | None) -> None:  # type: ignore[misc]
         from foredraft.cluster.engine.engine import Engine
         from foredraft.cluster.engine.launcher import RayLauncher
@@ -73,7 +75,7 @@ class Replica(GrpcFront):
 
     async def serving_among(self) -> tuple[bool, bool]:
         """For the proxies' health checks: whether this replica serves, and whether there may be others to ask."""
-        return self._engine.serving, isinstance(self, ClusterReplica)
+        return self._engine.serving, self._may_have_peers
 
     async def drain(self) -> None:
         await self._engine.drain(self._service.config.drain_seconds)
@@ -88,6 +90,8 @@ class Replica(GrpcFront):
 
 class ClusterReplica(Replica):
     """One of several, which Serve adds, routes between and retires."""
+
+    _may_have_peers = True
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return autoscaling.report(self._engine.load())
