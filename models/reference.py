@@ -80,7 +80,7 @@ def _set_vectors(model: PreTrainedModel, tensors: Tensors) -> None:
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
             stored = tensors.peek(name)
-            if stored is not None and stored.dtype != parameter.dtype:
+            if isinstance(stored, torch.Tensor) and stored.dtype != parameter.dtype:
                 parameter.data = stored
             parameter.data = parameter.data.to(tensors.precision)
 

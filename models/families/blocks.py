@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import HeadNorms, Heads, Operation
 from foredraft.models.weights.matrix import Matrix
@@ -23,7 +21,7 @@ def embedding_and_head(c: Config, embedding: Weights, head: Weights) -> tuple[Ma
     if c.tie_word_embeddings:
         modules = [module for module in modules if module.weight.exists()] or [embedding]
     first, *others = (module.weight.matrix(c.vocab_size, c.hidden_size) for module in modules)
-    is_one_table = not others or (c.tie_word_embeddings and torch.equal(first.stored, others[0].stored))
+    is_one_table = not others or (c.tie_word_embeddings and first.equals(others[0]))
     return first, first if is_one_table else others[0]
 
 

@@ -15,7 +15,7 @@ import torch
 from foredraft.decoding.errors import StartupError
 from foredraft.models.program.operations import Activate, Attention, JoinRanks, Linear, Operation, SumRanks
 from foredraft.models.program.program import Program, readers
-from foredraft.models.weights.matrix import Matrix, joined_rows
+from foredraft.models.weights.matrix import FloatMatrix, joined_rows
 
 _UNITS_PER_BLOCK = 128  # An MLP is cut at multiples of this where it can be, which keeps the kernels' tiles full.
 
@@ -124,7 +124,7 @@ def _cut_head(linear: Linear, rank: int, ranks: int) -> Linear:
     """Every rank's part has the same width, so the last is filled up with zeros."""
     width = math.ceil(linear.width / ranks)
     part, whole = _cut_outputs(linear, [range(rank * width, (rank + 1) * width)]), linear.matrices[0]
-    padding = Matrix(whole.stored.new_zeros(width - part.width, whole.inputs), whole.dtype)
+    padding = FloatMatrix(torch.zeros(width - part.width, whole.inputs), whole.dtype)
     bias = None if part.bias is None else torch.cat([part.bias, part.bias.new_zeros(padding.outputs)])
     return replace(
         part, width=width, matrices=(*part.matrices, padding) if padding.outputs else part.matrices, bias=bias

@@ -22,7 +22,7 @@ def tap(program: Program, taps: Taps) -> Program:
     outputs = (*program.layer_outputs[:-1], *program.wanted.inputs)
     tapped = tuple(outputs[layer] for layer in taps.layers)
     joined = Concat(tapped, sum(output.width for output in tapped))
-    projected = Linear((joined,), taps.projection.outputs, (replace(taps.projection, dtype=program.dtype),), None)
+    projected = Linear((joined,), taps.projection.outputs, (taps.projection.served_in(program.dtype),), None)
     features = Norm((projected,), projected.width, torch.ones(projected.width), None, taps.epsilon)
     at = program.operations.index(program.wanted)
     operations = (*program.operations[:at], joined, projected, features, *program.operations[at:])

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 
 from foredraft.models.group import Group
+from foredraft.models.weights.safetensors_files import map_tensors
 from foredraft.models.weights.tensors import Tensors
 from foredraft.text.hub import fetch, read_json, weight_files
 
@@ -18,6 +18,7 @@ class Checkpoint:
         self.name = name
         self.folder = fetch(name, weights=True)
         self.settings = read_json(self.folder / "config.json")
+        self.is_gguf = False
         self._files = weight_files(self.folder)
 
     def tensors(self, dtype: torch.dtype | None = None) -> Tensors:
@@ -25,11 +26,7 @@ class Checkpoint:
 
         With no `dtype`, no weight is rounded. config.json is not asked: it can be wrong.
         """
-        stored: dict[str, torch.Tensor] = {}
-        for path in self._files:
-            with safe_open(path, "pt") as file:
-                stored |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        return Tensors(self.name, stored, dtype)
+        return Tensors(self.name, map_tensors(self.name, self.folder, self._files), dtype)
 
     def digest(self, group: Group | None = None) -> str:
         """A hash of the weights and the settings, wherever they are kept.

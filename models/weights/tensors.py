@@ -6,13 +6,15 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from foredraft.decoding.errors import StartupError
-from foredraft.models.weights.matrix import Matrix
+from foredraft.models.weights.matrix import FloatMatrix, Matrix
 
 # A name may begin with those of the classes around the decoder, which differ by how the model was saved.
 _WRAPPERS = re.compile(r"^(model\.|transformer\.|language_model\.)+")
 # The parts of a multimodal model that read images, and the buffers that old versions of transformers saved.
 _NOT_FOR_TEXT = re.compile(r"^(vision_tower|multi_modal_projector)\.|\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$")
 _SERVED_TYPES = {torch.float32, torch.float16, torch.bfloat16}
+
+Stored = torch.Tensor | Matrix  # A format's reader gives a `Matrix` for the tensors that make up a quantised one.
 
 
 class Tensors:
@@ -22,22 +24,37 @@ class Tensors:
     none, each is the narrowest that rounds nothing, so float32 norms do not double the size of bfloat16 matrices.
     """
 
-    def __init__(self, model_name: str, stored: Mapping[str, torch.Tensor], dtype: torch.dtype | None) -> None:
+    def __init__(self, model_name: str, stored: Mapping[str, Stored], dtype: torch.dtype | None) -> None:
         self.model_name = model_name
         # Of two names that differ only in that, the fuller one is the model's, as in transformers.
         self._stored = {_WRAPPERS.sub("", name): stored[name] for name in sorted(stored, key=len)}
         self._read: set[str] = set()
-        matrices = [t for name, t in self._stored.items() if t.ndim == 2 and not _NOT_FOR_TEXT.search(name)]
-        floats = [tensor for tensor in stored.values() if tensor.dtype in _SERVED_TYPES]
+        plain = {name: tensor for name, tensor in self._stored.items() if isinstance(tensor, torch.Tensor)}
+        self.is_quantized = len(plain) < len(self._stored)
+        matrices = [tensor for name, tensor in plain.items() if tensor.ndim == 2 and not _NOT_FOR_TEXT.search(name)]
+        floats = [t for t in stored.values() if isinstance(t, torch.Tensor) and t.dtype in _SERVED_TYPES]
         self.stored_dtype = _common_type(matrices)  # None if the matrices have none that can be served as it is.
         self.precision = dtype or _common_type(floats) or torch.float32
-        self.dtype = dtype or self.stored_dtype or self.precision
+        # With only quantised matrices, the type is just that of a GPU's activations and cache.
+        self.dtype = dtype or self.stored_dtype or (self.precision if matrices else torch.bfloat16)
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """The tensor as it is stored."""
+        tensor = self._take(name, shape)
+        return tensor.dense() if isinstance(tensor, Matrix) else tensor
+
+    def matrix(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+        """A `transposed` one is stored as [inputs, outputs], unless it is quantised."""
+        if isinstance(found := self._stored.get(name), Matrix):
+            self._take(name, (outputs, inputs))
+            return found.served_in(self.dtype)
+        stored = self.read(name, inputs, outputs).T if transposed else self.read(name, outputs, inputs)
+        return FloatMatrix(stored, self.dtype)
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> Stored:
         if name not in self._stored:
             raise StartupError(f"{self.model_name} lacks the weight {name}, which its config needs")
         if (tensor := self._stored[name]).shape != shape:
@@ -46,7 +63,7 @@ class Tensors:
         self._read.add(name)
         return tensor
 
-    def peek(self, full_name: str) -> torch.Tensor | None:
+    def peek(self, full_name: str) -> Stored | None:
         """The stored tensor for a name of transformers', if there is one. It does not count as read."""
         return self._stored.get(_WRAPPERS.sub("", full_name))
 
@@ -84,10 +101,8 @@ class Weights:
         return self._path in self._tensors
 
     def matrix(self, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
-        """The tensor at this path. A `transposed` one is stored as [inputs, outputs]."""
-        if transposed:
-            return Matrix(self._tensors.read(self._path, inputs, outputs).T, self._tensors.dtype)
-        return Matrix(self._tensors.read(self._path, outputs, inputs), self._tensors.dtype)
+        """The tensor at this path."""
+        return self._tensors.matrix(self._path, outputs, inputs, transposed)
 
     def floats(self, *shape: int) -> torch.Tensor:
         """A float32 copy of the small tensor at this path, rounded to the model's precision."""

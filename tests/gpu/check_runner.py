@@ -22,7 +22,7 @@ from foredraft.models.program.taps import Taps, tap
 from foredraft.models.reference import Reference
 from foredraft.models.runner import Batch, RowSampling, forward
 from foredraft.models.trial import try_checked
-from foredraft.models.weights.matrix import Matrix
+from foredraft.models.weights.matrix import FloatMatrix
 from support import tiny
 from support.ranks import Echo
 
@@ -44,7 +44,7 @@ def test_logits_and_features_match_transformers(family, vendor, monkeypatch):
     expected = model(torch.tensor([TOKENS]), output_hidden_states=True)
     layers = range(model.config.num_hidden_layers)[::-1]
     weight = torch.randn(5, 32 * len(layers), generator=torch.Generator().manual_seed(0))
-    taps = Taps(tuple(layers), Matrix(weight, torch.float32), epsilon=1e-6)
+    taps = Taps(tuple(layers), FloatMatrix(weight, torch.float32), epsilon=1e-6)
     runner = GpuRunner(tap(tiny.program(model), taps), str(DEVICE), vendor=vendor)
     runner.reserve(2)
     result = runner.run(Batch([Segment(TOKENS, 0, [1, 0], 6)]))

@@ -20,7 +20,7 @@ from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import Attention
 from foredraft.models.program.taps import Taps, tap
 from foredraft.models.runner import Batch
-from foredraft.models.weights.matrix import Matrix
+from foredraft.models.weights.matrix import FloatMatrix
 from support import tiny
 from support.operations import TOKENS, at_once, in_pieces
 
@@ -92,7 +92,9 @@ def test_a_drafter_taps_transformers_hidden_states(name):
     model = build(name).requires_grad_(False)
     expected = torch.cat(model(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states[1:], 2)[0]
     layers, width = range(model.config.num_hidden_layers), expected.shape[1]
-    runner = TorchRunner(tap(tiny.program(model), Taps(tuple(layers), Matrix(torch.eye(width), torch.float32), 0.0)))
+    runner = TorchRunner(
+        tap(tiny.program(model), Taps(tuple(layers), FloatMatrix(torch.eye(width), torch.float32), 0.0))
+    )
     runner.reserve(5)
     features = runner.run(Batch([Segment(TOKENS, 0, range(5), 1)])).features
     np.testing.assert_allclose(features, torch.rms_norm(expected, [width]), atol=1e-4)

@@ -170,7 +170,7 @@ class Uploads(TorchDispatchMode):
 
 
 def test_a_shard_goes_from_the_files_to_the_device_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("foredraft.models.weights.matrix._PIECE_BYTES", 2048)
+    monkeypatch.setattr("foredraft.models.weights.matrix._WEIGHTS_PER_PIECE", 1024)
     files = Checkpoint(str(save(tiny.model(max_position_embeddings=16).bfloat16(), tmp_path)))
     config, tensors = read_config(files), files.tensors()
     with Uploads() as uploads:

@@ -9,7 +9,7 @@ from foredraft.decoding.batch import Segment
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import HeadNorms, Heads
 from foredraft.models.runner import Shape, forward
-from foredraft.models.weights.matrix import Matrix
+from foredraft.models.weights.matrix import FloatMatrix
 from foredraft.models.weights.tensors import Tensors, Weights
 
 SHAPE, WIDTH = Shape(vocab_size=50, context_length=96), 36  # No size is a multiple of a vector's.
@@ -21,7 +21,7 @@ def noise(*shape):
 
 
 def matrix(outputs, inputs):
-    return Matrix(noise(outputs, inputs) * inputs**-0.5, torch.float32)
+    return FloatMatrix(noise(outputs, inputs) * inputs**-0.5, torch.float32)
 
 
 def norm_weights(width):
@@ -75,7 +75,7 @@ BY_SEGMENT = {
 def program(name):
     """Every program has a plane of another shape before the operation, and reads its result with a product."""
     b = Builder(SHAPE, torch.float32)
-    x = attention(heads=(2, 2, 18))(b, embedded := b.embed(Matrix(noise(SHAPE.vocab_size, WIDTH), torch.float32)))
+    x = attention(heads=(2, 2, 18))(b, embedded := b.embed(FloatMatrix(noise(SHAPE.vocab_size, WIDTH), torch.float32)))
     x = b.wanted((CASES | BY_SEGMENT)[name](b, b.add(x, embedded)))
     b.multiply(x, matrix(SHAPE.vocab_size, x.width))
     return b.finish()
