@@ -19,6 +19,8 @@ GROUP = 32  # The inputs that the kernels sum at once, unless a scale covers onl
 WHOLE_ROW = 2**30  # The span of a factor that a row has only one of.
 NO_SOURCE = -1
 FACTOR_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.float8_e4m3fn, torch.float8_e8m0fnu)
+# Looking these up is five times as fast as torch's conversion.
+_E4M3_LEVELS = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,10 @@ class Codebook:
 
     def levels(self, codes: torch.Tensor) -> torch.Tensor:
         """The levels of uint8 codes, in float32."""
-        if self.is_e4m3:
-            return codes.view(torch.float8_e4m3fn).float()
-        if self.table:
-            return torch.tensor(self.table, dtype=torch.float32)[codes.int()]
-        return codes.float().sub_(self.zero)
+        if not (self.is_e4m3 or self.table):
+            return codes.float().sub_(self.zero)
+        table = _E4M3_LEVELS if self.is_e4m3 else torch.tensor(self.table, dtype=torch.float32)
+        return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 INT8 = Codebook(8, zero=128)  # A signed byte becomes its code by flipping the top bit.
@@ -61,10 +62,10 @@ class Factor(NamedTuple):
         """A factor whose spans have the numbers of the inputs `starts`. Past the end they have the last."""
         places = (starts // self.span).clamp_(max=self.values.shape[1] - 1)
         raw = self.values.view(_SAME_SIZE[self.values.dtype.itemsize])  # torch cannot index every 8-bit float.
-        return self._replace(values=raw[:, places].view(self.values.dtype), span=span)
+        return self._replace(values=take_columns(raw, places).view(self.values.dtype), span=span)
 
 
-_SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,13 +96,18 @@ class Quantized:
         """The weights in float32, with the inputs in their own order."""
         inputs = self.codes.shape[1]
         codes = F.pad(self.codes, (0, -inputs % self.group)) if inputs % self.group else self.codes
-        groups = self.codebook.levels(codes).unflatten(1, (-1, self.group)).mul_(self.group_scales()[..., None])
-        if (offsets := self.group_offsets()) is not None:
-            groups -= offsets[..., None]
-        weights = groups.flatten(1)[:, :inputs]
+        # Formats define (level − zero point) × scale, which rounds once. The two products that stand for it here are
+        # exact in float32 if the scale has 16 bits, and else only in float64.
+        needs_double = any(factor.values.dtype == torch.float32 for factor in self.offsets)
+        exact = torch.float64 if needs_double else torch.float32
+        groups = self.codebook.levels(codes).to(exact).unflatten(1, (-1, self.group))
+        groups *= self._product(self.scales, self.codebook.unit, exact)[..., None]
+        if self.offsets:
+            groups -= self._product(self.offsets, 1.0, exact)[..., None]
+        weights = groups.float().flatten(1)[:, :inputs]
         if self.sources is None:
             return weights
-        return weights[:, self.sources.argsort()[(self.sources == NO_SOURCE).sum() :]]
+        return take_columns(weights, self.sources.argsort()[(self.sources == NO_SOURCE).sum() :])
 
     def columns(self, kept: range) -> "Quantized":
         """The weights of the inputs `kept`. A group that is cut through is filled up with columns of no source."""
@@ -132,14 +138,20 @@ class Quantized:
 
         scales, offsets = tuple(map(cut, self.scales)), tuple(map(cut, self.offsets))
         sources = torch.where(columns == NO_SOURCE, NO_SOURCE, sources[columns])
-        return replace(self, codes=self.codes[:, columns], scales=scales, offsets=offsets, sources=sources)
+        codes = take_columns(self.codes, columns.clamp(min=0))
+        return replace(self, codes=codes, scales=scales, offsets=offsets, sources=sources)
 
-    def _product(self, factors: tuple[Factor, ...], start: float) -> torch.Tensor:
-        product = torch.tensor(start)
+    def _product(self, factors: tuple[Factor, ...], start: float, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        product = torch.tensor(start, dtype=dtype)
         for factor in factors:
-            values = factor._replace(values=factor.values.float()).every(self.group, self.codes.shape[1]).values
+            values = factor._replace(values=factor.values.to(dtype)).every(self.group, self.codes.shape[1]).values
             product = product / values if factor.divides else product * values
         return product
+
+
+def take_columns(values: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """`values[:, columns]`, several times as fast."""
+    return values.gather(1, columns.expand(len(values), -1))
 
 
 def check_span(name: str, span: int) -> int:

@@ -12,18 +12,18 @@ from foredraft.models.weights.quantized import GROUP, INT4, INT8, Factor, Quanti
 def to_int8(weights: torch.Tensor) -> Quantized:
     """Each group's largest magnitude becomes 127, and halves are rounded away from zero."""
     groups = _groups(weights)
-    scales = groups.abs().amax(2) / 127
-    scaled = groups * _inverse(scales)
-    whole = scaled.trunc()
-    levels = whole + (2 * (scaled - whole)).trunc()
-    return Quantized(INT8, _codes(levels + INT8.zero, weights), (Factor(scales.half(), GROUP),))
+    scales = torch.maximum(groups.amax(2), -groups.amin(2)).abs_() / 127
+    # With n = trunc(2x), x rounds to floor((n + (n > 0)) / 2). Adding a half to x itself could round on the way.
+    doubled = groups.mul_(2 * _inverse(scales)).to(torch.int16)
+    levels = doubled.add_(doubled > 0).bitwise_right_shift_(1)
+    return Quantized(INT8, _codes(levels.add_(INT8.zero), weights), (Factor(scales.half(), GROUP),))
 
 
 def to_int4(weights: torch.Tensor) -> Quantized:
     """Each group's weight of the largest magnitude becomes -8, so that the level with no opposite is used."""
     groups = _groups(weights)
     scales = groups.gather(2, groups.abs().argmax(2, keepdim=True))[..., 0] / -8
-    codes = (groups * _inverse(scales) + (INT4.zero + 0.5)).clamp_(0, 15)
+    codes = groups.mul_(_inverse(scales)).add_(INT4.zero + 0.5).clamp_(0, 15)
     return Quantized(INT4, _codes(codes, weights), (Factor(scales.half(), GROUP),))
 
 
@@ -35,7 +35,8 @@ def rounded(matrix: Matrix, rounding: Callable[[torch.Tensor], Quantized]) -> Qu
 
 
 def _groups(weights: torch.Tensor) -> torch.Tensor:
-    return F.pad(weights.float(), (0, -weights.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    """A float32 copy, [rows, groups, GROUP], that may be overwritten: fresh memory costs more than the arithmetic."""
+    return F.pad(weights, (0, -weights.shape[1] % GROUP)).float().unflatten(1, (-1, GROUP))
 
 
 def _inverse(scales: torch.Tensor) -> torch.Tensor:
