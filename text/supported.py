@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from foredraft.decoding.errors import StartupError
+from foredraft.text.quantization_config import read_schemes
 
 Settings = Mapping[str, Any]  # A config, as its file has it or with transformers' defaults filled in.
 
@@ -46,7 +47,8 @@ def check_block_drafter(name: str, settings: Settings) -> None:
     """Refuses another kind of speculator, or quantised weights."""
     if (kind := settings.get("speculators_model_type", "dflash")) not in _SPECULATORS:
         raise StartupError(f"{name} is a speculator of the type {kind!r}; supported are {' and '.join(_SPECULATORS)}")
-    _check_unquantised(name, settings)
+    if settings.get("quantization_config"):
+        raise StartupError(f"{name} sets quantization_config, but a block drafter must be unquantised")
 
 
 def check_model(name: str, settings: Settings) -> None:
@@ -60,8 +62,8 @@ def check_model(name: str, settings: Settings) -> None:
 
 
 def check_options(name: str, settings: Settings) -> None:
-    """Refuses the options that transformers obeys and no family does."""
-    _check_unquantised(name, settings)
+    """Refuses the options that transformers obeys and no family or reader of weights does."""
+    read_schemes(name, settings)
     for option in ("use_bidirectional_attention", "add_cross_attention"):
         if settings.get(option):
             raise StartupError(f"{name} sets {option}, but only causal decoders are supported")
@@ -82,11 +84,6 @@ def check_options(name: str, settings: Settings) -> None:
 def _check_architecture(name: str, model_type: object, supported: list[str]) -> None:
     if model_type not in supported:
         raise StartupError(f"{name} has the architecture {model_type!r}; supported are {', '.join(sorted(supported))}")
-
-
-def _check_unquantised(name: str, settings: Settings) -> None:
-    if settings.get("quantization_config"):
-        raise StartupError(f"{name} sets quantization_config, which is not supported: take the unquantised model")
 
 
 def _rope_types(rope: object) -> Iterator[str]:

@@ -3,15 +3,22 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
 
+from foredraft.models.weights.formats.quantized_modules import replace_quantized
 from foredraft.models.weights.tensors import Stored
+from foredraft.text.hub import read_json
+from foredraft.text.quantization_config import read_schemes
 
 
 def map_tensors(name: str, folder: Path, files: Sequence[Path]) -> dict[str, Stored]:
-    """Maps the files of the model `name`, which stay mapped for as long as any view of a tensor lives."""
-    stored: dict[str, Stored] = {}
+    """Maps the files of the model `name`, which stay mapped for as long as any view of a tensor lives.
+
+    The tensors of a quantised module become one matrix, `<module>.weight`.
+    """
+    stored: dict[str, torch.Tensor] = {}
     for path in files:
         with safe_open(path, "pt") as file:
             stored |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    return stored
+    return replace_quantized(name, stored, read_schemes(name, read_json(folder / "config.json")))

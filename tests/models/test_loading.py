@@ -79,7 +79,7 @@ def test_a_sharded_checkpoint_loads(tmp_path):
         ({"model_type": "mamba"}, "'mamba'"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention", "full_attention"]}, "'linear_attention'"),
         ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "'proportional'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ({"num_hidden_layers": 3}, "layers.2"),
         ({"intermediate_size": 128}, "mlp"),
     ],

@@ -99,7 +99,7 @@ def cache(root, name, files, **settings):
         ({"model_type": "mamba"}, "'mamba'; supported are .*llama"),
         ({"model_type": ["llama"]}, "supported are"),
         ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "'ministral3'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*unquantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'; supported are"),
         ({"model_type": "granitemoehybrid", "num_local_experts": 8}, "experts"),
         ({"layer_types": ["attention", "mamba"]}, "'mamba'"),
         ({"layer_types": 3}, "wrong type"),
