@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from foredraft.models.backends.cpu.packing import PackedWeights
+from foredraft.models.backends.cpu.weights import PackedWeights
 from foredraft.models.backends.torch.functions import top_k
 from foredraft.models.group import Group
 from foredraft.models.program import operations as ops

@@ -11,6 +11,7 @@ import numpy as np
 from foredraft.models.backends.cpu import rowwise
 from foredraft.models.backends.cpu.attention import Rows, Workspace, attend, store
 from foredraft.models.backends.cpu.linear import project
+from foredraft.models.backends.cpu.quantized.product import project_quantized
 from foredraft.models.backends.cpu.records import Floats, float_rows, floats
 from foredraft.models.backends.cpu.team import Member, share
 from foredraft.models.jit import inlined, kernel
@@ -49,7 +50,8 @@ class RowOperation(NamedTuple):
 class Kind(IntEnum):
     ROWS = 0
     LINEAR = 1
-    ATTENTION = 2
+    QUANTIZED = 2
+    ATTENTION = 3
 
 
 class Step(NamedTuple):
@@ -59,16 +61,18 @@ class Step(NamedTuple):
     wanted_only: bool  # Whether it is for the wanted rows, rather than for all.
     first: int  # Its entry in the table of its kind. A step of ROWS takes those up to `end`, one row at a time.
     end: int = 0
-    source: int = 0  # The buffers of the other two kinds.
+    source: int = 0  # The buffers of the other kinds.
     target: int = 0
+    target_start: int = 0  # The column of a product's first output.
 
 
 class Tables(NamedTuple):
-    """Record arrays of `Step`, `RowOperation`, `PackedLinear` and `PackedAttention`."""
+    """Record arrays of `Step`, `RowOperation`, `PackedLinear`, `PackedQuantized` and `PackedAttention`."""
 
     steps: np.ndarray
     row_operations: np.ndarray
     linears: np.ndarray
+    quantized: np.ndarray
     attentions: np.ndarray
 
 
@@ -76,8 +80,8 @@ ADDRESS, STRIDE = 0, 1  # Columns of `buffers`. A stride counts floats.
 
 
 @inlined
-def _buffer(buffers: np.ndarray, number: int, rows: int) -> np.ndarray:
-    return float_rows(buffers[number, ADDRESS], rows, buffers[number, STRIDE])
+def _buffer(buffers: np.ndarray, number: int, rows: int, start: int = 0) -> np.ndarray:
+    return float_rows(buffers[number, ADDRESS] + 4 * start, rows, buffers[number, STRIDE])
 
 
 @kernel
@@ -117,7 +121,7 @@ def run_steps(
     workspace: Workspace,
     kv: np.ndarray,
 ) -> None:
-    """Runs the steps from `first` to `end`. `rounded` is room for the input of any matrix product in 16 bits."""
+    """Runs the steps from `first` to `end`. `rounded` is room for the input of any matrix product, rounded."""
     for index in range(first, end):
         step = tables.steps[index]
         count = len(rows.wanted) if step.wanted_only else len(rows.positions)
@@ -128,9 +132,11 @@ def run_steps(
                 for entry in range(step.first, step.end):
                     _apply(tables.row_operations[entry], row, rows, buffers)
             continue
-        x, out = _buffer(buffers, step.source, count), _buffer(buffers, step.target, count)
+        x, out = _buffer(buffers, step.source, count), _buffer(buffers, step.target, count, step.target_start)
         if step.kind == Kind.LINEAR:
             project(member, tables.linears[step.first], x, rounded, out)
+        elif step.kind == Kind.QUANTIZED:
+            project_quantized(member, tables.quantized[step.first], x, rounded, out)
         else:
             store(member, tables.attentions[step.first], rows, x, kv)
             attend(member, tables.attentions[step.first], rows, x, kv, workspace, out)

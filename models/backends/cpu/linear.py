@@ -60,6 +60,12 @@ def multiply(format: int, rows: int, panels: int, o: Operands) -> None:
 
 
 @kernel
+def count_tasks(member: Member, groups: int, weight_bytes: int) -> int:
+    """Into how many tasks to cut a product, whose panels go in so many groups."""
+    return min(groups, member.threads * -(-weight_bytes // (TASK_BYTES * member.threads)))
+
+
+@kernel
 def project(member: Member, linear: PackedLinear, x: np.ndarray, rounded: np.ndarray, out: np.ndarray) -> None:
     """out[:, :outputs] = x[:, :inputs] · weightsᵀ + bias. `rounded` is room for `x` in 16 bits."""
     rows, quantized = len(x), linear.format == Format.INT8.value
@@ -73,9 +79,8 @@ def project(member: Member, linear: PackedLinear, x: np.ndarray, rounded: np.nda
 
     scales, bias = floats(linear.scales), floats(linear.bias)
     panels = -(-linear.outputs // LANES)
-    weight_bytes = STRANDS * panels * linear.panel_stride
     groups = -(-panels // WIDTHS[0])
-    tasks = min(groups, member.threads * -(-weight_bytes // (TASK_BYTES * member.threads)))
+    tasks = count_tasks(member, groups, STRANDS * panels * linear.panel_stride)
     for task in share(member, tasks):
         first, end = groups * task // tasks * WIDTHS[0], min(groups * (task + 1) // tasks * WIDTHS[0], panels)
         operands = Operands(

@@ -15,8 +15,9 @@ from foredraft.models.backends.cpu.attention import PackedAttention
 from foredraft.models.backends.cpu.host import host_function
 from foredraft.models.backends.cpu.interpreter import Kind, Opcode, RowOperation, Step, Tables
 from foredraft.models.backends.cpu.linear import PackedLinear
-from foredraft.models.backends.cpu.packing import PackedWeights
+from foredraft.models.backends.cpu.quantized.product import PackedQuantized
 from foredraft.models.backends.cpu.records import Floats, record_array
+from foredraft.models.backends.cpu.weights import PackedWeights
 from foredraft.models.group import Group
 from foredraft.models.program import operations as ops
 from foredraft.models.program.program import readers
@@ -56,6 +57,7 @@ class Lowering:
         self._steps: list[Step] = []
         self._row_operations: list[RowOperation] = []
         self._linears: list[PackedLinear] = []
+        self._quantized: list[PackedQuantized] = []
         self._attentions: list[PackedAttention] = []
         self._constants: list[np.ndarray] = []
         self._buffers: list[Buffer] = []
@@ -74,6 +76,7 @@ class Lowering:
             record_array(Step, self._steps),
             record_array(RowOperation, self._row_operations),
             record_array(PackedLinear, self._linears),
+            record_array(PackedQuantized, self._quantized),
             record_array(PackedAttention, self._attentions),
         )
         kept = [None if output is None else buffer_of[output] for output in outputs]
@@ -115,8 +118,7 @@ class Lowering:
                 adjustments = {"adjustments": sources[1], "source_width": op.inputs[1].width}
                 for_each_row(Opcode.SEGMENT_CONV, sources[0], weight=self._keep(op.base), **adjustments)
             case ops.Linear():
-                self._add_step(Kind.LINEAR, len(self._linears), source=sources[0], target=target)
-                self._linears.append(self._weights.linears[op]._replace(bias=self._keep(op.bias)))
+                self._add_products(op, sources[0], target)
             case ops.Attention():
                 if sources[0] not in spent:
                     raise TypeError("attention rotates its keys in place, so nothing after it may read its input")
@@ -133,6 +135,20 @@ class Lowering:
             return self._free[buffer].pop()
         self._buffers.append(buffer)
         return len(self._buffers) - 1
+
+    def _add_products(self, op: ops.Linear, source: int, target: int) -> None:
+        """A step for each part, from left to right, since a part writes zeros to the end of its last panel."""
+        start = 0
+        for panels in self._weights.products[op]:
+            bias = self._keep(None if op.bias is None else op.bias[start : start + panels.outputs])
+            record = panels.record._replace(bias=bias)
+            if isinstance(record, PackedQuantized):
+                self._add_step(Kind.QUANTIZED, len(self._quantized), source=source, target=target, target_start=start)
+                self._quantized.append(record)
+            else:
+                self._add_step(Kind.LINEAR, len(self._linears), source=source, target=target, target_start=start)
+                self._linears.append(record)
+            start += panels.outputs
 
     def _add_row_operation(self, operation: RowOperation) -> None:
         """One that reads other rows than its own is a step by itself, since other threads write those rows."""

@@ -8,19 +8,20 @@ from llvmlite import binding
 
 LANES = 16  # Kernels work on vectors of 16 float32, in as many registers as that takes.
 
-_FEATURES = set((numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(","))
+NAME = numba.config.CPU_NAME or binding.get_host_cpu_name()
+FEATURES = set((numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(","))
 
 
 def _instruction_set() -> str | None:
     if platform.machine() == "aarch64":
         return "neon"
-    if {"+avx512f", "+avx512bw"} <= _FEATURES:
+    if {"+avx512f", "+avx512bw"} <= FEATURES:
         return "avx512"
-    return "avx2" if {"+avx2", "+fma", "+f16c"} <= _FEATURES else None
+    return "avx2" if {"+avx2", "+fma", "+f16c"} <= FEATURES else None
 
 
 INSTRUCTION_SET = _instruction_set()  # None: the kernels cannot run here.
-HAS_BFLOAT16_DOTS = INSTRUCTION_SET == "avx512" and "+avx512bf16" in _FEATURES
+HAS_BFLOAT16_DOTS = INSTRUCTION_SET == "avx512" and "+avx512bf16" in FEATURES
 
 
 class Registers(NamedTuple):

@@ -7,10 +7,11 @@ from foredraft.models.backends.cpu.cache import Cache
 from foredraft.models.backends.cpu.interpreter import ADDRESS, run_steps
 from foredraft.models.backends.cpu.lowering import NO_WINDOW, Lowered, Lowering
 from foredraft.models.backends.cpu.machine import LANES
-from foredraft.models.backends.cpu.packing import Arithmetic, PackedWeights, allocate, padded
+from foredraft.models.backends.cpu.packing import Arithmetic, allocate, padded
 from foredraft.models.backends.cpu.team import Team
+from foredraft.models.backends.cpu.weights import PackedWeights
 from foredraft.models.group import Group
-from foredraft.models.program.operations import Linear, narrowed
+from foredraft.models.program.operations import narrowed
 from foredraft.models.program.program import Program
 from foredraft.models.runner import Batch, PackedRows, Result
 
@@ -27,8 +28,7 @@ class CpuRunner:
         self.kernels = f"{machine.INSTRUCTION_SET}{arithmetic.value}"
         self._team, self._cache = Team(threads), Cache(program, threads)
         self.page_bytes = self._cache.page_bytes
-        products = [op for op in (*program.operations, *program.ingest) if isinstance(op, Linear)]
-        weights = PackedWeights(products, program.dtype, arithmetic)
+        weights = PackedWeights(program, arithmetic)
         self._weights = weights.memory
         settings = (weights, self._cache.plane_offsets, group)
         self._pass = _Pass(Lowering(*settings).lower(program.operations, [program.output, program.features]))
@@ -94,6 +94,7 @@ class _Pass:
                 self._arrays[number] = make((count, stride), np.float32)
                 self._table[number, ADDRESS] = self._arrays[number].ctypes.data
         if grows:
-            widest = int(self._lowered.tables.linears["inputs"].max())
-            self._rounded = allocate((rows, widest // 2 + LANES), np.float32)  # The spare line holds a row's scale.
+            linears, quantized = self._lowered.tables.linears, self._lowered.tables.quantized
+            row_bytes = max([*(2 * linears["inputs"]), *(quantized["steps"] * quantized["record_bytes"])])
+            self._rounded = allocate((rows, row_bytes // 4 + LANES), np.float32)  # The spare line holds a row's scale.
             self._capacity = rows

@@ -158,14 +158,14 @@ class _Emitter:
 
     def prefetch(self, address: ir.Value) -> None:
         """Weights go only as far as the second-level cache, which can await many more lines at once than the first."""
-        _prefetch(self.builder, address, level=1 if self.format == Format.KV else 2)
+        emit_prefetch(self.builder, address, level=1 if self.format == Format.KV else 2)
 
     def call(self, name: str, result: ir.Type, arguments: Sequence[ir.Value]) -> ir.Value:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
 
 
-def _prefetch(builder: ir.IRBuilder, address: ir.Value, level: int) -> None:
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value, level: int) -> None:
     kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [address, I32(0), I32(4 - level), I32(1)])  # To read, its locality, and that it is data.
@@ -208,6 +208,6 @@ def prefetch(_typing: Any, address: Any) -> Any:
     """Start to bring a cache line into the second-level cache."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        _prefetch(builder, builder.inttoptr(arguments[0], I8.as_pointer()), level=2)
+        emit_prefetch(builder, builder.inttoptr(arguments[0], I8.as_pointer()), level=2)
 
     return types.void(types.int64), generate

@@ -1,0 +1,82 @@
+"""A quantised matrix product as the threads of a pass share it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from foredraft.models.backends.cpu import rowwise
+from foredraft.models.backends.cpu.linear import count_tasks
+from foredraft.models.backends.cpu.machine import LANES
+from foredraft.models.backends.cpu.records import Floats, address, floats
+from foredraft.models.backends.cpu.team import Member, share
+from foredraft.models.jit import kernel
+
+MAX_PANELS = 4  # Of a tile. They lie far apart, since a core reads memory faster from several places at once.
+MAX_ROWS = 64  # Their sums then take half of the first-level cache.
+
+
+class PackedQuantized(NamedTuple):
+    """A quantised matrix product as a record."""
+
+    round_row: int  # The addresses of its layout's `Functions`.
+    multiply: int
+    record_bytes: int
+    sources: int  # The address of int32 [inputs], if the layout gathers.
+    inputs: int  # Those that are stored: whole steps.
+    steps: int
+    blocks: int
+    outputs: int
+    panels: int  # The address of uint8 [outputs / 16, a panel's bytes].
+    panel_stride: int
+    bias: Floats = Floats()
+
+
+@intrinsic
+def _call(_typing: Any, function: Any, arguments: Any) -> Any:
+    """Calls the machine code at an address with a tuple of integers."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        fields = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
+        integers = [context.cast(builder, value, kind, types.int64) for value, kind in fields]
+        kind = ir.FunctionType(ir.VoidType(), [integer.type for integer in integers])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), integers)
+
+    return types.void(types.int64, arguments), generate
+
+
+@kernel
+def project_quantized(member: Member, q: PackedQuantized, x: np.ndarray, rounded: np.ndarray, out: np.ndarray) -> None:
+    """out[:, :outputs] = x · weightsᵀ + bias. `rounded` is room for the records of `x`: [steps, rows]."""
+    rows, records = len(x), address(rounded)
+    step_stride = rows * q.record_bytes
+    for row in share(member, rows):
+        _call(q.round_row, (address(x[row]), q.sources, q.steps, records + row * q.record_bytes, step_stride))
+
+    bias, panels, row_tiles = floats(q.bias), -(-q.outputs // LANES), -(-rows // MAX_ROWS)
+    groups = -(-panels // MAX_PANELS)
+    tasks = count_tasks(member, groups, panels * q.panel_stride)
+    for task in share(member, tasks):
+        first, end = groups * task // tasks * MAX_PANELS, min(groups * (task + 1) // tasks * MAX_PANELS, panels)
+        apart = -(-(end - first) // MAX_PANELS)
+        for panel in range(first, first + apart):
+            weights = (q.panels + panel * q.panel_stride, apart * q.panel_stride, -(-(end - panel) // apart), q.blocks)
+            for tile in range(row_tiles):
+                row, end_row = rows * tile // row_tiles, rows * (tile + 1) // row_tiles
+                inputs = (records + row * q.record_bytes, step_stride, end_row - row)
+                results = (address(out[row, panel * LANES :]), out.strides[0], apart * LANES * 4)
+                _call(q.multiply, inputs + weights + results)
+        for row in range(rows):
+            rowwise.add(out[row, first * LANES :], bias[first * LANES : end * LANES])
+            out[row, q.outputs : end * LANES] = 0
+
+
+@kernel
+def read_rows(read_row: int, q: PackedQuantized, outputs: np.ndarray, out: np.ndarray) -> None:
+    """out[i] = the weights of outputs[i]. `read_row` is the address of the layout's function."""
+    for index in range(len(outputs)):
+        panel = q.panels + outputs[index] // LANES * q.panel_stride
+        _call(read_row, (panel, outputs[index] % LANES, q.blocks, address(out[index])))
