@@ -27,6 +27,8 @@ class ModelChoice:
     kernels: str
     context_length: int | None
     allow_fallback: bool
+    quantization: str = "none"
+    kv_cache_dtype: str = "auto"
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,17 @@ if TYPE_CHECKING:
 
 # All that matters to a server with one caller. A config file can set the rest.
 _MODEL_SETTINGS = (
-    *("target", "drafter", "device", "kernels", "dtype", "tensor_parallel", "share_gpu"),
+    *(
+        "target",
+        "drafter",
+        "device",
+        "kernels",
+        "dtype",
+        "quantization",
+        "kv_cache_dtype",
+        "tensor_parallel",
+        "share_gpu",
+    ),
     *("target_threads", "drafter_threads", "context_length", "kv_cache_tokens"),
 )
 

@@ -27,7 +27,9 @@ class Config(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    target: str = Field(DEFAULT_TARGET, description="the model that decides the text: a hub name or a folder")
+    target: str = Field(
+        DEFAULT_TARGET, description="the model that decides the text: a hub name, a folder or a GGUF file"
+    )
     drafter: str = Field(
         DEFAULT_DRAFTER,
         description="what guesses ahead: a hub name, a folder, 'none', or 'ngram', the default for any other target",
@@ -60,6 +62,12 @@ class Config(BaseModel):
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="the type of the target's weights; 'auto' keeps the checkpoint's and rounds nothing"
+    )
+    quantization: Literal["none", "int8", "int4"] = Field(
+        "none", description="round an unquantised target's matrices to so many bits as it loads"
+    )
+    kv_cache_dtype: Literal["auto", "float32", "float16"] = Field(
+        "auto", description="the type of the target's KV cache on a CPU; 'auto' is float16 only for quantised weights"
     )
     context_length: int | None = Field(
         None, ge=32, description="the most tokens of a request; it also picks longrope's factors (default: the model's)"
@@ -129,6 +137,8 @@ class Config(BaseModel):
     def _check_kernels(self) -> None:
         if self.kernels == "bfloat16" and self.dtype not in ("auto", "bfloat16"):
             raise SettingError("kernels", f"is 'bfloat16', but dtype is {self.dtype!r}")
+        if self.kernels == "bfloat16" and self.quantization != "none":
+            raise SettingError("kernels", f"is 'bfloat16', but quantization is {self.quantization!r}")
 
     def _check_ports(self) -> None:
         """Refuse two equal ports, blaming one that was given rather than one at its default."""

@@ -33,6 +33,7 @@ from foredraft.models.weights.tensors import Tensors
 
 # Each goes up with any change to the bits that the kernels of that device compute. Those of a CPU never change.
 KERNELS_VERSIONS = {"cpu": 1, "cuda": 4}
+QUANTIZED_VERSION = 1  # Of the arithmetic in docs/quantization.md.
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,8 @@ def load_target(
     group: Group | None = None,
     taps: Taps | None = None,
     allow_fallback: bool = True,
+    quantization: str = "none",
+    kv_cache_dtype: str = "auto",
 ) -> Target:
     """Loads a model on the best back end that passes the checks, or without `allow_fallback` on the very best.
 
@@ -74,15 +77,21 @@ def load_target(
         checkpoint = Checkpoint(name)
         config = read_config(checkpoint)
         tensors = checkpoint.tensors(None if dtype == "auto" else getattr(torch, dtype))
+        if quantization != "none":
+            tensors.quantize(quantization)
         program = build_program(config, tensors, context_length)
         if group:
             program = shard(name, program, group.rank, group.size)
         if taps:
             program = tap(program, taps)
-        backends = target_backends(device, kernels, program.dtype, threads)
-        attempt = _checker(checkpoint.folder, config, tensors, program, device, group)
+        backends = target_backends(device, kernels, program.dtype, threads, tensors.is_quantized, kv_cache_dtype)
+        folder = None if tensors.is_quantized or checkpoint.is_gguf else checkpoint.folder
+        attempt = _checker(folder, config, tensors, program, device, group)
         runner, backend, problem = first_that_passes(name, backends, attempt, allow_fallback)
         dtype, precision = (str(kind).removeprefix("torch.") for kind in (tensors.dtype, tensors.precision))
+        if tensors.is_quantized:
+            dtype = "quantized" if quantization == "none" else quantization
+            precision += f", {dtype} in version {QUANTIZED_VERSION}"
         del program, tensors, attempt  # They keep the files mapped.
         fingerprint = _fingerprint(checkpoint, config, runner, precision, device, group)
     warning = f"{problem}: decoding is slower and not repeatable" if problem else runner.warning
@@ -108,7 +117,7 @@ def choose_unchecked(name: str, program: Program, backends: Sequence[Backend]) -
 
 
 def _checker(
-    folder: Path, config: Config, tensors: Tensors, program: Program, device: str, group: Group | None
+    folder: Path | None, config: Config, tensors: Tensors, program: Program, device: str, group: Group | None
 ) -> Callable[[Backend], BackendRunner | str]:
     """What tries a back end for a target. transformers' model is let go before the back end takes memory."""
     shape = program.shape
@@ -119,7 +128,8 @@ def _checker(
     def attempt(backend: Backend) -> BackendRunner | str:
         reference = None
         if not group or group.rank == 0:
-            reference = Reference.of(load_stock(), probe, program.dtype, device, backend.rounds_activations)
+            roundings = (backend.rounds_activations, backend.int8_inputs, backend.float16_cache)
+            reference = Reference.of(load_stock(), probe, program.dtype, device, *roundings)
         return try_checked(backend, program, len(probe), reference, group, narrowing)
 
     return attempt

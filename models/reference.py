@@ -15,9 +15,11 @@ import numpy as np
 import torch
 import transformers
 from transformers import PreTrainedModel
+from transformers.initialization import no_init_weights
 
 from foredraft.models.families.blocks import Config
 from foredraft.models.families.rope import takes_long_factors
+from foredraft.models.stand_ins import StandIn, Substitution
 from foredraft.models.weights.tensors import Tensors
 from foredraft.text.supported import MULTIMODAL
 
@@ -26,20 +28,40 @@ TOLERANCE = 0.01  # Of the logits' standard deviation. Rounding in float32 stays
 
 class Reference(NamedTuple):
     logits: np.ndarray  # From transformers in float32.
-    rounding: np.ndarray | None  # If activations are kept in 16 bits: each row's error when transformers does that.
+    rounding: np.ndarray | None  # If the kernels round activations: each row's error when transformers does that.
 
     @classmethod
     def of(
-        cls, model: PreTrainedModel, tokens: Sequence[int], dtype: torch.dtype, device: str, rounds: bool
+        cls,
+        model: PreTrainedModel,
+        tokens: Sequence[int],
+        dtype: torch.dtype,
+        device: str,
+        rounds: bool,
+        int8_inputs: bool = False,
+        float16_cache: bool = False,
     ) -> "Reference":
-        """For matrices that are served in `dtype`, by kernels that round their activations to it if `rounds`."""
+        """For matrices that are served in `dtype`, by kernels that round their activations to it if `rounds`.
 
-        def run(arithmetic: torch.dtype) -> np.ndarray:
-            with torch.no_grad(), _computing_in(model, dtype, arithmetic, device):
-                return model(torch.tensor([tokens], device=device), use_cache=False).logits[0].float().cpu().numpy()
+        The last two arguments are the roundings of `Substitution`.
+        """
 
-        logits = run(torch.float32)
-        return cls(logits, _row_errors(run(dtype), logits) if rounds and dtype != torch.float32 else None)
+        def run(arithmetic: torch.dtype, copies: int = 1, **roundings: bool) -> np.ndarray:
+            batch = torch.tensor([tokens] * copies, device=device)
+            with (
+                torch.no_grad(),
+                _computing_in(model, dtype, arithmetic, device),
+                Substitution(arithmetic, **roundings),
+            ):
+                return model(batch, use_cache=False).logits.float().cpu().numpy()
+
+        if rounds and dtype != torch.float32:  # That is coarser than a cache in float16.
+            (logits,), (rounded,) = run(torch.float32), run(dtype)
+        elif int8_inputs or float16_cache:
+            logits, rounded = run(torch.float32, 2, int8_inputs=int8_inputs, float16_cache=float16_cache)
+        else:
+            return cls(run(torch.float32)[0], None)
+        return cls(logits, _row_errors(rounded, logits))
 
     def agrees_with(self, logits: np.ndarray) -> bool:
         if np.abs(logits - self.logits).max() <= TOLERANCE * self.logits.std():
@@ -52,11 +74,12 @@ class Reference(NamedTuple):
 
 
 def load_transformers_model(
-    folder: Path, config: Config, tensors: Tensors, context_length: int, narrowing: int
+    folder: Path | None, config: Config, tensors: Tensors, context_length: int, narrowing: int
 ) -> PreTrainedModel:
     """The model that `tensors` were read from, with `narrowing` positions fewer in its sliding window.
 
-    If its matrices are stored in one type, they stay in the mapped files.
+    transformers reads `folder` itself, and if the matrices are stored in one type they stay in the mapped files.
+    With no `folder` it takes the weights from `tensors`.
     """
     config = copy.deepcopy(config)
     if narrowing:
@@ -68,11 +91,31 @@ def load_transformers_model(
     transformers.logging.disable_progress_bar()
     multimodal = config.model_type in MULTIMODAL
     loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-    dtype = tensors.stored_dtype or tensors.dtype
-    # Its other kinds of attention leave out soft caps.
-    model = loader.from_pretrained(folder, config=config, dtype=dtype, attn_implementation="eager").eval()
+    attention = "eager"  # Its other kinds leave out soft caps.
+    if folder:
+        dtype = tensors.stored_dtype or tensors.dtype
+        model = loader.from_pretrained(folder, config=config, dtype=dtype, attn_implementation=attention)
+    else:
+        with no_init_weights():  # The parameters' memory is never touched.
+            model = loader.from_config(config, dtype=torch.float32, attn_implementation=attention)
+        _set_stand_ins(model, tensors)
     _set_vectors(model, tensors)
-    return model
+    return model.eval()
+
+
+def _set_stand_ins(model: PreTrainedModel, tensors: Tensors) -> None:
+    """Replaces every parameter that the family has read. Those of a model's other parts never run."""
+    for name, _ in list(model.named_parameters(remove_duplicate=False)):
+        module, _, attribute = name.rpartition(".")
+        if matrix := tensors.peek_matrix(name):
+            setattr(model.get_submodule(module), attribute, StandIn.of(matrix))
+        elif isinstance(stored := tensors.peek(name), torch.Tensor):
+            model.get_parameter(name).data = stored
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not isinstance(head.weight, StandIn):  # Tied tables are stored under either name.
+        head.weight = embedding.weight
+    if not isinstance(embedding.weight, StandIn):
+        embedding.weight = head.weight
 
 
 def _set_vectors(model: PreTrainedModel, tensors: Tensors) -> None:

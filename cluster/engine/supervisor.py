@@ -108,7 +108,15 @@ class Supervisor:
         device = choose_device(config, "target", sites)
         threads = self._threads.target
         choice = ModelChoice(
-            config.target, device, config.dtype, threads, config.kernels, config.context_length, config.allow_fallback
+            config.target,
+            device,
+            config.dtype,
+            threads,
+            config.kernels,
+            config.context_length,
+            config.allow_fallback,
+            config.quantization,
+            config.kv_cache_dtype,
         )
         meeting = None
         if len(sites) > 1:

@@ -29,13 +29,21 @@ class Backend:
     build: Callable[[Program, Group | None], BackendRunner]
     invariant: bool = False  # A row's logits are independent of the batch, bit for bit.
     rounds_activations: bool = True  # What its matrix products read has the weights' type.
+    int8_inputs: bool = False  # What its quantised products read has 8 bits.
+    float16_cache: bool = False
     samples_on_device: bool = False
 
 
-def target_backends(device: str, kernels: str, dtype: torch.dtype, threads: int) -> list[Backend]:
-    """`kernels` is the server's setting."""
+def target_backends(
+    device: str, kernels: str, dtype: torch.dtype, threads: int, quantized: bool = False, kv_cache_dtype: str = "auto"
+) -> list[Backend]:
+    """`kernels` and `kv_cache_dtype` are the server's settings."""
+    if kernels == "bfloat16" and quantized:
+        raise StartupError("kernels is 'bfloat16', but the weights are quantised, and have kernels of their own")
     if kernels == "bfloat16" and dtype != torch.bfloat16:
         raise StartupError("kernels is 'bfloat16', but the weights have another type: set dtype to bfloat16 too")
+    if kv_cache_dtype != "auto" and (_takes_triton(device) or kernels == "vendor"):
+        raise StartupError(f"kv_cache_dtype is {kv_cache_dtype!r}, but only the tuned CPU kernels have a choice of it")
     if _takes_triton(device):
         return [gpu_backend(device, vendor=kernels == "vendor"), torch_backend(device)]
     if kernels == "vendor":
@@ -43,24 +51,31 @@ def target_backends(device: str, kernels: str, dtype: torch.dtype, threads: int)
     if kernels == "bfloat16" and not machine.HAS_BFLOAT16_DOTS:
         raise StartupError("kernels is 'bfloat16', but this CPU lacks the AVX-512 BF16 instructions")
     arithmetic = Arithmetic.BFLOAT16 if kernels == "bfloat16" else Arithmetic.FLOAT32
-    return [cpu_backend(threads, arithmetic), torch_backend(device)]
+    float16_cache = quantized if kv_cache_dtype == "auto" else kv_cache_dtype == "float16"
+    return [cpu_backend(threads, arithmetic, float16_cache, quantized), torch_backend(device)]
 
 
 def drafter_backends(device: str, threads: int) -> list[Backend]:
     """A drafter's logits need not be faithful, so on a CPU its weights are quantised."""
-    tuned = gpu_backend(device) if _takes_triton(device) else cpu_backend(threads, Arithmetic.INT8)
+    tuned = gpu_backend(device) if _takes_triton(device) else cpu_backend(threads, Arithmetic.INT8, float16_cache=True)
     return [tuned, torch_backend(device)]
 
 
-def cpu_backend(threads: int, arithmetic: Arithmetic) -> Backend:
+def cpu_backend(threads: int, arithmetic: Arithmetic, float16_cache: bool = False, quantized: bool = False) -> Backend:
     def build(program: Program, group: Group | None) -> BackendRunner:
         if machine.INSTRUCTION_SET is None:
             raise UnsupportedError("they need AVX2 with FMA, or 64-bit Arm")
         _check_activations(program)
-        return CpuRunner(program, threads, arithmetic, group)
+        return CpuRunner(program, threads, arithmetic, group, float16_cache)
 
-    rounds = arithmetic is not Arithmetic.FLOAT32
-    return Backend("the tuned CPU kernels", build, invariant=True, rounds_activations=rounds)
+    return Backend(
+        "the tuned CPU kernels",
+        build,
+        invariant=True,
+        rounds_activations=arithmetic is not Arithmetic.FLOAT32,
+        int8_inputs=quantized,
+        float16_cache=float16_cache,
+    )
 
 
 def gpu_backend(device: str, vendor: bool = False) -> Backend:

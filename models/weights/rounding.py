@@ -27,6 +27,9 @@ def to_int4(weights: torch.Tensor) -> Quantized:
     return Quantized(INT4, _codes(codes, weights), (Factor(scales.half(), GROUP),))
 
 
+ROUNDINGS = {"int8": to_int8, "int4": to_int4}
+
+
 def rounded(matrix: Matrix, rounding: Callable[[torch.Tensor], Quantized]) -> QuantizedMatrix:
     def read_rows(kept: range) -> Quantized:
         return rounding(matrix.rows(kept).dense())

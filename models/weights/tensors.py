@@ -7,11 +7,14 @@ import torch
 
 from foredraft.decoding.errors import StartupError
 from foredraft.models.weights.matrix import FloatMatrix, Matrix
+from foredraft.models.weights.rounding import ROUNDINGS, rounded
 
 # A name may begin with those of the classes around the decoder, which differ by how the model was saved.
 _WRAPPERS = re.compile(r"^(model\.|transformer\.|language_model\.)+")
 # The parts of a multimodal model that read images, and the buffers that old versions of transformers saved.
 _NOT_FOR_TEXT = re.compile(r"^(vision_tower|multi_modal_projector)\.|\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$")
+# The embeddings and the head, whose errors go straight into the logits. They are never rounded below 8 bits.
+_TABLES = re.compile(r"(embed_tokens|lm_head|wte|wpe)\.")
 _SERVED_TYPES = {torch.float32, torch.float16, torch.bfloat16}
 
 Stored = torch.Tensor | Matrix  # A format's reader gives a `Matrix` for the tensors that make up a quantised one.
@@ -29,6 +32,8 @@ class Tensors:
         # Of two names that differ only in that, the fuller one is the model's, as in transformers.
         self._stored = {_WRAPPERS.sub("", name): stored[name] for name in sorted(stored, key=len)}
         self._read: set[str] = set()
+        self._matrices: dict[str, Matrix] = {}  # Those that have been read, as they are served.
+        self._quantization: str | None = None
         plain = {name: tensor for name, tensor in self._stored.items() if isinstance(tensor, torch.Tensor)}
         self.is_quantized = len(plain) < len(self._stored)
         matrices = [tensor for name, tensor in plain.items() if tensor.ndim == 2 and not _NOT_FOR_TEXT.search(name)]
@@ -37,6 +42,12 @@ class Tensors:
         self.precision = dtype or _common_type(floats) or torch.float32
         # With only quantised matrices, the type is just that of a GPU's activations and cache.
         self.dtype = dtype or self.stored_dtype or (self.precision if matrices else torch.bfloat16)
+
+    def quantize(self, quantization: str) -> None:
+        """Has every matrix rounded as it is read, to one of `ROUNDINGS`."""
+        if self.is_quantized:
+            raise StartupError(f"quantization is {quantization!r}, but {self.model_name} is quantised already")
+        self._quantization, self.is_quantized = quantization, True
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -50,9 +61,14 @@ class Tensors:
         """A `transposed` one is stored as [inputs, outputs], unless it is quantised."""
         if isinstance(found := self._stored.get(name), Matrix):
             self._take(name, (outputs, inputs))
-            return found.served_in(self.dtype)
-        stored = self.read(name, inputs, outputs).T if transposed else self.read(name, outputs, inputs)
-        return FloatMatrix(stored, self.dtype)
+            matrix = found.served_in(self.dtype)
+        else:
+            stored = self.read(name, inputs, outputs).T if transposed else self.read(name, outputs, inputs)
+            matrix = FloatMatrix(stored, self.dtype)
+            if self._quantization:
+                matrix = rounded(matrix, ROUNDINGS["int8" if _TABLES.match(name) else self._quantization])
+        self._matrices[name] = matrix
+        return matrix
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Stored:
         if name not in self._stored:
@@ -66,6 +82,10 @@ class Tensors:
     def peek(self, full_name: str) -> Stored | None:
         """The stored tensor for a name of transformers', if there is one. It does not count as read."""
         return self._stored.get(_WRAPPERS.sub("", full_name))
+
+    def peek_matrix(self, full_name: str) -> Matrix | None:
+        """The matrix that was read under a name of transformers', if one was."""
+        return self._matrices.get(_WRAPPERS.sub("", full_name))
 
     @property
     def unread(self) -> list[str]:

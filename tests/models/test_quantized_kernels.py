@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from llvmlite import binding, ir
+from llvmlite import binding
 
 from foredraft.models.backends.cpu import machine
 from foredraft.models.backends.cpu.quantized import dots, native, panels

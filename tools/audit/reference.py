@@ -52,7 +52,15 @@ class Reference:
     def load(cls, config: Config) -> "Reference":
         device = resolve_device(config.device)
         threads = config.target_threads or usable_cores()
-        target = load_target(config.target, device, config.dtype, threads, context_length=config.context_length)
+        target = load_target(
+            config.target,
+            device,
+            config.dtype,
+            threads,
+            context_length=config.context_length,
+            quantization=config.quantization,
+            kv_cache_dtype=config.kv_cache_dtype,
+        )
         return cls(Tokenizer.load(config.target), target.runner)
 
     def read(self, samples: Sequence[Sample]) -> list[Reading]:

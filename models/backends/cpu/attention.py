@@ -24,6 +24,7 @@ ROW, ROWS, FIRST_PAGE, FORK, END = range(5)  # Columns of `Rows.runs`.
 QUERIES_PER_TASK = 24
 # A head's pages lie megabytes apart. Touching one this many pages early has its address translated in good time.
 PAGES_AHEAD = 8
+_LARGEST_FLOAT16 = np.float32(65504)
 
 
 class PackedAttention(NamedTuple):
@@ -32,7 +33,8 @@ class PackedAttention(NamedTuple):
     heads: int
     kv_heads: int
     head_size: int
-    plane_offset: int  # Where in a page its [KV heads, key or value, 16 × padded head size] begin.
+    plane_offset: int  # At which word of a page its [KV heads, key or value, 16 × padded head size] begin.
+    value_bytes: int  # 4 for float32, or 2 for float16.
     query_norm: Floats  # Empty in a model without them.
     key_norm: Floats
     epsilon: float
@@ -65,8 +67,8 @@ class Workspace(NamedTuple):
 
 @inlined
 def _panels(a: PackedAttention, kv: np.ndarray, page: int, head: int, half: int) -> np.ndarray:
-    """The KEYS or the VALUES of one head in one page."""
-    size = PAGE_SIZE * -(-a.head_size // LANES) * LANES
+    """The KEYS or the VALUES of one head in one page, as words of four bytes."""
+    size = PAGE_SIZE * -(-a.head_size // LANES) * LANES * a.value_bytes // 4
     return kv[page, a.plane_offset + (2 * head + half) * size :][:size]
 
 
@@ -77,6 +79,15 @@ def _position_head(a: PackedAttention, head: np.ndarray, norm: np.ndarray, posit
         rowwise.normalize(head, norm, norm[:0], np.float32(a.epsilon))
     angles = floats(a.rope)[2 * position * a.rope_pairs :]
     rowwise.rotate(head, angles[: a.rope_pairs], angles[a.rope_pairs :])
+
+
+@inlined
+def _put(a: PackedAttention, panels: np.ndarray, index: int, value: np.float32) -> None:
+    if a.value_bytes == 4:
+        panels[index] = value
+    else:
+        finite = np.copysign(_LARGEST_FLOAT16, value) if abs(value) > _LARGEST_FLOAT16 else value
+        panels.view(np.uint16)[index] = rowwise.float16_bits(finite)
 
 
 @kernel
@@ -94,8 +105,8 @@ def _store(a: PackedAttention, rows: Rows, run: np.ndarray, head: int, qkv: np.n
         page, slot = table[position // PAGE_SIZE], position % PAGE_SIZE
         keys, values = _panels(a, kv, page, head, KEYS), _panels(a, kv, page, head, VALUES)
         for i in range(size):
-            keys[i * PAGE_SIZE + slot] = key[i]
-            values[(i // LANES * PAGE_SIZE + slot) * LANES + i % LANES] = value[i]
+            _put(a, keys, i * PAGE_SIZE + slot, key[i])
+            _put(a, values, (i // LANES * PAGE_SIZE + slot) * LANES + i % LANES, value[i])
 
 
 @kernel
@@ -123,6 +134,7 @@ def _attend(
     # The addresses of this head's panels in page 0, and the bytes from one page to the next.
     first_keys, first_values = address(_panels(a, kv, 0, head, KEYS)), address(_panels(a, kv, 0, head, VALUES))
     table, stride = rows.pages[run[FIRST_PAGE] :], kv.strides[0]
+    format = Format.KV.value if a.value_bytes == 4 else Format.KV16.value
     for page in range(first_page, end_page):
         keys = first_keys + table[page] * stride
         is_last = page + 1 == end_page
@@ -132,7 +144,7 @@ def _attend(
         operands = Operands(
             address(queries), queries.strides[0], keys, 0, 0, size, target, scores.strides[0], 0, following - keys, 0
         )
-        multiply(Format.KV.value, count, 1, operands)
+        multiply(format, count, 1, operands)
 
     for query in range(count):
         position = start + query // group
@@ -151,7 +163,7 @@ def _attend(
             address(scores) + page * PAGE_SIZE * 4,
             scores.strides[0],
             values,
-            PAGE_SIZE * LANES * 4,
+            PAGE_SIZE * LANES * a.value_bytes,
             0,
             min(PAGE_SIZE, end - page * PAGE_SIZE),  # The slots beyond may hold another request's leftovers.
             address(mixed),
@@ -160,7 +172,7 @@ def _attend(
             first_values + table[min(page + 1, end_page - 1)] * stride - values,
             1,
         )
-        multiply(Format.KV.value, count, -(-size // LANES), operands)
+        multiply(format, count, -(-size // LANES), operands)
 
     for query in range(count):
         rowwise.copy(out[run[ROW] + query // group, (head * group + query % group) * size :], mixed[query, :size])
@@ -168,7 +180,7 @@ def _attend(
 
 @kernel
 def store(member: Member, a: PackedAttention, rows: Rows, qkv: np.ndarray, kv: np.ndarray) -> None:
-    """Puts the keys and values of all rows into `kv`, which is float32 [pages, the values of a page]."""
+    """Puts the keys and values of all rows into `kv`, which is float32 [pages, the words of a page]."""
     for head in share(member, a.kv_heads):
         for run in range(len(rows.runs)):
             _store(a, rows, rows.runs[run], head, qkv, kv)

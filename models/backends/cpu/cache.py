@@ -14,7 +14,8 @@ from foredraft.models.runner import PackedRows
 
 
 class Cache:
-    def __init__(self, program: Program, threads: int) -> None:
+    def __init__(self, program: Program, threads: int, float16: bool) -> None:
+        self.value_bytes = 2 if float16 else 4
         self._context_length = program.shape.context_length
         sharing = max(attention.heads.queries // attention.heads.kv for attention in program.attentions)
         self._rows_per_run = max(QUERIES_PER_TASK // sharing, 1)
@@ -22,15 +23,18 @@ class Cache:
         widths = (head_size, padded(self._context_length) + LANES, padded(head_size))
         self.workspace = Workspace(*(np.zeros((threads, self._rows_per_run * sharing, w), np.float32) for w in widths))
 
-        plane_values = (2 * plane.kv_heads * PAGE_SIZE * padded(plane.head_size) for plane in program.planes)
-        *self.plane_offsets, used = accumulate(plane_values, initial=0)
+        def words_of_head(size: int) -> int:
+            return 2 * PAGE_SIZE * padded(size) * self.value_bytes // 4
+
+        plane_words = (plane.kv_heads * words_of_head(plane.head_size) for plane in program.planes)
+        *self.plane_offsets, used = accumulate(plane_words, initial=0)
         # A spare head keeps the pages' stride off a power of two, which would crowd them into a few cache sets.
-        self._page_values = used + 2 * PAGE_SIZE * padded(head_size)
-        self.page_bytes = 4 * self._page_values
+        self._page_words = used + words_of_head(head_size)
+        self.page_bytes = 4 * self._page_words
         self.reserve(1)
 
     def reserve(self, pages: int) -> None:
-        self.kv = allocate((pages, self._page_values), np.float32)
+        self.kv = allocate((pages, self._page_words), np.float32)
 
     def locate(self, segments: Sequence[Segment], packed: PackedRows) -> Rows:
         """The kernels check no bounds, so everything that they will index by is checked here."""

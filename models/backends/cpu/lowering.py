@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from foredraft.models.backends.cpu.attention import PackedAttention
+from foredraft.models.backends.cpu.cache import Cache
 from foredraft.models.backends.cpu.host import host_function
 from foredraft.models.backends.cpu.interpreter import Kind, Opcode, RowOperation, Step, Tables
 from foredraft.models.backends.cpu.linear import PackedLinear
@@ -49,10 +50,10 @@ class Lowered(NamedTuple):
 
 
 class Lowering:
-    """Lowers one list of operations. `plane_offsets` says where each plane begins in a page of the cache."""
+    """Lowers one list of operations."""
 
-    def __init__(self, weights: PackedWeights, plane_offsets: Sequence[int], group: Group | None) -> None:
-        self._weights, self._plane_offsets, self._group = weights, plane_offsets, group
+    def __init__(self, weights: PackedWeights, cache: Cache, group: Group | None) -> None:
+        self._weights, self._cache, self._group = weights, cache, group
         self._stages: list[range | HostCall] = []
         self._steps: list[Step] = []
         self._row_operations: list[RowOperation] = []
@@ -180,7 +181,8 @@ class Lowering:
             heads=op.heads.queries,
             kv_heads=op.heads.kv,
             head_size=op.heads.size,
-            plane_offset=self._plane_offsets[op.plane],
+            plane_offset=self._cache.plane_offsets[op.plane],
+            value_bytes=self._cache.value_bytes,
             query_norm=self._keep(query_norm),
             key_norm=self._keep(key_norm),
             epsilon=epsilon,

@@ -66,6 +66,16 @@ def _power_of_two(_typing: Any, exponent: Any) -> Any:
     return types.float32(types.float32), generate
 
 
+@intrinsic
+def float16_bits(_typing: Any, value: Any) -> Any:
+    """The nearest float16, as a uint16. Numba has no such type on a CPU."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), ir.IntType(16))
+
+    return types.uint16(types.float32), generate
+
+
 @kernel
 def exp(x: np.float32) -> np.float32:
     """Within 2 ulp. The argument is held to ±60, which keeps results, and products with them, clear of denormals."""

@@ -22,15 +22,20 @@ class CpuRunner:
     warning = None
 
     def __init__(
-        self, program: Program, threads: int, arithmetic: Arithmetic = Arithmetic.FLOAT32, group: Group | None = None
+        self,
+        program: Program,
+        threads: int,
+        arithmetic: Arithmetic = Arithmetic.FLOAT32,
+        group: Group | None = None,
+        float16_cache: bool = False,
     ) -> None:
         self.shape = program.shape
-        self.kernels = f"{machine.INSTRUCTION_SET}{arithmetic.value}"
-        self._team, self._cache = Team(threads), Cache(program, threads)
+        self.kernels = f"{machine.INSTRUCTION_SET}{arithmetic.value}{'-kv16' if float16_cache else ''}"
+        self._team, self._cache = Team(threads), Cache(program, threads, float16_cache)
         self.page_bytes = self._cache.page_bytes
         weights = PackedWeights(program, arithmetic)
         self._weights = weights.memory
-        settings = (weights, self._cache.plane_offsets, group)
+        settings = (weights, self._cache, group)
         self._pass = _Pass(Lowering(*settings).lower(program.operations, [program.output, program.features]))
         self._ingest = _Pass(Lowering(*settings).lower(program.ingest))
         self._windows = [attention.window for attention in program.attentions]

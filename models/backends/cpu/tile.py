@@ -13,6 +13,7 @@ and why a pass over a few rows costs little more than a pass over one: the weigh
 | DOTS     | as BFLOAT16, multiplied two inputs at a time      | bfloat16 |
 | INT8     | [inputs / 2][16][2], with its scales elsewhere    | int16    |
 | KV       | as FLOAT32, but in one piece                      | float32  |
+| KV16     | as FLOAT16, but in one piece                      | float32  |
 
 A core reads memory about a third faster from four places at once than from one. So the cache lines of a panel of
 weights are dealt in turn to four *strands*, which lie far apart.
@@ -38,6 +39,7 @@ class Format(IntEnum):
     INT8 = 3
     KV = 4
     DOTS = 5
+    KV16 = 6
 
 
 class Operands(NamedTuple):
@@ -48,7 +50,7 @@ class Operands(NamedTuple):
     panels: Any
     panel_stride: Any
     strand_stride: Any
-    inputs: Any  # A count: a multiple of 16, except for KV.
+    inputs: Any  # A count: a multiple of 16, except for the KV formats.
     out: Any
     out_row_stride: Any
     out_panel_stride: Any
@@ -61,7 +63,7 @@ WIDTHS = _REGISTERS.tile_widths
 MAX_ROWS = len(WIDTHS)
 LINE = 64
 STRANDS = 4
-_INPUTS_PER_LINE = dict.fromkeys(Format, 2) | {Format.FLOAT32: 1, Format.INT8: 4, Format.KV: 1}
+_INPUTS_PER_LINE = dict.fromkeys(Format, 2) | {Format.FLOAT32: 1, Format.INT8: 4, Format.KV: 1, Format.KV16: 1}
 
 # DOTS is inline assembly, which even a process that found the tiles in the cache assembles into each new kernel.
 binding.initialize_native_asmparser()
@@ -74,6 +76,7 @@ class _Emitter:
         self.builder, self.registers, self.operands, self.format = builder, registers, operands, format
         self.quantized = format == Format.INT8
         self.paired = format in (Format.INT8, Format.DOTS)  # A row holds two inputs in every four bytes.
+        self.is_cache = format in (Format.KV, Format.KV16)
         self.floats, self.ints = ir.VectorType(F32, registers.lanes), ir.VectorType(I32, registers.lanes)
 
     def tile(self, height: int, width: int) -> None:
@@ -83,13 +86,16 @@ class _Emitter:
         columns = list(product(range(width), range(0, LANES, self.registers.lanes)))  # A register's panel and lane.
         zero = ir.Constant(self.ints if self.quantized else self.floats, None)
         sums = [[cgutils.alloca_once_value(b, zero) for _ in columns] for _ in rows]
-        strands, per_line = 1 if self.format == Format.KV else STRANDS, _INPUTS_PER_LINE[self.format]
+        strands, per_line = 1 if self.is_cache else STRANDS, _INPUTS_PER_LINE[self.format]
+        line_bytes = LINE // 2 if self.format == Format.KV16 else LINE  # A page may end after any position.
         row_bytes = per_line * (2 if self.paired else 4)  # How much of a row goes with one line of a panel.
 
         with cgutils.for_range(b, b.udiv(o.inputs, I64(per_line * strands))) as loop:
             inputs = [self.step(row, loop.index, row_bytes * strands) for row in rows]
             for strand in range(strands):
-                lines = [self.step(self.step(panel, loop.index, LINE), o.strand_stride, strand) for panel in panels]
+                lines = [
+                    self.step(self.step(panel, loop.index, line_bytes), o.strand_stride, strand) for panel in panels
+                ]
                 for line in lines:
                     self.prefetch(self.step(line, o.ahead, 1))
                 for part in range(row_bytes // 4):
@@ -107,7 +113,7 @@ class _Emitter:
 
     def widen(self, line: ir.Value, part: int, lane: int) -> ir.Value:
         b, lanes = self.builder, self.registers.lanes
-        if self.format == Format.FLOAT16:
+        if self.format in (Format.FLOAT16, Format.KV16):
             return b.fpext(self.load(line, ir.VectorType(ir.HalfType(), lanes), 32 * part + 2 * lane), self.floats)
         if self.format == Format.INT8:
             wide = ir.VectorType(I32, 2 * lanes)
@@ -158,7 +164,7 @@ class _Emitter:
 
     def prefetch(self, address: ir.Value) -> None:
         """Weights go only as far as the second-level cache, which can await many more lines at once than the first."""
-        emit_prefetch(self.builder, address, level=1 if self.format == Format.KV else 2)
+        emit_prefetch(self.builder, address, level=1 if self.is_cache else 2)
 
     def call(self, name: str, result: ir.Type, arguments: Sequence[ir.Value]) -> ir.Value:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])

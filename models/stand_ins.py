@@ -1,0 +1,72 @@
+"""What lets transformers' own model compute with weights that it cannot load, and round where the kernels do."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from foredraft.models.weights.matrix import Matrix, QuantizedMatrix
+from foredraft.models.weights.quantized import GROUP
+
+
+class StandIn(torch.nn.Parameter):
+    """An empty parameter in the place of a matrix, which is never in memory whole."""
+
+    matrix: Matrix
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "StandIn":
+        parameter = cls(torch.empty(0), requires_grad=False)
+        parameter.matrix = matrix.served_in(torch.float32) if isinstance(matrix, QuantizedMatrix) else matrix
+        return parameter
+
+
+class Substitution(TorchFunctionMode):
+    """While it is active, a product with a `StandIn` reads the matrix a piece at a time.
+
+    It also rounds the batch's second half as the CPU's kernels would: the inputs of quantised products if
+    `int8_inputs`, and keys and values if `float16_cache`. So one reading of the weights gives both results.
+    """
+
+    def __init__(self, arithmetic: torch.dtype, int8_inputs: bool = False, float16_cache: bool = False) -> None:
+        super().__init__()
+        self._arithmetic, self._int8_inputs, self._float16_cache = arithmetic, int8_inputs, float16_cache
+
+    def __torch_function__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function is F.embedding and isinstance(args[1], StandIn):
+            return self._look_up(args[0], args[1].matrix)
+        if function is F.linear and isinstance(args[1], StandIn):
+            return self._multiply(args[0], args[1].matrix, bias=args[2])
+        if function is torch.addmm and isinstance(args[2], StandIn):  # GPT-2's.
+            return self._multiply(args[1], args[2].matrix, bias=args[0])
+        if function is torch.matmul and self._float16_cache and args[1].ndim == 4:  # Attention's two products.
+            args = (args[0], _round_second_half(args[1], _to_float16))
+        return function(*args, **kwargs or {})
+
+    def _look_up(self, ids: torch.Tensor, table: Matrix) -> torch.Tensor:
+        rows = torch.cat([table.rows(range(row, row + 1)).dense() for row in ids.flatten().tolist()])
+        return rows.to(ids.device, self._arithmetic).unflatten(0, ids.shape)
+
+    def _multiply(self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
+        if self._int8_inputs and isinstance(matrix, QuantizedMatrix):
+            x = _round_second_half(x, _to_int8)
+        product = torch.cat([F.linear(x, piece.dense().to(x.device, x.dtype)) for _, piece in matrix.pieces()], -1)
+        return product if bias is None else product + bias
+
+
+def _round_second_half(x: torch.Tensor, rounding: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    first, second = x.chunk(2)
+    return torch.cat([first, rounding(second)])
+
+
+def _to_float16(x: torch.Tensor) -> torch.Tensor:
+    largest = torch.finfo(torch.float16).max
+    return x.clamp(-largest, largest).half().float()
+
+
+def _to_int8(x: torch.Tensor) -> torch.Tensor:
+    groups = F.pad(x, (0, -x.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
+    units = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((groups / units).round() * units).flatten(-2)[..., : x.shape[-1]]
