@@ -1,10 +1,12 @@
 """Time a step on a GPU, against the memory's floor and against stock transformers, on random weights of real shapes.
 
-    python benchmarks/gpu_steps.py [--shapes llama-8b llama-1b] [--steps 1x5@1000 32x4@1000]
+    python benchmarks/gpu_steps.py [--shapes llama-8b llama-1b] [--steps 1x5@1000 32x4@1000] [--format Q4_K_M]
 
 The step 32x4@1000 has 32 requests, each of which runs 4 rows after 1,000 cached tokens and samples them all. It is
 timed from the host's call to its answer, with the sides taking turns. The floor is the bytes that it must read, over
 the speed of a copy on this card. Stock transformers only takes the argmax.
+
+With a format, our kernels read packed weights, and the floor is that of their bytes. The other two sides keep 16 bits.
 """
 
 import argparse
@@ -17,9 +19,11 @@ from itertools import repeat
 from typing import NamedTuple
 
 import torch
+from gpu_formats import MIXES, quantized_program
 from gpu_shapes import SHAPES, program_of, random_model
 
 from foredraft.decoding.batch import Segment, pages_for
+from foredraft.models.backends.gpu.placement import Placement
 from foredraft.models.backends.gpu.runner import GpuRunner
 from foredraft.models.program.operations import Linear
 from foredraft.models.runner import Batch, RowSampling
@@ -63,8 +67,13 @@ def bandwidth(device, repeats):
 
 
 def bytes_read(program, step):
-    weights = sum(op.width * op.inputs[0].width for op in program.operations if isinstance(op, Linear))
-    return (weights + program.values_per_page * step.requests * pages_for(step.context)) * program.dtype.itemsize
+    def row_bytes(matrix):
+        (stack,) = Placement(torch.device("cpu")).stacks([matrix.rows(range(1))])
+        return stack.values.nbytes
+
+    matrices = [matrix for op in program.operations if isinstance(op, Linear) for matrix in op.matrices]
+    cached = program.values_per_page * step.requests * pages_for(step.context) * program.dtype.itemsize
+    return sum(matrix.outputs * row_bytes(matrix) for matrix in matrices) + cached
 
 
 def prepare_ours(runner, tokens, step):
@@ -94,8 +103,9 @@ def time_shape(shape, speed, options):
     model = random_model(
         shape, options.device, torch.bfloat16 if options.device == "cuda" else torch.float16, **changes
     )
-    program = program_of(model)
-    runners = [GpuRunner(program, options.device, vendor=vendor) for vendor in (False, True)]
+    dense = program_of(model)
+    program = quantized_program(model, options.format) if options.format else dense
+    runners = [GpuRunner(program, options.device), GpuRunner(dense, options.device, vendor=True)]
     for runner in runners:
         runner.reserve(max(step.requests * step.pages for step in options.steps))
     for step in options.steps:
@@ -113,13 +123,14 @@ def main(arguments=None):
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=["llama-8b", "llama-1b"])
     parser.add_argument("--layers", type=int, help="fewer layers: the card must hold the weights three times")
     parser.add_argument("--steps", nargs="+", type=Step.parse, default=list(map(Step.parse, STEPS)))
+    parser.add_argument("--format", choices=MIXES, help="quantised weights, for our kernels")
     parser.add_argument("--repeats", type=int, default=20)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu needs TRITON_INTERPRET=1")
     options = parser.parse_args(arguments)
 
     speed = bandwidth(options.device, options.repeats)
     card = torch.cuda.get_device_name() if options.device == "cuda" else "The interpreter"
-    print(f"{card}: a copy moves {speed / 1e9:.0f} GB/s\n")
+    print(f"{card}: a copy moves {speed / 1e9:.0f} GB/s. Our weights are {options.format or 'dense'}.\n")
     print("| shape | requests | rows | context | floor, ms | ours, ms | × floor | vendor kernels | transformers |")
     print("|---" * 9 + "|")
     for shape in options.shapes:

@@ -12,10 +12,15 @@ from foredraft.models.backends.gpu.attention import attend, rows_per_run
 from foredraft.models.backends.gpu.cache import copy_forks, store
 from foredraft.models.backends.gpu.layout import Layout, bucket
 from foredraft.models.backends.gpu.linear import LinearWeights, count_parts, interleave, linear_parts
+from foredraft.models.backends.gpu.placement import Stack
 from foredraft.models.backends.gpu.rowwise import NormWeights, UpdateWeights, add_norm, add_up
 from foredraft.models.program.operations import SLOPE_AND_CURVE, Heads
 
 SLICES = [slice(3, 4), slice(0, 5), slice(7, 30), slice(60, 110)]  # With all 130 rows, every height of tile.
+
+
+def dense(weight):
+    return (Stack(weight, weight.dtype),)
 
 
 def linear(x, layer):
@@ -27,9 +32,10 @@ def linear(x, layer):
 def test_linear(outputs, inputs, dtype):
     assert count_parts(outputs, inputs) > 1
     x, bias = noise(130, inputs, dtype=dtype), noise(outputs, dtype=dtype)
-    layer = LinearWeights(noise(outputs, inputs, dtype=dtype, scale=inputs**-0.5), bias)
+    weight = noise(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
+    layer = LinearWeights(dense(weight), bias)
     whole = linear(x, layer)
-    assert_close(whole, F.linear(x.double(), layer.weight.double(), bias.double()))
+    assert_close(whole, F.linear(x.double(), weight.double(), bias.double()))
     assert all(torch.equal(linear(x[rows].clone(), layer), whole[rows]) for rows in SLICES)
 
 
@@ -40,7 +46,7 @@ def test_linear(outputs, inputs, dtype):
 def test_gated_activation(units, inputs, name, function):
     x = noise(130, inputs, dtype=NARROW)
     gate, up = noise(2, units, inputs, dtype=NARROW, scale=2 * inputs**-0.5)
-    layer = LinearWeights(interleave(gate, up), None, SLOPE_AND_CURVE[name], gated=True)
+    layer = LinearWeights(dense(interleave(gate, up)), None, SLOPE_AND_CURVE[name], gated=True)
     whole = linear(x, layer)
     assert_close(whole, function(x.double() @ gate.double().T) * (x.double() @ up.double().T), NARROW)
     assert all(torch.equal(linear(x[rows], layer), whole[rows]) for rows in SLICES)

@@ -130,6 +130,6 @@ def test_two_ranks_decide_alike(broken, tmp_path, monkeypatch, short_probe):
 
 @pytest.mark.skipif(ON_CARD, reason="make test-gpu runs it at full size")
 def test_the_timing_script_fills_its_table(capsys):
-    gpu_steps.main(["--device=cpu", "--shapes=tiny", "--steps=2x2@3", "--repeats=1"])
+    gpu_steps.main(["--device=cpu", "--shapes=tiny", "--steps=2x2@3", "--repeats=1", "--format=Q8_0"])
     shape, requests, rows, context, _floor, *figures = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
     assert (shape, requests, rows, context, len(figures)) == ("tiny", "2", "2", "3", 4) and min(map(float, figures)) > 0

@@ -1,6 +1,6 @@
 """Run a step's stages on fake CUDA tensors, and compile each kernel that they launch. It needs no card.
 
-    python tests/gpu/compile_ahead.py llama-8b llama-70b/8 gemma3-12b gpt2:float32 [--sm 80 89 90]
+    python tests/gpu/compile_ahead.py llama-8b llama-70b/8 gemma3-12b gpt2:float32 llama-8b@Q4_K_M [--sm 80 89 90]
 
 Fake tensors raise on mixed devices and on any value that is read on the host, which a graph could not record. Triton's
 own binder specialises each launch, so what is compiled is what a card would run. A spill, more shared memory than the
@@ -23,14 +23,17 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, MockTensor, create_function_from_signature
 
+from foredraft.models.backends.gpu import placement
 from foredraft.models.backends.gpu.layout import BUCKETS
 from foredraft.models.backends.gpu.linear import linear_parts
 from foredraft.models.backends.gpu.sampler import FusedSampler
 from foredraft.models.backends.gpu.stages import Stages
 from foredraft.models.group import Group
+from foredraft.models.program.operations import Embed, Linear
 from foredraft.models.program.sharding import shard
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+from gpu_formats import quantized_program
 from gpu_shapes import program_of, random_model
 
 SHARED_BYTES = 99 * 1024
@@ -52,23 +55,21 @@ class Silent(Group):
         return part.new_empty((len(part), self.size * part.shape[1]))
 
 
-def launches(name, ranks, dtype, capability):
-    """(kernel, arguments, options) of every launch in every bucket, for a model of one layer."""
+def launches(name, ranks, dtype, mix, capability, buckets):
+    """(kernel, arguments, options) of every launch in `buckets`, for a model of one layer."""
     model = random_model(
         name, "meta", dtype, num_hidden_layers=1, max_position_embeddings=64, tie_word_embeddings=False
     )
-    program, seen = program_of(model), []
+    program, seen = quantized_program(model, mix) if mix else program_of(model), []
     if ranks > 1:
         program = shard(name, program, 0, ranks)
 
     def record(kernel, *arguments, grid, warmup, **options):
-        for tensor in filter(torch.is_tensor, arguments):
-            assert tensor.device == CARD and tensor.is_contiguous(), kernel
-            assert tensor.storage_offset() * tensor.element_size() % 16 == 0, kernel
         assert min(grid) > 0 and max(grid[1:], default=0) < 2**16, kernel
-        seen.append((kernel, [MockTensor(a.dtype) if torch.is_tensor(a) else a for a in arguments], options))
+        seen.append((kernel, mocked(arguments, kernel), options))
 
     with (
+        without_reading(program),
         FakeTensorMode(allow_non_fake_inputs=True),
         patch.object(JITFunction, "run", record),
         patch("torch.cuda.get_device_capability", return_value=divmod(capability, 10)),
@@ -77,10 +78,31 @@ def launches(name, ranks, dtype, capability):
         stages = Stages(program, CARD, linear_parts, Silent(ranks))
         stages.reserve(9)
         sampler = FusedSampler(stages.output)
-        for rows in BUCKETS:
+        for rows in buckets:
             for stage in (stages.run_layers, stages.run_head, *sampler.stages):
                 stage(rows)
     return seen
+
+
+@contextlib.contextmanager
+def without_reading(program):
+    """Fake tensors cannot be packed, so the matrices' formats are found beforehand, and their rows are left empty."""
+    matrices = [op.table for op in program.operations if isinstance(op, Embed)]
+    matrices += [matrix for op in program.operations if isinstance(op, Linear) for matrix in op.matrices]
+    storages = {matrix: placement.Placement(CARD)._storage(matrix) for matrix in matrices}
+    with patch.object(placement.Placement, "_storage", storages.get), patch.object(placement, "_fill"):
+        yield
+
+
+def mocked(argument, kernel):
+    """`argument` with only the type of each tensor in it, once that is found fit for a kernel."""
+    if isinstance(argument, tuple):
+        return tuple(mocked(item, kernel) for item in argument)
+    if not torch.is_tensor(argument):
+        return argument
+    assert argument.device == CARD and argument.is_contiguous(), kernel
+    assert argument.storage_offset() * argument.element_size() % 16 == 0, kernel
+    return MockTensor(argument.dtype)
 
 
 @contextlib.contextmanager
@@ -121,7 +143,7 @@ def compile_launches(seen, capability, done):
         registers = re.search(r"Used (\d+) registers", log.getvalue())[1]
         spilled, shared = int(re.search(r"(\d+) bytes spill stores", log.getvalue())[1]), made.metadata.shared
         unit = next((word for word in ("wgmma", "mma.sync") if word in made.asm["ptx"]), "")
-        line = f"sm_{capability} {made.name:12}{registers:>4} registers {spilled:4} spilled {shared:6} shared {unit}"
+        line = f"sm_{capability} {made.name:16}{registers:>4} registers {spilled:4} spilled {shared:6} shared {unit}"
         slow = sorted(set(FLOAT64_RATE.findall(made.asm["ptx"])))
         fits = not spilled and shared <= (SHARED_BYTES if capability < 90 else 227 * 1024)
         yield " ".join([line, *slow]), fits and not slow
@@ -129,18 +151,22 @@ def compile_launches(seen, capability, done):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shapes", nargs="+", help="each may be followed by a number of ranks, and by a type")
+    parser.add_argument("shapes", nargs="+", help="each may be followed by /ranks, :type and @format")
     parser.add_argument("--sm", nargs="+", type=int, default=[80, 89, 90], help="the compute capabilities")
+    parser.add_argument("--rows", nargs="+", type=int, choices=BUCKETS, default=BUCKETS, help="only these buckets")
+    parser.add_argument("--kernels", default="", help="only those whose names match this pattern")
     options = parser.parse_args()
 
     warnings.simplefilter("ignore")
     triton.knobs.nvidia.dump_ptxas_log = triton.knobs.compilation.always_compile = True
     compiled, unfit = set(), 0
     for shape in options.shapes:
-        name, _, dtype = shape.partition(":")
+        name, _, mix = shape.partition("@")
+        name, _, dtype = name.partition(":")
         name, _, ranks = name.partition("/")
         for capability in options.sm:
-            step = launches(name, int(ranks or 1), getattr(torch, dtype or "bfloat16"), capability)
+            step = launches(name, int(ranks or 1), getattr(torch, dtype or "bfloat16"), mix, capability, options.rows)
+            step = [launch for launch in step if re.search(options.kernels, launch[0].__name__)]
             for line, fit in compile_launches(step, capability, compiled):
                 print(shape, line, "" if fit else "UNFIT", flush=True)
                 unfit += not fit

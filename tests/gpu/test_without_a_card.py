@@ -57,6 +57,15 @@ def test_every_kernel_compiles_for_ampere_and_hopper_without_spills_or_float64(t
     assert "sm_80 _attend" in output and "wgmma" in output
 
 
+def test_the_unpacking_compiles_too_for_each_kind_of_code(tmp_path):
+    """Only the table's look-up and one product, since each product takes seconds. All share their unpacking."""
+    shapes = [f"llama-8b@{mix}" for mix in ("Q4_K_M", "FP8_BLOCK", "NVFP4")]
+    options = ["--sm", "80", "90", "--rows", "4", "--kernels", "mixed|look_up"]
+    command = (sys.executable, HERE / "compile_ahead.py", *shapes, *options)
+    status, output = run(*command, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+    assert status == 0 and "8 variants compiled" in output, output
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_make_test_gpu_fails_without_a_card():
     status, output = run("make", "test-gpu", f"GPU_PYTHON={sys.executable}")

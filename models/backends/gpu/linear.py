@@ -2,6 +2,7 @@
 
 The weights are the left operand, so that they fill the 64 rows of Hopper's matrix instruction however few the tokens.
 An output is then the same chain of the same instruction in every tile; only how many are computed at once varies.
+Packed weights are dequantised on their way to that instruction, and then take the same sums as dense ones.
 """
 
 from typing import NamedTuple
@@ -12,6 +13,10 @@ import triton
 import triton.language as tl
 
 from foredraft.models.backends.gpu.early_launch import await_previous_kernel, early_launch, is_hopper_or_later
+from foredraft.models.backends.gpu.packing import PackedFormat
+from foredraft.models.backends.gpu.placement import Stack
+from foredraft.models.backends.gpu.rowwise import activation_of, gather_columns
+from foredraft.models.backends.gpu.unpacking import dequantize
 
 _SPAN_BYTES = 256  # The inputs are split at multiples of this, which every tile's depth divides.
 _PROGRAMS = 132  # One for each multiprocessor of an H100. It is not read off the card, because it orders the sums.
@@ -28,19 +33,32 @@ class Tile(NamedTuple):
 
 # Each fits the 99 KiB of shared memory that the smallest cards since Ampere give a program.
 TILES = (Tile(16, 64, 256, 4, 4), Tile(32, 64, 256, 4, 4), Tile(64, 128, 128, 4, 4), Tile(128, 128, 128, 8, 3))
+# Unpacking needs registers too, so a thread takes fewer weights: a step is shallower, or more warps share it.
+_PACKED_TILES = (TILES[0], Tile(32, 64, 128, 4, 6), Tile(64, 128, 128, 8, 4), TILES[3])
 # A step in float32 is three products, so its depth orders the sums, and it needs more registers.
 _FLOAT32_TILES = (Tile(16, 64, 128, 4, 6), Tile(32, 64, 128, 4, 6))
 
 
 class LinearWeights(NamedTuple):
-    weight: torch.Tensor  # [outputs, inputs], contiguous. If gated, each gate's row is followed by its unit's.
+    stacks: tuple[Stack, ...]  # If gated there is one, in which each gate's row is followed by its unit's.
     bias: torch.Tensor | None = None
     activation: tuple[float, float] | None = None  # A value of SLOPE_AND_CURVE.
     gated: bool = False
 
 
+class _Operands(NamedTuple):
+    """The first arguments of `_linear`. `_mixed_linear` takes a tuple of each."""
+
+    x: torch.Tensor
+    weight: torch.Tensor
+    outputs: int
+    inputs: int
+    span: int  # The inputs of one part.
+    format: PackedFormat | None
+
+
 def interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """The weight or the bias of a gated `LinearWeights`."""
+    """The order of the rows and of the bias of a gated `LinearWeights`."""
     return torch.stack([gate, up], 1).flatten(0, 1)
 
 
@@ -50,31 +68,44 @@ def linear_parts(x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
     An activation's result is one part, of the weights' type.
     Few outputs would leave most of the card idle, so the inputs are split among several programs.
     """
-    weight, bias, activation, gated = layer
-    x = x.to(weight.dtype).contiguous()
-    rows, (outputs, inputs) = len(x), weight.shape
+    stacks, bias, activation, gated = layer
+    dtype = stacks[0].dtype
+    x = x.to(dtype).contiguous()
+    (rows, inputs), outputs = x.shape, sum(stack.outputs for stack in stacks)
     parts = 1 if activation else count_parts(outputs, inputs)
-    out = x.new_empty((parts, rows, outputs // (1 + gated)), dtype=weight.dtype if activation else torch.float32)
-    is_wide = weight.dtype == torch.float32
-    tiles = _FLOAT32_TILES if is_wide else TILES
+    out = x.new_empty((parts, rows, outputs // (1 + gated)), dtype=dtype if activation else torch.float32)
+    is_wide, is_packed = dtype == torch.float32, any(stack.format for stack in stacks)
+    tiles = _FLOAT32_TILES if is_wide else _PACKED_TILES if is_packed else TILES
     tile = next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
-    # ptxas would spill a few registers in float32, and before Hopper, unless it is told to use them all.
-    registers = 255 if is_wide or not is_hopper_or_later(x.device) else None
-    depth, unit = tile.depth_bytes // weight.element_size(), _SPAN_BYTES // weight.element_size()
-    span = triton.cdiv(inputs, parts * unit) * unit
-    grid = (triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), parts)
-    _linear[grid](
-        x, weight, bias, out, rows, outputs, inputs, span, *(activation or (0.0, 0.0)),
-        ACTIVATE=bool(activation), GATED=gated, ROWS=tile.rows, OUTPUTS=tile.outputs, DEPTH=depth,
-        num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers, enable_fp_fusion=False,
-        **early_launch(x.device),
+    # ptxas would spill a few registers in these cases, unless it is told to use them all.
+    registers = 255 if is_wide or is_packed or not is_hopper_or_later(x.device) else None
+    unit = _SPAN_BYTES // dtype.itemsize
+    operands = [
+        _Operands(
+            x if stack.sources is None else gather_columns(x, stack.sources),
+            stack.values,
+            stack.outputs,
+            stack.stored_inputs,
+            triton.cdiv(stack.stored_inputs, parts * unit) * unit,
+            stack.format,
+        )
+        for stack in stacks
+    ]
+    grid = (triton.cdiv(rows, tile.rows), sum(triton.cdiv(stack.outputs, tile.outputs) for stack in stacks), parts)
+    kernel, arguments = (_linear, operands[0]) if len(stacks) == 1 else (_mixed_linear, zip(*operands, strict=True))
+    kernel[grid](
+        *arguments, bias, out, rows, out.shape[2], *(activation or (0.0, 0.0)),
+        ACTIVATE=bool(activation), GATED=gated, ROWS=tile.rows, OUTPUTS=tile.outputs,
+        DEPTH=tile.depth_bytes // dtype.itemsize, num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
+        enable_fp_fusion=False, **early_launch(x.device),
     )  # fmt: skip
     return out
 
 
 def vendor_parts(x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
-    """The same from cuBLAS, which picks its kernel by the number of rows."""
-    out = F.linear(x.to(layer.weight.dtype), layer.weight, layer.bias)
+    """The same from cuBLAS, which picks its kernel by the number of rows. The weights must be dense."""
+    (stack,) = layer.stacks
+    out = F.linear(x.to(stack.dtype), stack.values, layer.bias)
     if layer.activation:
         gate = out[:, ::2] if layer.gated else out
         gate = F.gelu(gate, approximate="tanh") if layer.activation[1] else F.silu(gate)
@@ -89,38 +120,87 @@ def count_parts(outputs: int, inputs: int) -> int:
 
 @triton.jit(do_not_specialize=["rows"])
 def _linear(
-    x, weight, bias, out, rows, outputs, inputs, span, slope, curve,
+    x, weight, outputs, inputs, span, FORMAT: tl.constexpr, bias, out, rows, width, slope, curve,
     ACTIVATE: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
     await_previous_kernel(EARLY)
+    block = tl.program_id(1)
+    total = _product(x, weight, block, rows, outputs, inputs, span, FORMAT, ROWS, OUTPUTS, DEPTH)
+    _finish(total, bias, out, block, 0, rows, outputs, width, slope, curve, ACTIVATE, GATED)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _mixed_linear(
+    x, weight, outputs, inputs, span, FORMATS: tl.constexpr, bias, out, rows, width, slope, curve,
+    ACTIVATE: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    """Several stacks in one launch, since a narrow one would leave the card idle. Each program works on one of them."""
+    await_previous_kernel(EARLY)
+    block, before = tl.program_id(1), 0
+    for at in tl.static_range(len(weight)):
+        if (block >= 0) & (block * OUTPUTS < outputs[at]):
+            total = _product(
+                x[at], weight[at], block, rows, outputs[at], inputs[at], span[at], FORMATS[at], ROWS, OUTPUTS, DEPTH
+            )
+            _finish(total, bias, out, block, before, rows, outputs[at], width, slope, curve, ACTIVATE, GATED)
+        block -= (outputs[at] + OUTPUTS - 1) // OUTPUTS
+        before += outputs[at]
+
+
+@triton.jit
+def _product(
+    x, weight, block, rows, outputs, inputs, span,
+    FORMAT: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """float32 [ROWS, OUTPUTS]: this program's rows times a `block` of the outputs, over its part of the inputs."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    part = tl.program_id(2)
-    k = part * span + tl.arange(0, DEPTH)
-    left = weight + output.to(tl.int64)[:, None] * inputs + k[None, :]
+    output = block * OUTPUTS + tl.arange(0, OUTPUTS)
+    first = tl.program_id(2) * span
+    k = first + tl.arange(0, DEPTH)
+    if FORMAT is None:
+        left = weight + output.to(tl.int64)[:, None] * inputs + k[None, :]
+    else:
+        left = weight + output.to(tl.int64) * FORMAT.words
+        span = tl.minimum(span, inputs - first)
     right = x + row.to(tl.int64)[None, :] * inputs + k[:, None]
-    has_output, has_row = (output < outputs)[:, None], (row < rows)[None, :]
+    has_output, has_row = output < outputs, (row < rows)[None, :]
     total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
     for done in range(0, span, DEPTH):
         has_input = k < inputs - done
-        a = tl.load(left, has_output & has_input[None, :], 0.0)
+        if FORMAT is None:
+            a = tl.load(left, has_output[:, None] & has_input[None, :], 0.0)
+            left += DEPTH
+        else:
+            a = dequantize(left, has_output, (first + done) // DEPTH, FORMAT, DEPTH).to(x.dtype.element_ty)
         b = tl.load(right, has_row & has_input[:, None], 0.0)
         total = tl.dot(a, b, total, input_precision="tf32x3")  # Plain tf32 would cut float32 to 11 bits.
-        left += DEPTH
         right += DEPTH
+    return tl.trans(total)
 
-    result = tl.trans(total)
+
+@triton.jit
+def _finish(
+    result, bias, out, block, before, rows, outputs, width, slope, curve, ACTIVATE: tl.constexpr, GATED: tl.constexpr
+):
+    """Adds the bias to a `_product`, activates it and stores it. Other stacks have the `before` first outputs."""
+    ROWS: tl.constexpr = result.shape[0]
+    OUTPUTS: tl.constexpr = result.shape[1]
+    row, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
+    output = block * OUTPUTS + tl.arange(0, OUTPUTS)
     if bias is not None:
-        result += tl.load(bias + output, output < tl.where(part == 0, outputs, 0), 0.0).to(tl.float32)[None, :]
+        has_bias = output < tl.where(part == 0, outputs, 0)
+        result += tl.load(bias + before + output, has_bias, 0.0).to(tl.float32)[None, :]
     if GATED:
         result, unit = tl.split(tl.reshape(result, (ROWS, OUTPUTS // 2, 2)))
-        column, width = tl.program_id(1) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2), outputs // 2
+        column = block * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)
+        has_column = column < width
     else:
-        column, width = output, outputs
+        column, has_column = before + output, output < outputs
     if ACTIVATE:
-        result = result / (1 + tl.exp(-result * (slope + curve * result * result)))
+        result = activation_of(result, slope, curve)
     if GATED:
         result *= unit
     place = out + (part * rows + row).to(tl.int64)[:, None] * width + column[None, :]
-    tl.store(place, result.to(out.dtype.element_ty), (row < rows)[:, None] & (column < width)[None, :])
+    tl.store(place, result.to(out.dtype.element_ty), (row < rows)[:, None] & has_column[None, :])

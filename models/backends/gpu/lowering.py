@@ -13,15 +13,16 @@ import torch
 
 from foredraft.models.backends.gpu.attention import attend
 from foredraft.models.backends.gpu.cache import store
+from foredraft.models.backends.gpu.embedding import look_up
 from foredraft.models.backends.gpu.layout import Layout
-from foredraft.models.backends.gpu.linear import LinearWeights, interleave
-from foredraft.models.backends.gpu.rowwise import NormWeights, UpdateWeights, add_norm, add_up
+from foredraft.models.backends.gpu.linear import LinearWeights, interleave, vendor_parts
+from foredraft.models.backends.gpu.placement import Placement
+from foredraft.models.backends.gpu.rowwise import NormWeights, UpdateWeights, add_norm, add_up, apply_gates
 from foredraft.models.backends.launches import Launch
 from foredraft.models.backends.torch.runner import torch_function
 from foredraft.models.group import Group
 from foredraft.models.program import operations as ops
 from foredraft.models.program.program import readers
-from foredraft.models.weights.matrix import Matrix
 
 Multiply = Callable[[torch.Tensor, LinearWeights], torch.Tensor]  # `linear_parts` or `vendor_parts`.
 
@@ -41,8 +42,8 @@ class Pass(NamedTuple):
 class Lowering:
     def __init__(self, device: torch.device, dtype: torch.dtype, multiply: Multiply, group: Group | None) -> None:
         self._device, self._dtype, self._multiply, self._group = device, dtype, multiply, group
-        # What several operations share, such as a tied table, is placed once.
-        self._place = cache(lambda x: x.copy_to(device) if isinstance(x, Matrix) else x.to(device))
+        self._matrices = Placement(device, keeps_packed=multiply is not vendor_parts)
+        self._place = cache(lambda constant: constant.to(device))  # What several operations share is placed once.
 
     def lower(self, operations: Sequence[ops.Operation]) -> list[Launch]:
         """The launches that compute `operations`. They keep no reference to them, apart from their own fields."""
@@ -66,6 +67,9 @@ class Lowering:
 
     def _alone(self, op: ops.Operation, its_readers: Sequence[ops.Operation]) -> Launch:
         match op:
+            case ops.Embed(by_position=by_position, width=width):
+                (table,) = self._matrices.stacks([op.table])
+                return Launch(lambda p: look_up(table, p.positions if by_position else p.tokens, width), [], [op])
             case ops.Linear():
                 return self._linear(op)
             case ops.Attention():
@@ -78,24 +82,27 @@ class Lowering:
                 return Launch(lambda _, x: add_up(as_parts(x), cap=cap), op.inputs, [op])
             case ops.SumRanks() if self._group:
                 return self._sum_ranks(op, self._group)
-        # The rest look up, move or combine single values, which torch does alike for a row in any batch.
+        # The rest move or combine single values, which torch does alike for a row in any batch.
         function = torch_function(op, self._place, self._group)
         return Launch(lambda p, *inputs: function(p, *map(_floats, inputs)), op.inputs, [op])
 
     def _linear(self, op: ops.Linear, activate: ops.Activate | None = None) -> Launch:
-        gated, multiply = bool(activate and activate.gated), self._multiply
-        bias = None if op.bias is None else op.bias.to(self._device, self._dtype)
-        if len(op.matrices) == 1 and not gated:
-            weight = self._place(op.matrices[0])
-        else:
-            weight = torch.cat([matrix.copy_to(self._device) for matrix in op.matrices])
-        if gated:
-            weight, bias = interleave(*weight.chunk(2)), None if bias is None else interleave(*bias.chunk(2))
+        multiply, dtype = self._multiply, self._dtype
+        bias = None if op.bias is None else op.bias.to(self._device, dtype)
         if activate is None:
-            plain = LinearWeights(weight, bias)
+            plain = LinearWeights(self._matrices.stacks(op.matrices), bias)
             return Launch(lambda _, x: multiply(summed(x), plain), op.inputs, [op])
-        activated = LinearWeights(weight, bias, ops.SLOPE_AND_CURVE[activate.function], gated)
-        return Launch(lambda _, x: multiply(summed(x), activated)[0], op.inputs, [activate])
+        activation = ops.SLOPE_AND_CURVE[activate.function]
+        if not activate.gated:
+            fused = LinearWeights(self._matrices.stacks(op.matrices), bias, activation)
+        elif pairs := self._matrices.interleaved(op.matrices):
+            fused = LinearWeights((pairs,), None if bias is None else interleave(*bias.chunk(2)), activation, True)
+        else:
+            apart = LinearWeights(self._matrices.stacks(op.matrices), bias)
+            return Launch(
+                lambda _, x: apply_gates(multiply(summed(x), apart), activation, dtype), op.inputs, [activate]
+            )
+        return Launch(lambda _, x: multiply(summed(x), fused)[0], op.inputs, [activate])
 
     def _add_norm(self, add: ops.Add, norm: ops.Norm, absorbs_update: bool) -> Launch:
         (stream, update), weights, dtype = add.inputs, self._norm_weights(norm), self._dtype

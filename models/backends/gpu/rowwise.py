@@ -1,4 +1,4 @@
-"""What happens to a row between two matrix products: adding up its parts, the residual stream, and norms."""
+"""What happens to a row between two matrix products: adding up its parts, the residual stream, norms, activations."""
 
 from typing import NamedTuple
 
@@ -57,6 +57,28 @@ def add_norm(
     return added, normed
 
 
+def apply_gates(parts: torch.Tensor, activation: tuple[float, float], dtype: torch.dtype) -> torch.Tensor:
+    """activation(gate) * unit in `dtype`, from the parts of [gates | units], where the product could not do it."""
+    count, rows, units = *parts.shape[:2], parts.shape[2] // 2
+    out = parts.new_empty((rows, units), dtype=dtype)
+    _apply_gates[(triton.cdiv(rows * units, _VALUES),)](parts, out, rows, units, *activation, count, _VALUES)
+    return out
+
+
+def gather_columns(x: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
+    """x[:, sources], with 0 where the source is negative."""
+    (rows, width), columns = x.shape, len(sources)
+    out = x.new_empty((rows, columns))
+    _gather_columns[(triton.cdiv(rows * columns, _VALUES),)](x, sources, out, rows, width, columns, _VALUES)
+    return out
+
+
+@triton.jit
+def activation_of(x, slope, curve):
+    """The function that a value of SLOPE_AND_CURVE describes."""
+    return x / (1 + tl.exp(-x * (slope + curve * x * x)))
+
+
 @triton.jit
 def soft_cap(x, cap):
     """cap * tanh(x / cap)."""
@@ -108,3 +130,20 @@ def _add_norm(
     if bias is not None:
         x += tl.load(bias + column, inside, 0.0)
     tl.store(out + place, x.to(out.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _apply_gates(parts, out, rows, units, slope, curve, PARTS: tl.constexpr, VALUES: tl.constexpr):
+    place = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+    gates, mask = parts + place + place // units * units, place < rows * units
+    gate = load_sum(gates, 2 * rows * units, mask, PARTS)
+    unit = load_sum(gates + units, 2 * rows * units, mask, PARTS)
+    tl.store(out + place, (activation_of(gate, slope, curve) * unit).to(out.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gather_columns(x, sources, out, rows, width, columns, VALUES: tl.constexpr):
+    place = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+    mask = place < rows * columns
+    source = tl.load(sources + place % columns, mask, -1)
+    tl.store(out + place, tl.load(x + place // columns * width + source, source >= 0, 0.0), mask)

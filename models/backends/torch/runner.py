@@ -15,6 +15,7 @@ from foredraft.models.group import Group
 from foredraft.models.program import operations as ops
 from foredraft.models.program.program import Program
 from foredraft.models.runner import Batch, PackedRows, Result
+from foredraft.models.weights.matrix import FloatMatrix, Matrix
 
 
 class _Pass(NamedTuple):
@@ -39,7 +40,7 @@ class TorchRunner:
         self._device, self._dtype = torch.device(device), program.dtype
         self.page_bytes = program.values_per_page * program.dtype.itemsize
         # What several operations share, such as a tied table, is placed once.
-        place = cache(lambda x: x.to(device) if isinstance(x, torch.Tensor) else x.dense().to(device))
+        place = cache(lambda x: x.to(device) if isinstance(x, torch.Tensor) else _dense_on(self._device, x))
 
         def launches(operations: Sequence[ops.Operation]) -> list[Launch]:
             return [
@@ -79,6 +80,11 @@ class TorchRunner:
             rows = slice(row, row := row + len(segment.tokens))
             spans.append(functions.Span(rows, segment.start, torch.from_numpy(slots).to(self._device), fork))
         return spans
+
+
+def _dense_on(device: torch.device, matrix: Matrix) -> torch.Tensor:
+    """On a CPU, floats may stay a view into their file. Codes are made dense in pieces, never all in float32."""
+    return matrix.dense().to(device) if isinstance(matrix, FloatMatrix) else matrix.copy_to(device)
 
 
 def torch_function(
