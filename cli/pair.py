@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = ranged(int, 1, 1_000_000)
 
     add = parser.add_argument_group("models", "They are loaded into this process. No server is needed.").add_argument
-    add("--target", metavar="M", help=f"a hub name or a folder (default: {DEFAULT_TARGET})")
-    add("--drafter", metavar="M", help=f"a hub name, a folder or '{LOOKUP_DRAFTER}' (default: as for serve)")
+    add("--target", metavar="M", help=f"a hub name, a folder or a GGUF model (default: {DEFAULT_TARGET})")
+    add("--drafter", metavar="M", help=f"another model, or '{LOOKUP_DRAFTER}' (default: as for serve)")
     add("--device", choices=("auto", "cpu", "cuda"), help="where both run (default: auto, a GPU if there is one)")
     add("--threads", type=ranged(int, 1, 1024), metavar="N", help="CPU threads (default: one for each core)")
 

@@ -28,11 +28,12 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     target: str = Field(
-        DEFAULT_TARGET, description="the model that decides the text: a hub name, a folder or a GGUF file"
+        DEFAULT_TARGET,
+        description="the model that decides the text: a hub name, a folder, a GGUF file or org/repo:Q4_K_M",
     )
     drafter: str = Field(
         DEFAULT_DRAFTER,
-        description="what guesses ahead: a hub name, a folder, 'none', or 'ngram', the default for any other target",
+        description="what guesses ahead: a model, 'none', or 'ngram', the default for any other target",
     )
     host: str = Field("127.0.0.1", description="the address to listen on")
     grpc_port: int = Field(9000, ge=1, le=65535, description="the gRPC port")

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from foredraft.decoding.errors import StartupError, first_line
 from foredraft.text import supported
+from foredraft.text.gguf.names import is_gguf
+from foredraft.text.gguf.sources import describe_gguf, fetch_gguf, refuse_untagged
+from foredraft.text.hub_errors import explaining_hub_errors
 
 _ADAPTER = "adapter_config.json"
 _DESCRIPTION = [
@@ -35,7 +38,7 @@ _WEIGHTS = [_SINGLE, "model-*.safetensors", "model.safetensors-*.safetensors", _
 def fetch(name: str, *, weights: bool) -> Path:
     """The folder `name` itself, or a snapshot of the hub's model of that name. A complete cache needs no network.
 
-    Weights are downloaded only for a model whose config can be served.
+    Weights are downloaded only for a model whose config can be served. A GGUF model has no folder: see `fetch_gguf`.
     """
     if not weights:
         return _locate(name, weights=False)
@@ -48,13 +51,19 @@ def fetch(name: str, *, weights: bool) -> Path:
 def fetch_pair(target: str, drafter: str | None) -> None:
     """Fetches a server's models. Whatever their small files rule out is refused before either's weights come."""
     for name in filter(None, (target, drafter)):
+        if is_gguf(name):
+            describe_gguf(name)
+            continue
         folder = _fetch_supported(name)
         if not _drafts_blocks(folder):
             check_tokenizer_files(name, folder)
         elif name == target:
             raise StartupError(f"{name} is a block drafter: give it as the drafter of the model that it was made for")
     for name in filter(None, (drafter, target)):  # The smaller first, in case it has no weights that can be read.
-        fetch(name, weights=True)
+        if is_gguf(name):
+            fetch_gguf(name)
+        else:
+            fetch(name, weights=True)
 
 
 def check_tokenizer_files(name: str, folder: Path) -> None:
@@ -62,6 +71,7 @@ def check_tokenizer_files(name: str, folder: Path) -> None:
     if (folder / "tokenizer.json").is_file() or (folder / "vocab.json").is_file():
         return
     if not (folder / "tokenizer.model").is_file():
+        refuse_untagged(name, folder)
         raise StartupError(f"model {name!r} has no tokenizer.json")
     if not (find_spec("sentencepiece") or find_spec("tiktoken")):  # transformers converts it with one of these.
         raise StartupError(f"model {name!r} has no tokenizer.json: to read tokenizer.model, pip install sentencepiece")
@@ -86,7 +96,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def is_block_drafter(name: str) -> bool:
-    return _drafts_blocks(fetch(name, weights=False))
+    return not is_gguf(name) and _drafts_blocks(fetch(name, weights=False))
 
 
 def _drafts_blocks(folder: Path) -> bool:
@@ -133,28 +143,20 @@ def _locate(name: str, weights: bool) -> Path:
         cure = "merge it with PEFT's merge_and_unload, or serve a folder without that file"
         raise StartupError(f"model {name!r} has an {_ADAPTER}, and adapters such as LoRA are not applied: {cure}")
     if missing := _missing(folder, weights):
+        refuse_untagged(name, folder)
         raise StartupError(f"model {name!r} has no {missing}")
     return folder
 
 
 def _snapshot(name: str, weights: bool) -> Path:
     patterns = _DESCRIPTION + _WEIGHTS if weights else _DESCRIPTION
-    try:
+    with explaining_hub_errors(name):
         with suppress(LocalEntryNotFoundError):
             cached = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
             # The hub's client vouches for a snapshot only if it kept the listing, which other tools do not write.
             if not _missing(cached, weights) and (any(cached.glob("tokenizer*")) or _drafts_blocks(cached)):
                 return cached
         return Path(snapshot_download(name, allow_patterns=patterns))
-    except HFValidationError as error:
-        raise StartupError(f"model {name!r} is neither a folder nor a hub name") from error
-    except GatedRepoError as error:
-        raise StartupError(f"model {name!r} is gated: accept its terms on the hub and set HF_TOKEN") from error
-    except RepositoryNotFoundError as error:
-        raise StartupError(f"model {name!r} is neither a folder nor on the hub (if private, set HF_TOKEN)") from error
-    except Exception as error:  # The client's transport errors share no base class with its own.
-        cause = first_line(error.__cause__ or error)
-        raise StartupError(f"model {name!r} is not in the cache and cannot be downloaded: {cause}") from error
 
 
 def _missing(folder: Path, weights: bool) -> str | None:

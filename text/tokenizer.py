@@ -1,13 +1,17 @@
 """A model's tokenizer, with the settings that its checkpoint gives for generation."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from foredraft.decoding.errors import InvalidRequestError, StartupError, first_line
 from foredraft.decoding.request import SAMPLING_OPTIONS
 from foredraft.text.encoder import Encoder
+from foredraft.text.gguf.names import is_gguf
+from foredraft.text.gguf.sources import describe_gguf
+from foredraft.text.gguf.vocabulary import Vocabulary
 from foredraft.text.hub import check_tokenizer_files, fetch, read_json
 from foredraft.text.masking import Masking
 from foredraft.text.pieces import Pieces
@@ -48,13 +52,17 @@ class Tokenizer:
 
     @classmethod
     def load(cls, name: str) -> "Tokenizer":
+        if is_gguf(name):
+            with _loading(name):
+                vocabulary = Vocabulary(describe_gguf(name))
+                return cls(
+                    name, PreTrainedTokenizerFast(**vocabulary.tokenizer_arguments()), {}, vocabulary.generation()
+                )
         folder = fetch(name, weights=False)
         config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
         check_tokenizer_files(name, folder)
-        try:
+        with _loading(name):
             return cls(name, AutoTokenizer.from_pretrained(folder, trust_remote_code=False), config, generation)
-        except Exception as error:  # `tokenizers` raises bare Exceptions.
-            raise StartupError(f"cannot load the tokenizer of {name!r}: {first_line(error)}") from error
 
     def encode(self, prompt: str, limit: int | None = None) -> list[int]:
         """A raw prompt, whose author may spell out special tokens, the BOS included.
@@ -131,6 +139,16 @@ def check_same_tokenizer(target: Tokenizer, drafter: Tokenizer) -> None:
                 f"the drafter {drafter.name!r} has another tokenizer than the target {target.name!r}: "
                 f"token {token} is {theirs!r} in one and {ours!r} in the other"
             )
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # `tokenizers` raises bare Exceptions.
+        raise StartupError(f"cannot load the tokenizer of {name!r}: {first_line(error)}") from error
 
 
 def _as_ids(setting: int | list[int] | None) -> list[int]:

@@ -6,7 +6,6 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Self
 
 import ray
@@ -19,6 +18,7 @@ from foredraft.cluster.api.auth import API_KEY_VARIABLE, ApiKey
 from foredraft.cluster.config import Config
 from foredraft.cluster.setting_errors import SettingError
 from foredraft.decoding.errors import StartupError, UnavailableError, first_line
+from foredraft.text.gguf.names import absolute
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +40,7 @@ class JoinedServer:
             raise SettingError("metrics_port", f"cannot be set on a cluster: {app.METRICS_ADVICE}")
         # The replicas do not share this process's working folder.
         models = {"target": config.target, "drafter": config.draft_model}
-        folders = {
-            name: str(Path(model).absolute()) for name, model in models.items() if model and Path(model).is_dir()
-        }
-        self._config = config.model_copy(update=folders)
+        self._config = config.model_copy(update={name: absolute(model) for name, model in models.items() if model})
         self._address = address
         self._progress = progress
         self._version: str | None = None

@@ -1,5 +1,6 @@
 """From a checkpoint's config to its family's program."""
 
+import copy
 import logging
 from collections.abc import Collection
 from pkgutil import resolve_name
@@ -18,7 +19,7 @@ from foredraft.text import supported
 FAMILIES: dict[str, Family] = {
     model_type: resolve_name(f"{__package__}.{function}") for model_type, function in supported.FAMILIES.items()
 }
-# Release 0.1.0 served these whatever else their files held, so an unread tensor is only a warning.
+# Release 0.1.0 served these whatever else their safetensors held, so an unread tensor is only a warning.
 _LENIENT = ("gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3")
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,10 @@ logger = logging.getLogger(__name__)
 
 def read_config(checkpoint: Checkpoint) -> Config:
     """transformers' config of the whole model, once it is known that a family computes its text part."""
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder)
+    if checkpoint.is_gguf:
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(checkpoint.settings), is_from_gguf=True)
+    else:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder)
     supported.check_model(checkpoint.name, config.to_dict())  # The file has passed, but a default may not.
     config.get_text_config().tie_word_embeddings = config.tie_word_embeddings  # The head belongs to the whole model.
     return config
@@ -40,7 +44,7 @@ def build_program(config: Config, tensors: Tensors, context_length: int | None =
         raise StartupError(f"context_length is {context_length}, but {longest}")
     builder = Builder(Shape(text.vocab_size, context_length or text.max_position_embeddings), tensors.dtype)
     FAMILIES[text.model_type](builder, text, Weights(tensors))
-    if config.model_type not in _LENIENT:
+    if config.model_type not in _LENIENT or getattr(config, "is_from_gguf", False):
         refuse_unread(tensors)
     elif unread := tensors.unread:
         logger.warning("%s has %d weights that are not used, such as %s", tensors.model_name, len(unread), unread[0])

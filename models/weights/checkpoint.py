@@ -1,4 +1,4 @@
-"""A model's safetensors files: mapped, and identified by a digest."""
+"""A model's files, in safetensors or GGUF: mapped, and identified by a digest."""
 
 import hashlib
 import json
@@ -8,24 +8,36 @@ from pathlib import Path
 import torch
 
 from foredraft.models.group import Group
+from foredraft.models.weights.formats.gguf_tensors import map_gguf_tensors
 from foredraft.models.weights.safetensors_files import map_tensors
 from foredraft.models.weights.tensors import Tensors
+from foredraft.text.gguf.config import read_settings
+from foredraft.text.gguf.names import is_gguf
+from foredraft.text.gguf.sources import fetch_gguf
 from foredraft.text.hub import fetch, read_json, weight_files
 
 
 class Checkpoint:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.folder = fetch(name, weights=True)
-        self.settings = read_json(self.folder / "config.json")
-        self.is_gguf = False
-        self._files = weight_files(self.folder)
+        self.is_gguf = is_gguf(name)
+        if self.is_gguf:
+            self._gguf = fetch_gguf(name)
+            self._files = list(map(Path, self._gguf.files))
+            self.folder = self._files[0].parent  # What else it holds is no part of the model.
+            self.settings = read_settings(self._gguf)
+        else:
+            self.folder = fetch(name, weights=True)
+            self.settings = read_json(self.folder / "config.json")
+            self._files = weight_files(self.folder)
 
     def tensors(self, dtype: torch.dtype | None = None) -> Tensors:
         """Maps the files, which stay mapped for as long as any view of a tensor lives.
 
         With no `dtype`, no weight is rounded. config.json is not asked: it can be wrong.
         """
+        if self.is_gguf:
+            return Tensors(self.name, map_gguf_tensors(self._gguf, self.settings), dtype)
         return Tensors(self.name, map_tensors(self.name, self.folder, self._files), dtype)
 
     def digest(self, group: Group | None = None) -> str:
@@ -33,7 +45,8 @@ class Checkpoint:
 
         All ranks of a `group` call this at once, and divide the work.
         """
-        settings = {key: value for key, value in self.settings.items() if key != "transformers_version"}
+        beside_weights = {} if self.is_gguf else self.settings  # A GGUF file holds its own.
+        settings = {key: value for key, value in beside_weights.items() if key != "transformers_version"}
         weights = _sha256_together(self._files, group) if group else map(_sha256, self._files)
         parts = [json.dumps(settings, sort_keys=True), *weights]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()

@@ -1,0 +1,64 @@
+"""The names of GGUF models: a file, or a tag that picks one model of a repository or a folder."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from foredraft.decoding.errors import StartupError
+from foredraft.text.gguf.model import parts_of, stem_of
+
+_USUAL_TAG = re.compile(r"(?<![a-z0-9])(?:(?:UD-)?[IT]?Q\d\w*|B?FP?16|FP?32|[MN][XV]FP4\w*)$", re.IGNORECASE)
+
+
+def is_gguf(name: str) -> bool:
+    """Whether the name has one of the forms. No name on the hub has a colon."""
+    return (name.lower().endswith(".gguf") or bool(split_tag(name)[1])) and not Path(name).expanduser().is_dir()
+
+
+def split_tag(name: str) -> tuple[str, str]:
+    """The repository or folder and the tag, or the whole name and no tag."""
+    place, _, tag = name.rpartition(":")
+    return (place, tag) if place and tag and not Path(name).expanduser().exists() else (name, "")
+
+
+def absolute(name: str) -> str:
+    """A name for the same model from any working folder. A name on the hub is that already."""
+    place = Path(split_tag(name)[0])
+    is_local = place.is_dir() or (is_gguf(name) and place.is_file())
+    return str(Path(name).absolute()) if is_local else name
+
+
+def files_in(folder: Path) -> list[str]:
+    """The files of a folder, and those up to two folders down."""
+    found = (path for pattern in ("*", "*/*", "*/*/*") for path in folder.glob(f"{pattern}.[gG][gG][uU][fF]"))
+    return [path.relative_to(folder).as_posix() for path in found if path.is_file()]
+
+
+def models_among(files: Iterable[str]) -> list[str]:
+    """The first file of each model. An mmproj file holds only the part of one that reads images."""
+    kept = (file for file in files if file.lower().endswith(".gguf"))
+    return sorted({parts_of(file)[0] for file in kept if "mmproj" not in PurePosixPath(file).name.lower()})
+
+
+def matching(tag: str, models: list[str]) -> list[str]:
+    """The model whose file is `tag`, or else those with it as a word of their path: Q4_K is not in Q4_K_M."""
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", re.IGNORECASE)
+    named = [model for model in models if tag.lower() in (stem_of(model).lower(), *map(str.lower, parts_of(model)))]
+    return named or [model for model in models if word.search(model)]
+
+
+def choose(place: str, tag: str, files: Iterable[str]) -> list[str]:
+    """The files of the one model that `tag` picks among the `files` of a repository or a folder."""
+    if not (models := models_among(files)):
+        raise StartupError(f"{place} has no GGUF model: name it without ':{tag}'")
+    if not (found := matching(tag, models)):
+        raise StartupError(f"{place} has no GGUF model with the tag {tag!r}; it has {', '.join(tags_of(models))}")
+    if len(found) > 1:
+        raise StartupError(f"{place} has several models with the tag {tag!r}: in its place put {' or '.join(found)}")
+    return parts_of(found[0])
+
+
+def tags_of(models: list[str]) -> list[str]:
+    """For each model a tag that picks it alone: its type, or else its file."""
+    usual = [found[0] if (found := _USUAL_TAG.search(stem_of(model))) else model for model in models]
+    return [tag if matching(tag, models) == [model] else model for tag, model in zip(usual, models, strict=True)]
