@@ -12,7 +12,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from foredraft.decoding.errors import StartupError, first_line
 from foredraft.text import supported
 from foredraft.text.gguf.names import is_gguf
-from foredraft.text.gguf.sources import describe_gguf, fetch_gguf, refuse_untagged
+from foredraft.text.gguf.sources import fetch_gguf, peek_gguf, refuse_untagged
 from foredraft.text.hub_errors import explaining_hub_errors
 
 _ADAPTER = "adapter_config.json"
@@ -52,7 +52,7 @@ def fetch_pair(target: str, drafter: str | None) -> None:
     """Fetches a server's models. Whatever their small files rule out is refused before either's weights come."""
     for name in filter(None, (target, drafter)):
         if is_gguf(name):
-            describe_gguf(name)
+            peek_gguf(name)
             continue
         folder = _fetch_supported(name)
         if not _drafts_blocks(folder):

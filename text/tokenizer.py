@@ -10,7 +10,7 @@ from foredraft.decoding.errors import InvalidRequestError, StartupError, first_l
 from foredraft.decoding.request import SAMPLING_OPTIONS
 from foredraft.text.encoder import Encoder
 from foredraft.text.gguf.names import is_gguf
-from foredraft.text.gguf.sources import describe_gguf
+from foredraft.text.gguf.sources import fetch_gguf, peek_gguf
 from foredraft.text.gguf.vocabulary import Vocabulary
 from foredraft.text.hub import check_tokenizer_files, fetch, read_json
 from foredraft.text.masking import Masking
@@ -54,7 +54,7 @@ class Tokenizer:
     def load(cls, name: str) -> "Tokenizer":
         if is_gguf(name):
             with _loading(name):
-                vocabulary = Vocabulary(describe_gguf(name))
+                vocabulary = Vocabulary(peek_gguf(name) or fetch_gguf(name))
                 return cls(
                     name, PreTrainedTokenizerFast(**vocabulary.tokenizer_arguments()), {}, vocabulary.generation()
                 )

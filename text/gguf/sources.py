@@ -29,15 +29,17 @@ def fetch_gguf(name: str) -> GgufModel:
         return _open_local(name, files)
     files = _files_on_hub(name)
     _open_remote(name, files)
-    return _download(name, files)
+    repository, _ = names.split_tag(name)
+    with explaining_hub_errors(repository):
+        snapshot = Path(snapshot_download(repository, allow_patterns=list(map(glob.escape, files))))
+    return _open_local(name, [str(snapshot / file) for file in files])
 
 
-def describe_gguf(name: str) -> GgufModel:
-    """The model for the sake of its metadata alone, which needs no download where the hub serves parts of files."""
+def peek_gguf(name: str) -> GgufModel | None:
+    """The model for the sake of its metadata alone, or None if that takes a download. Refuses as `fetch_gguf` does."""
     if files := _files_at_hand(name):
         return _open_local(name, files)
-    files = _files_on_hub(name)
-    return _open_remote(name, files) or _download(name, files)
+    return _open_remote(name, _files_on_hub(name))
 
 
 def refuse_untagged(name: str, folder: Path) -> None:
@@ -75,13 +77,6 @@ def _files_on_hub(name: str) -> list[str]:
     repository, tag = names.split_tag(name)
     with explaining_hub_errors(repository):
         return names.choose(repository, tag, list_repo_files(repository))
-
-
-def _download(name: str, files: list[str]) -> GgufModel:
-    repository, _ = names.split_tag(name)
-    with explaining_hub_errors(repository):
-        snapshot = Path(snapshot_download(repository, allow_patterns=list(map(glob.escape, files))))
-    return _open_local(name, [str(snapshot / file) for file in files])
 
 
 def _open_local(name: str, files: list[str]) -> GgufModel:

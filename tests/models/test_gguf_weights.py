@@ -1,0 +1,157 @@
+import gguf
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from foredraft.decoding.errors import StartupError
+from foredraft.models import selfcheck
+from foredraft.models.backends.torch.runner import TorchRunner
+from foredraft.models.families.registry import build_program, read_config
+from foredraft.models.weights.checkpoint import Checkpoint
+from support import gguf_files, tiny
+from support.gguf_files import Type, random_blocks, write
+
+LENGTH = 40
+TOKENS = selfcheck.probe_tokens(tiny.VOCAB_SIZE, LENGTH)
+
+
+def logits(name):
+    checkpoint = Checkpoint(name)
+    program = build_program(read_config(checkpoint), checkpoint.tensors(torch.float32))
+    return selfcheck.probe_logits(TorchRunner(program), LENGTH)
+
+
+@pytest.mark.parametrize("kind", gguf_files.FLOAT16_FIELDS)
+def test_each_type_equals_the_formats_own_library(tmp_path, kind):
+    blocks = random_blocks(kind, 7, 768)
+    name = write(tmp_path / "m.gguf", tensors={"blk.0.ffn_down.weight": blocks})
+    matrix = Checkpoint(name).tensors(torch.float32).matrix("layers.0.mlp.down_proj.weight", 7, 768)
+    expected = gguf.quants.dequantize(*blocks)
+    assert np.array_equal(matrix.dense(), expected)
+    assert np.array_equal(matrix.rows(range(2, 5)).columns(range(288, 600)).dense(), expected[2:5, 288:600])
+    assert np.array_equal(matrix.dense(), expected), "a read has written to the mapped file"
+    small = [(torch.int8, 16 if kind == "Q6_K" else 32)]
+    factors = [(torch.float16, 256), *small] if kind.endswith(("_K", "_XS")) else [(torch.float16, 32)]
+    assert [(factor.values.dtype, factor.span) for factor in matrix.read().scales] == factors
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(Type.F16, torch.float16), (Type.BF16, torch.bfloat16)])
+def test_sixteen_bit_matrices_are_served_as_they_are(tmp_path, kind, dtype):
+    made = tiny.model().to(dtype).float()
+    matrices = {name: each for name, each in gguf_files.converted(made, "llama").items() if each.ndim == 2}
+    stored = {name: (gguf.quants.quantize(each, kind), kind) for name, each in matrices.items()}
+    tensors = Checkpoint(write(tmp_path / "m.gguf", made, tensors=stored)).tensors()
+    assert (tensors.dtype, tensors.is_quantized) == (dtype, False)
+    for name, parameter in made.named_parameters():
+        assert torch.equal(tensors.peek(name).float(), parameter), name
+
+
+def rope(kind, **parameters):
+    return {"rope_type": kind, "rope_theta": 5e4, **parameters}
+
+
+LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+SHORT, LONG = np.linspace(1, 2, 6, dtype=np.float32), np.linspace(2, 7, 6, dtype=np.float32)
+LONGROPE = rope("longrope", short_factor=SHORT.tolist(), long_factor=LONG.tolist(), partial_rotary_factor=0.75)
+GEMMA = {"tie_word_embeddings": True, "sliding_window": 8, "query_pre_attn_scalar": 16}
+# Architecture, settings of the original, and the keys that the converter makes of them.
+VARIANTS = {
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}, {}),
+    "llama 3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}, {}),
+    "qwen2": ("qwen2", {}, {}),
+    "qwen3 with yarn": (
+        "qwen3",
+        {"rope_parameters": rope("yarn", factor=4.0, original_max_position_embeddings=128)},
+        {".rope.scaling.type": "yarn", ".rope.scaling.factor": 4.0, ".rope.scaling.original_context_length": 128},
+    ),
+    "gemma2": (
+        "gemma2",
+        GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 9.0},
+        {".attention.sliding_window": 8, ".attn_logit_softcapping": 3.0, ".final_logit_softcapping": 9.0},
+    ),
+    "gemma3": (
+        "gemma3",
+        GEMMA | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        {".attention.sliding_window": 8, ".rope.scaling.type": "linear", ".rope.scaling.factor": 8.0},
+    ),
+    "phi3": (
+        "phi3",
+        {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16, "sliding_window": 8},
+        {".rope.dimension_count": 12, ".rope.scaling.original_context_length": 16, ".attention.sliding_window": 8},
+    ),
+    "granite": (
+        "granite",
+        {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.3, "logits_scaling": 4.0},
+        {".attention.scale": 0.1, ".embedding_scale": 3.0, ".residual_scale": 0.3, ".logit_scale": 4.0}
+        | {".attention.head_count_kv": [2, 2], ".expert_count": 0, ".ssm.conv_kernel": 4},
+    ),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}, {}),
+    "exaone4": (
+        "exaone4",
+        {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"]},
+        {".attention.sliding_window": 8, ".attention.sliding_window_pattern": [False, True]},
+    ),
+    "gpt2": ("gpt2", {}, {}),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_converted_model_gives_the_originals_logits(tmp_path, variant):
+    architecture, settings, keys = VARIANTS[variant]
+    made, factors = tiny.model(architecture.replace("gemma3", "gemma3_text"), **settings), {}
+    if variant == "llama 3":
+        factors = {"rope_freqs.weight": (5e4 ** -(torch.arange(8) / 8) / made.model.rotary_emb.inv_freq).numpy()}
+    elif variant == "phi3":
+        factors = {"rope_factors_short.weight": SHORT, "rope_factors_long.weight": LONG}
+    name, expected = write(tmp_path / "m.gguf", made, architecture, keys, factors), tiny.logits(made, TOKENS)
+    np.testing.assert_allclose(logits(name), expected, atol=1e-4)
+
+    checkpoint = Checkpoint(name)
+    rebuilt, tensors = AutoModelForCausalLM.from_config(read_config(checkpoint)).eval(), checkpoint.tensors()
+    for full_name, parameter in rebuilt.named_parameters():
+        parameter.data = tensors.peek(full_name)
+    np.testing.assert_allclose(tiny.logits(rebuilt, TOKENS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_mixed_types_are_their_dequantised_weights_in_the_originals_order(tmp_path, architecture):
+    made = tiny.model(architecture, intermediate_size=128)
+    matrices = {name: each for name, each in gguf_files.converted(made, architecture).items() if each.ndim == 2}
+    kinds = [Type.Q8_0, Type.Q4_0, Type.Q5_1] * len(matrices)
+    packed = {
+        name: (gguf.quants.quantize(matrices[name], kind), kind) for name, kind in zip(matrices, kinds, strict=False)
+    }
+    dense = {name: gguf.quants.dequantize(*pair) for name, pair in packed.items()}
+    floats = write(tmp_path / "floats.gguf", made, architecture, tensors=dense)
+    mixed = write(tmp_path / "mixed.gguf", made, architecture, tensors=packed)
+    expected, tensors = Checkpoint(floats).tensors(), Checkpoint(mixed).tensors()
+    for name, parameter in made.named_parameters():
+        if parameter.ndim == 2:
+            stored = expected.peek(name).T if ".c_" in name else expected.peek(name)
+            assert torch.equal(tensors.peek(name).dense(), stored), name
+    np.testing.assert_allclose(logits(mixed), logits(floats), atol=0.2)  # Activations are rounded to 8 bits.
+
+
+def test_a_split_model_is_the_same_by_any_part_and_its_digest_covers_each(tmp_path):
+    whole = write(tmp_path / "whole.gguf")
+    write(tmp_path / "m.gguf", split_max_tensors=8, small_first_shard=True)
+    first, *_, last = sorted(tmp_path.glob("m-*"))
+    assert np.array_equal(logits(str(last)), logits(whole))
+    digest = Checkpoint(str(first)).digest()
+    assert Checkpoint(str(last)).digest() == digest
+    last.write_bytes(last.read_bytes()[:-1] + b"\x01")
+    assert Checkpoint(str(first)).digest() != digest
+
+
+@pytest.mark.parametrize("extra", ["blk.0.ffn_gate_inp.weight", "blk.0.attn_q_norm.weight", "blk.2.attn_v.weight"])
+def test_an_unread_tensor_ends_the_start_even_for_a_llama(tmp_path, extra):
+    with pytest.raises(StartupError, match="has 1 weights that are not supported"):
+        logits(write(tmp_path / "m.gguf", tensors={extra: np.ones(16, np.float32)}))
+
+
+def test_a_scale_that_is_no_number_is_one_line(tmp_path):
+    blocks, kind = random_blocks("Q4_1", tiny.VOCAB_SIZE, 64)
+    blocks[5, 2:4] = 0xFF
+    with pytest.raises(StartupError, match=r"m\.gguf is damaged: output\.weight has a scale"):
+        logits(write(tmp_path / "m.gguf", tensors={"output.weight": (blocks, kind)}))

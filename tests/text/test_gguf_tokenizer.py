@@ -1,0 +1,118 @@
+import pytest
+from tokenizers import pre_tokenizers
+
+from foredraft.decoding.errors import StartupError
+from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
+from support import gguf_files, tiny
+
+TEXTS = [tiny.CORPUS, "a  1234 ½\n\n\t x   ", "nai\u0308ve It'S", "<|start|>the<|end|> <|end", "[PAD322]"]
+
+
+@pytest.fixture
+def load(tmp_path):
+    """From keys under `tokenizer.ggml`, and others in full, to a tokenizer."""
+
+    def load(architecture="llama", others=None, **keys):
+        keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | (others or {})
+        return Tokenizer.load(gguf_files.write(tmp_path / "m.gguf", tiny.model(architecture), architecture, keys))
+
+    return load
+
+
+def spell(tokenizer, text):
+    return [tokenizer.token_bytes(token).decode() for token in tokenizer.encode(text)]
+
+
+def test_it_is_the_originals_tokenizer(load, tiny_tokenizer):
+    tokenizer = load(others=gguf_files.vocabulary(tiny.VOCAB_SIZE + 8))
+    assert [tokenizer.encode(text) for text in TEXTS] == [tiny_tokenizer.encode(text) for text in TEXTS]
+    chat = [{"role": "user", "content": "the <|end|> words"}]
+    assert tokenizer.encode_chat(chat) == tiny_tokenizer.encode_chat(chat)
+    assert (tokenizer.size, tokenizer.eos_ids) == (tiny_tokenizer.size, tiny_tokenizer.eos_ids)
+    assert tokenizer.sampling_defaults == {}
+    check_same_tokenizer(tokenizer, tiny_tokenizer)
+
+
+def words(*spellings, kind=1):
+    """The keys of a byte-level vocabulary in which these tokens follow <s> and </s>, and merge from the left."""
+    joined = [word[:end] for word in spellings for end in range(2, len(word) + 1)]
+    tokens = list(dict.fromkeys(["<s>", "</s>", *spellings, *joined, *sorted(pre_tokenizers.ByteLevel.alphabet())]))
+    kinds = [3, 3] + [kind] * len(spellings) + [1] * (len(tokens) - len(spellings) - 2)
+    return {"tokens": tokens, "token_type": kinds, "merges": [f"{word[:-1]} {word[-1]}" for word in joined]}
+
+
+@pytest.mark.parametrize(
+    ("rule", "pieces"),
+    [
+        ("gpt-2", ["aB", "'s", " ", " ", "1234"]),
+        ("smollm", ["aB", "'s", "  ", *"1234"]),
+        ("llama-bpe", ["<s>", "aB", "'s", " ", " ", "123", "4"]),
+        ("dbrx", ["aB", "'s", " ", " ", "123", "4"]),
+        ("qwen2", ["aB", "'s", " ", " ", *"1234"]),
+        ("tekken", ["<s>", "a", "B", "'s", " ", " ", *"1234"]),
+        ("gpt-4o", ["a", "B's", " ", " ", "123", "4"]),
+    ],
+)
+def test_each_rule_splits_in_its_own_way(load, rule, pieces):
+    assert spell(load(pre=rule, **words("1234", "ĠĠ", "aB", "B's", "'s")), "aB's  1234") == pieces
+
+
+def test_accents_are_composed_and_whole_words_taken_only_where_the_original_does(load):
+    keys = words("Ã©", "abc") | {"merges": ["Ã ©"], "add_bos_token": False}
+    assert spell(load(pre="qwen2", **keys), "abc e\u0301") == [*"abc é"]
+    llama3 = load(pre="llama-bpe", **keys)
+    assert spell(llama3, "abc") == ["abc"]
+    assert llama3.decode(llama3.encode("e\u0301")) == "e\u0301"
+
+
+def test_stop_tokens_sampling_and_templates_come_from_the_file(load):
+    keys = words("<a>", "<b>", "<|im_end|>", "<|im_start|>", "<think>", kind=3)
+    keys["token_type"][6] = 4
+    others = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.penalty_repeat": 1.1}
+    others |= {"tokenizer.chat_template": "{{ bos_token }}", "tokenizer.chat_templates": ["tool_use"]}
+    others |= {"tokenizer.chat_template.tool_use": "tools"}
+    tokenizer = load(others=others, eot_token_id=2, eom_token_id=3, add_bos_token=True, **keys)
+    assert tokenizer.eos_ids == {1, 2, 3, 4}
+    assert tokenizer.sampling_defaults == {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1}
+    assert tokenizer.encode("<|im_start|><think>") == [0, 5, 6]
+    assert tokenizer.decode([0, 5, 6]) == "<think>"
+    assert tokenizer.encode_chat([{"role": "user", "content": ""}]) == [0]
+
+
+def sentencepiece(**others):
+    """'bc' has a better score than 'ab', and a higher id."""
+    pieces = {"<s>": 3, "</s>": 3, "<unk>": 2, "<0xC3>": 6, "<0xA9>": 6, "   ": 4}
+    pieces |= dict.fromkeys(["▁▁", "ab", "bc", "▁a", "▁", "a", "b", "c"], 1)
+    scores = [{"bc": -1.0, "ab": -2.0}.get(piece, -3.0) for piece in pieces]
+    keys = {"model": "llama", "pre": "default", "merges": None}
+    return keys | {"tokens": list(pieces), "token_type": list(pieces.values()), "scores": scores} | others
+
+
+def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(load):
+    tokenizer = load(**sentencepiece())
+    assert spell(tokenizer, "abc</s>b") == ["<s>", " a", "bc", "</s>", " ", "b"]
+    assert tokenizer.encode("é")[-2:] == [3, 4]
+    assert tokenizer.first_space_is_a_marker
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "text", "pieces"),
+    [
+        ("llama", {"add_space_prefix": False}, "b   c", ["b", "   ", "c"]),
+        ("llama", {"metaspace.prepend_scheme": "first"}, "b</s>b", [" ", "b", "</s>", "b"]),
+        ("llama", {"scores": [-1000.0] * 14}, "c  a", [" ", "c", " ", " a"]),
+        ("phi3", {}, "</s>\n b", ["</s>", " ", "b"]),
+    ],
+    ids=["no space in front", "a space only at the start", "no scores", "phi3 strips"],
+)
+def test_sentencepieces_variants(load, architecture, keys, text, pieces):
+    assert spell(load(architecture, **sentencepiece(**keys)), text) == ["<s>", *pieces]
+
+
+@pytest.mark.parametrize(
+    ("keys", "told"),
+    [({"token_type": [1]}, "not one for each token"), ({"merges": ["no such"]}, "cannot load the tokenizer")],
+)
+def test_a_damaged_vocabulary_is_one_line(load, keys, told):
+    with pytest.raises(StartupError, match=told):
+        load(**keys)
