@@ -17,6 +17,7 @@ from foredraft.models.backends.gpu.placement import Placement
 from foredraft.models.backends.gpu.rowwise import add_up
 from foredraft.models.backends.gpu.runner import GpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
+from foredraft.models.loading import load_target
 from foredraft.models.program.operations import SLOPE_AND_CURVE, Linear
 from foredraft.models.program.sharding import shard
 from foredraft.models.weights.matrix import FloatMatrix
@@ -165,3 +166,13 @@ def test_the_vendors_products_take_mixed_formats():
     program = program_in("UNLIKE_GATES")
     runners = GpuRunner(program, str(DEVICE), vendor=True), TorchRunner(program)
     assert_agree(*(selfcheck.probe_logits(runner, 3) for runner in runners))
+
+
+@pytest.mark.parametrize("quantization", sized(["int4"], ["int8"]))
+def test_a_target_that_is_rounded_at_load_passes_the_checks_on_packed_weights(quantization, tmp_path, monkeypatch):
+    placed, fill = [], placement._fill
+    monkeypatch.setattr(placement, "_fill", lambda rows, *more: (placed.append(rows.dtype), fill(rows, *more)))
+    folder = tiny.save(random_model("tiny", "cpu", NARROW, tie_word_embeddings=True), tmp_path)
+    target = load_target(folder, DEVICE.type, quantization=quantization, allow_fallback=False)
+    assert (target.runner.kernels, target.invariant, target.warning) == ("triton", True, None)
+    assert set(placed) == {torch.int32}

@@ -16,7 +16,7 @@ from foredraft.models.backends.gpu.early_launch import await_previous_kernel, ea
 from foredraft.models.backends.gpu.packing import PackedFormat
 from foredraft.models.backends.gpu.placement import Stack
 from foredraft.models.backends.gpu.rowwise import activation_of, gather_columns
-from foredraft.models.backends.gpu.unpacking import dequantize
+from foredraft.models.backends.gpu.unpacking import dequantize, item
 
 _SPAN_BYTES = 256  # The inputs are split at multiples of this, which every tile's depth divides.
 _PROGRAMS = 132  # One for each multiprocessor of an H100. It is not read off the card, because it orders the sums.
@@ -34,7 +34,7 @@ class Tile(NamedTuple):
 # Each fits the 99 KiB of shared memory that the smallest cards since Ampere give a program.
 TILES = (Tile(16, 64, 256, 4, 4), Tile(32, 64, 256, 4, 4), Tile(64, 128, 128, 4, 4), Tile(128, 128, 128, 8, 3))
 # Unpacking needs registers too, so a thread takes fewer weights: a step is shallower, or more warps share it.
-_PACKED_TILES = (Tile(16, 64, 128, 4, 8), Tile(32, 64, 128, 4, 6), Tile(64, 128, 128, 8, 4), TILES[3])
+_PACKED_TILES = (Tile(16, 64, 128, 4, 6), Tile(32, 64, 128, 4, 6), Tile(64, 128, 128, 8, 4), TILES[3])
 # A step in float32 is three products, so its depth orders the sums, and it needs more registers.
 _FLOAT32_TILES = (Tile(16, 64, 128, 4, 6), Tile(32, 64, 128, 4, 6))
 
@@ -142,7 +142,7 @@ def _mixed_linear(
     for at in tl.static_range(len(weight)):
         if (block >= 0) & (block * OUTPUTS < outputs[at]):
             total = _product(
-                x[at], weight[at], block, rows, outputs[at], inputs[at], span[at], tl.constexpr(FORMATS[at]),
+                x[at], weight[at], block, rows, outputs[at], inputs[at], span[at], item(FORMATS, at),
                 ROWS, OUTPUTS, DEPTH,
             )  # fmt: skip
             _finish(total, bias, out, block, before, rows, outputs[at], width, slope, curve, ACTIVATE, GATED)

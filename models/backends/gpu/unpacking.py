@@ -8,6 +8,12 @@ import triton
 import triton.language as tl
 
 
+@triton.constexpr_function
+def item(constants, at):
+    """`constants[at]`, as a constant. Triton 3.6 cannot pass on what plain indexing gives."""
+    return constants[at]
+
+
 @triton.jit
 def dequantize(starts, has_row, step, FORMAT: tl.constexpr, DEPTH: tl.constexpr):
     """float32 [rows, DEPTH]: the weights from input `step * DEPTH` on, of the rows that `starts` point to.
@@ -16,20 +22,19 @@ def dequantize(starts, has_row, step, FORMAT: tl.constexpr, DEPTH: tl.constexpr)
     """
     ROWS: tl.constexpr = starts.shape[0]
     GROUPS: tl.constexpr = (DEPTH + FORMAT.group - 1) // FORMAT.group
-    # Triton 3.6 forgets that an item of a constant tuple is a constant, unless it is told again.
-    codes = _load_fields(starts, has_row, step, tl.constexpr(FORMAT.codes[0]), DEPTH)
+    codes = _load_fields(starts, has_row, step, item(FORMAT.codes, 0), DEPTH)
     if len(FORMAT.codes) > 1:
-        codes |= _load_fields(starts, has_row, step, tl.constexpr(FORMAT.codes[1]), DEPTH) << 4
+        codes |= _load_fields(starts, has_row, step, item(FORMAT.codes, 1), DEPTH) << 4
     groups = tl.reshape(_levels(codes, FORMAT), (ROWS, GROUPS, DEPTH // GROUPS))
 
     scales = tl.full((ROWS, GROUPS), FORMAT.unit, tl.float32)
     for at in tl.static_range(len(FORMAT.scales)):
-        scales = _apply_factor(scales, starts, has_row, step, tl.constexpr(FORMAT.scales[at]), DEPTH)
+        scales = _apply_factor(scales, starts, has_row, step, item(FORMAT.scales, at), DEPTH)
     groups *= scales[:, :, None]
     if len(FORMAT.offsets) > 0:
         offsets = tl.full((ROWS, GROUPS), 1, tl.float32)
         for at in tl.static_range(len(FORMAT.offsets)):
-            offsets = _apply_factor(offsets, starts, has_row, step, tl.constexpr(FORMAT.offsets[at]), DEPTH)
+            offsets = _apply_factor(offsets, starts, has_row, step, item(FORMAT.offsets, at), DEPTH)
         groups -= offsets[:, :, None]
 
     weights = tl.reshape(groups, (ROWS, DEPTH))
