@@ -22,7 +22,7 @@ from support.quantized import FORMATS, matrix_of
 
 f32 = np.float32
 # One format for each way through the instructions: narrow and wide, with and without a table, a bias and offsets.
-KINDS = ["Q4_K", "Q5_0", "Q6_K", "Q8_0", "IQ4_XS", "NVFP4", "INT8_OFFSETS", "FP8_BLOCK"]
+KINDS = ["Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "NVFP4", "INT8_OFFSETS", "FP8_BLOCK"]
 
 
 def fma(a, b, c):
@@ -41,8 +41,10 @@ def specified(x, weights):
         first = group * weights.group
         columns = slice(first, first + weights.group)
         if weights.codebook.is_e4m3:
+            partial = np.zeros_like(total)
             for value, level in zip(x[:, columns].T, levels[:, columns].T, strict=True):
-                total = fma(value[:, None], level * scale, total)
+                partial = fma(value[:, None], level, partial)
+            total = fma(partial, scale, total)
             continue
         peak = np.abs(x[:, first - first % 32 :][:, :32]).max(1, keepdims=True)
         unit, usable = peak / f32(127), peak >= 2.0**-100
@@ -142,6 +144,9 @@ def test_the_arithmetic_of_version_1():
 
 class Emulating(VectorBuilder):
     """Writes other CPUs' instructions in plain LLVM, as their makers' manuals define them."""
+
+    def pin(self, value, constraint):
+        return value  # It names registers that are not here.
 
     def intrinsic(self, name, result, *arguments):
         if re.search("vpdpbusd|sdot", name):

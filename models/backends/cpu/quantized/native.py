@@ -1,6 +1,7 @@
 """Compiles the functions of a layout, when a model first has it. That takes a fraction of a second."""
 
 import inspect
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,14 +10,17 @@ from llvmlite import binding, ir
 from foredraft.models.backends.cpu import machine
 from foredraft.models.backends.cpu.quantized.dots import Dots, best_dots
 from foredraft.models.backends.cpu.quantized.layout import Layout
-from foredraft.models.backends.cpu.quantized.tile import Emitter
+from foredraft.models.backends.cpu.quantized.rows import round_row
+from foredraft.models.backends.cpu.quantized.table import read_row
+from foredraft.models.backends.cpu.quantized.tile import multiply
 from foredraft.models.backends.cpu.quantized.vectors import I64, VectorBuilder
 
-_FUNCTIONS = (Emitter.round_row, Emitter.multiply, Emitter.read_row)
+# Each emits a function's body, from the builder, the layout, the dots, and the function's own 64-bit arguments.
+_EMITTERS: list[Callable[..., None]] = [round_row, multiply, read_row]
 
 
 class Functions(NamedTuple):
-    """The addresses of the machine code that `Emitter` describes."""
+    """The addresses of a layout's machine code."""
 
     round_row: int
     multiply: int
@@ -31,11 +35,11 @@ def functions_for(layout: Layout) -> Functions:
 
 def emit(layout: Layout, dots: type[Dots]) -> ir.Module:
     module = ir.Module()
-    for method in _FUNCTIONS:
-        arguments = [I64] * (len(inspect.signature(method).parameters) - 1)
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), arguments), method.__name__)
+    for emitter in _EMITTERS:
+        arguments = [I64] * (len(inspect.signature(emitter).parameters) - 3)
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), arguments), emitter.__name__)
         builder = VectorBuilder(function.append_basic_block())
-        method(Emitter(builder, layout, dots(layout.codebook)), *function.args)
+        emitter(builder, layout, dots(builder, layout), *function.args)
         builder.ret_void()
     return module
 
@@ -58,4 +62,4 @@ def load(module: ir.Module) -> Functions:
     target = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(machine.NAME, features)
     engine = binding.create_mcjit_compiler(optimize(module, target), target)
     engine.finalize_object()
-    return Functions._make([*(engine.get_function_address(method.__name__) for method in _FUNCTIONS), engine])
+    return Functions._make([*(engine.get_function_address(emitter.__name__) for emitter in _EMITTERS), engine])

@@ -8,7 +8,7 @@ from foredraft.models.backends.cpu.machine import LANES
 from foredraft.models.backends.cpu.quantized.layout import Layout, padded_sources, stored_inputs
 from foredraft.models.backends.cpu.quantized.native import functions_for
 from foredraft.models.backends.cpu.quantized.product import PackedQuantized, read_rows
-from foredraft.models.backends.cpu.quantized.tile import record_bytes
+from foredraft.models.backends.cpu.quantized.rows import record_bytes
 from foredraft.models.backends.cpu.records import record_array
 from foredraft.models.weights.matrix import QuantizedMatrix
 from foredraft.models.weights.quantized import GROUP, NO_SOURCE

@@ -9,6 +9,8 @@ from foredraft.models.backends.cpu.quantized.vectors import F16, F32, I8, I16, I
 from foredraft.models.backends.cpu.tile import LINE
 from foredraft.models.weights.quantized import GROUP
 
+E4M3_AS_FLOAT16 = 2.0**-8  # What an e4m3 is multiplied by when its bits move to the places of a float16's.
+
 
 class Step:
     """Step number `step` of the block at `block`, for the `lanes` outputs from `first` on."""
@@ -30,9 +32,11 @@ class Step:
             words = b.or_(words, self._move_bits(self._line(4 + line), place * extra, to=4, count=extra))
         return b.reinterpret(words, I8)
 
-    def float_levels(self, column: int) -> ir.Value:
-        """float32 [lanes], of one input, where the codes are e4m3."""
-        return self._floats(self._b.at(self._codes, column * LANES), torch.float8_e4m3fn)
+    def halves(self, column: int) -> ir.Value:
+        """float16 [lanes]: one input's levels times E4M3_AS_FLOAT16, where the codes are e4m3."""
+        return self._as_float16(
+            self._b.read(self._b.at(self._codes, column * LANES, (self._first, 1)), I8, self._lanes)
+        )
 
     def scales(self, group: int) -> ir.Value:
         """float32 [lanes], for a group of the step."""
@@ -61,6 +65,11 @@ class Step:
             product = (b.fdiv if factor.divides else b.fmul)(product, self._floats(place, factor.dtype))
         return product
 
+    def _as_float16(self, e4m3: ir.Value) -> ir.Value:
+        b = self._b
+        wide = b.sext(e4m3, like(e4m3, I16))
+        return b.reinterpret(b.and_(b.shl(wide, each(wide, 7)), each(wide, 0xBF80)), F16)
+
     def _floats(self, outputs: ir.Value, dtype: torch.dtype) -> ir.Value:
         """Our lanes of the 16 numbers at `outputs`, exactly, in float32."""
         b = self._b
@@ -73,10 +82,8 @@ class Step:
                 return b.bitcast(b.shl(b.zext(raw, words), words([16] * self._lanes)), floats)
             case torch.int8:
                 return b.sitofp(raw, floats)
-            case torch.float8_e4m3fn:  # Its bits, in the places of a float16's, are a 256th of its value.
-                wide = b.sext(raw, like(raw, I16))
-                halves = b.and_(b.shl(wide, each(wide, 7)), each(wide, 0xBF80))
-                return b.fmul(b.fpext(b.reinterpret(halves, F16), floats), floats([256.0] * self._lanes))
+            case torch.float8_e4m3fn:
+                return b.fdiv(b.fpext(self._as_float16(raw), floats), floats([E4M3_AS_FLOAT16] * self._lanes))
             case torch.float8_e8m0fnu:  # An exponent alone. The least of them is a subnormal float32.
                 bits = b.shl(b.zext(raw, words), words([23] * self._lanes))
                 return b.bitcast(b.intrinsic(f"umax.v{self._lanes}i32", words, bits, each(bits, 1 << 22)), floats)

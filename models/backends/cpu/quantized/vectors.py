@@ -52,6 +52,50 @@ class VectorBuilder(ir.IRBuilder):
         """a × b + c in float32, rounded once."""
         return self.intrinsic(f"fma.v{a.type.count}f32", a.type, a, b, c)
 
+    def total(self, integers: ir.Value) -> ir.Value:
+        return self.intrinsic(f"vector.reduce.add.v{integers.type.count}i32", I32, integers)
+
+    def room(self, size: int) -> ir.Value:
+        """So many bytes on the stack, from the start of a cache line. Take it before any loop."""
+        memory = self.alloca(I8, size)
+        memory.align = 64
+        # Once assembly has seen the address, LLVM keeps what is stored there in memory, as `barrier` needs.
+        self.asm(ir.FunctionType(ir.VoidType(), [memory.type]), "", "r", [memory], side_effect=True)
+        return memory
+
+    def pin(self, value: ir.Value, constraint: str) -> ir.Value:
+        """No instruction, but LLVM cannot move work across it. Left free, it loads far ahead and spills registers."""
+        kind = ir.FunctionType(value.type, [value.type])
+        return self.asm(kind, "", f"={constraint},0,~{{memory}}", [value], side_effect=True)
+
+    def barrier(self) -> None:
+        """No instruction, but what was read or written before is read again after it, and frees its register."""
+        self.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    def cover(self, count: ir.Value, most: int) -> Iterator[tuple[ir.Value, int]]:
+        """A loop over `count` items, `most` at a time and then the rest. Its body is emitted once for each size.
+
+        It yields the first item and the size.
+        """
+        before, head, after = self.block, self.append_basic_block("cover"), self.append_basic_block("after")
+        self.branch(head)
+        self.position_at_end(head)
+        first = self.phi(I64)
+        first.add_incoming(I64(0), before)
+        bodies = {size: self.append_basic_block(f"size{size}") for size in range(1, most + 1)}
+        left = self.sub(count, first)
+        switch = self.switch(left, bodies[most])
+        for size, body in bodies.items():
+            self.position_at_end(body)
+            yield first, size
+            if size < most:
+                switch.add_case(I64(size), body)
+                self.branch(after)
+            else:
+                first.add_incoming(self.add(first, I64(most)), self.block)
+                self.cbranch(self.icmp_signed(">", left, I64(most)), head, after)
+        self.position_at_end(after)
+
     @contextmanager
     def repeat(self, count: ir.Value | int) -> Iterator[ir.Value]:
         """A loop that runs `count` times, which is at least once. It yields the index."""
