@@ -33,8 +33,8 @@ class Tile(NamedTuple):
 
 # Each fits the 99 KiB of shared memory that the smallest cards since Ampere give a program.
 TILES = (Tile(16, 64, 256, 4, 4), Tile(32, 64, 256, 4, 4), Tile(64, 128, 128, 4, 4), Tile(128, 128, 128, 8, 3))
-# Unpacking needs registers too, so a thread takes fewer weights: a step is shallower, or more warps share it.
-_PACKED_TILES = (Tile(16, 64, 128, 4, 6), Tile(32, 64, 128, 4, 6), Tile(64, 128, 128, 8, 4), TILES[3])
+# Unpacking needs registers too, so at 64 rows more warps share it.
+_PACKED_TILES = (*TILES[:2], Tile(64, 128, 128, 8, 4), TILES[3])
 # A step in float32 is three products, so its depth orders the sums, and it needs more registers.
 _FLOAT32_TILES = (Tile(16, 64, 128, 4, 6), Tile(32, 64, 128, 4, 6))
 

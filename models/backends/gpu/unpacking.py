@@ -49,18 +49,17 @@ def _load_fields(starts, has_row, step, PLANE: tl.constexpr, DEPTH: tl.constexpr
     FIELDS: tl.constexpr = (DEPTH + PLANE.span - 1) // PLANE.span
     PER_WORD: tl.constexpr = 32 // PLANE.bits
     WORDS: tl.constexpr = (FIELDS + PER_WORD - 1) // PER_WORD
-    shift = tl.arange(0, FIELDS // WORDS) * PLANE.bits
-    if FIELDS > PER_WORD:
-        word = step * WORDS + tl.arange(0, WORDS)  # In this form Triton sees the alignment, and widens the loads.
-    else:
-        first = step * DEPTH // PLANE.span
-        word = first // PER_WORD + tl.arange(0, 1)
-        shift += first % PER_WORD * PLANE.bits
+    first = step * DEPTH // PLANE.span
+    # In the first form Triton sees the alignment, and widens the loads.
+    word = (step * WORDS if FIELDS > PER_WORD else first // PER_WORD) + tl.arange(0, WORDS)
     words = tl.load(starts[:, None] + PLANE.start + word[None, :], has_row[:, None] & (word < PLANE.words)[None, :], 0)
-    if PLANE.bits < 32:
-        fields = (words[:, :, None] >> shift[None, None, :]) & ((1 << PLANE.bits) - 1)
-        words = tl.reshape(fields, (starts.shape[0], FIELDS))
-    return words
+    if FIELDS < PER_WORD:
+        words >>= first % PER_WORD * PLANE.bits
+    # Each round halves every field. Unlike shifts by a range, joins leave a word's fields in the thread that loaded it.
+    for level in tl.static_range(4, -1, -1):
+        if (1 << level) < FIELDS // WORDS:
+            words = tl.interleave(words, words >> (PLANE.bits << level))
+    return words & ((1 << PLANE.bits) - 1) if PLANE.bits < 32 else words
 
 
 @triton.jit
