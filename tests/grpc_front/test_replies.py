@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+import threading
 from contextlib import aclosing
 
 import pytest
@@ -81,7 +82,11 @@ def test_tools_take_the_shape_that_chat_templates_expect():
 
 def test_a_stream_adds_up_to_the_whole_reply(front):
     whole = front.client.generate(CHAT, seed=0, logprobs=2)
-    first, *middle, last = replies = list(front.client.stream(CHAT, seed=0, logprobs=2))
+    replies, front.engine.turns = [], threading.Semaphore(0)  # A front that is behind would join the messages.
+    for reply in front.client.stream(CHAT, seed=0, logprobs=2):
+        replies.append(reply)
+        front.engine.turns.release()
+    first, *middle, last = replies
 
     assert "".join(reply.text for reply in replies) == whole.text == SAID
     for field in ("token_ids", "origins", "logprobs"):

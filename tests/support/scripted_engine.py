@@ -36,6 +36,7 @@ class ScriptedEngine:
         self.refusal = None  # Raised by `check_room`.
         self.failure = None  # Raised after the first delta.
         self.hangs = False  # Yields nothing after the first delta, until cancelled.
+        self.turns = None  # A threading.Semaphore, of which each delta after the first takes one.
         self.requests = []
         self.live = set()
         self.cancelled = []
@@ -66,6 +67,8 @@ class ScriptedEngine:
                     yield delta
                     if self.failure:
                         raise self.failure
+                    if self.turns and not delta.last:
+                        await asyncio.to_thread(self.turns.acquire, timeout=60)
                     await (asyncio.Event().wait() if self.hangs else asyncio.sleep(0))
         finally:
             for request_id in self.live & streams.keys():
