@@ -44,7 +44,8 @@ def build_program(config: Config, tensors: Tensors, context_length: int | None =
         raise StartupError(f"context_length is {context_length}, but {longest}")
     builder = Builder(Shape(text.vocab_size, context_length or text.max_position_embeddings), tensors.dtype)
     FAMILIES[text.model_type](builder, text, Weights(tensors))
-    if config.model_type not in _LENIENT or getattr(config, "is_from_gguf", False):
+    is_new_format = tensors.is_quantized or getattr(config, "is_from_gguf", False)
+    if is_new_format or config.model_type not in _LENIENT:
         refuse_unread(tensors)
     elif unread := tensors.unread:
         logger.warning("%s has %d weights that are not used, such as %s", tensors.model_name, len(unread), unread[0])

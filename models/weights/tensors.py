@@ -89,7 +89,14 @@ class Tensors:
 
     @property
     def unread(self) -> list[str]:
-        return sorted(name for name in self._stored.keys() - self._read if not _NOT_FOR_TEXT.search(name))
+        names = (name for name in self._stored.keys() - self._read if not _NOT_FOR_TEXT.search(name))
+        return sorted(name for name in names if not self._is_spare_bias(name))
+
+    def _is_spare_bias(self, name: str) -> bool:
+        """Some packers give every quantised matrix a bias, which is zero where the model has none."""
+        module, _, kind = name.rpartition(".")
+        bias, is_quantized = self._stored[name], isinstance(self._stored.get(f"{module}.weight"), Matrix)
+        return kind == "bias" and is_quantized and isinstance(bias, torch.Tensor) and not bias.any()
 
 
 def _common_type(tensors: Iterable[torch.Tensor]) -> torch.dtype | None:

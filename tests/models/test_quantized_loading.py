@@ -1,15 +1,18 @@
 """Quantised targets and the float16 cache, from a model's name to its logits."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from foredraft.decoding.errors import StartupError
 from foredraft.models import selfcheck
 from foredraft.models.backends.cpu.quantized.layout import Layout
 from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.loading import load_target
-from support import operations, tiny
+from support import operations, quantized_checkpoints, tiny
 from support.operations import CASES, TOKENS, at_once, in_pieces
 from support.ranks import in_two_ranks
 
@@ -90,3 +93,19 @@ def test_a_float16_cache_holds_a_huge_value_at_its_largest():
     with torch.no_grad():
         model.model.layers[0].self_attn.v_proj.weight *= 1e6
     assert np.isfinite(at_once(CpuRunner(tiny.program(model), 1, float16_cache=True))).all()
+
+
+def test_a_bias_that_the_config_lacks_is_refused_unless_it_is_zero(tmp_path):
+    quantized_checkpoints.save("gptq", tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    for value, outcome in [(0.0, nullcontext()), (0.5, pytest.raises(StartupError, match=r"such as .*o_proj\.bias"))]:
+        save_file(weights | {"model.layers.0.self_attn.o_proj.bias": torch.tensor([value])}, tmp_path / "other")
+        (tmp_path / "other").replace(tmp_path / "model.safetensors")
+        with outcome:
+            assert load_target(str(tmp_path)).dtype == "quantized"
+
+
+def test_a_quantised_checkpoint_is_not_rounded_again(tmp_path):
+    quantized_checkpoints.save("gptq", tmp_path)
+    with pytest.raises(StartupError, match="quantised already"):
+        load_target(str(tmp_path), quantization="int4")

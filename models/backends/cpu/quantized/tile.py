@@ -103,7 +103,9 @@ class _Tiles(ABC):
         b, kind = self._b, ir.VectorType(self.element, self.unit * self._dots.lanes)
 
         def place(unit: int, column: int) -> ir.Value:
-            return b.gep(b.bitcast(self._unpacked, kind.as_pointer()), [I64((unit * LANES + column) // self._dots.lanes)])
+            return b.gep(
+                b.bitcast(self._unpacked, kind.as_pointer()), [I64((unit * LANES + column) // self._dots.lanes)]
+            )
 
         for key in product(range(GROUP // self.unit), self._columns):
             b.store(weights(*key), place(*key))
