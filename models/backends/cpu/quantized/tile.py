@@ -1,7 +1,7 @@
 """LLVM code for the innermost loops of a quantised product.
 
 A *tile* multiplies a few rows by one step of a panel, with its sums in registers. The rows' totals stay in the
-first-level cache, and each takes its groups in order. Where the rows need several tiles, the step is unpacked only once.
+first-level cache, and each takes its groups in order. For several tiles, the step is unpacked only once.
 """
 
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ from foredraft.models.backends.cpu.quantized.vectors import F16, F32, I8, I32, I
 from foredraft.models.backends.cpu.tile import LINE, emit_prefetch
 from foredraft.models.weights.quantized import GROUP
 
-_PREFETCH_BYTES = 1536
+_PREFETCH_BYTES = 768
 
 Weights = Callable[[int, int], ir.Value]  # From the number of a unit of inputs and a first output, to a register.
 Sums = dict[tuple[ir.Value, int], ir.Value]  # By a row's record and a first output.
