@@ -51,6 +51,7 @@ class TargetInfo:
     dtype: str
     kernels: str
     warning: str | None
+    advice: str | None = None
 
 
 class Door(NamedTuple):

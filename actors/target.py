@@ -99,6 +99,7 @@ class Target:
             dtype=model.dtype,
             kernels=runner.kernels,
             warning=model.warning,
+            advice=model.advice,
         )
 
     def connect(self, drafter: DrafterInfo | None, incarnation: int) -> None:

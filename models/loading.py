@@ -16,6 +16,7 @@ import torch
 
 from foredraft.decoding.errors import StartupError, first_line
 from foredraft.models import selfcheck
+from foredraft.models.advice import faster_settings
 from foredraft.models.backends.choice import Backend, drafter_backends, target_backends
 from foredraft.models.families.blocks import Config
 from foredraft.models.families.registry import build_program, read_config
@@ -45,6 +46,7 @@ class Target:
     invariant: bool  # Whether a row's logits are independent of the batch, bit for bit.
     fingerprint: str
     warning: str | None  # Why the tuned kernels, or their graphs, are not in use.
+    advice: str | None = None  # Which setting would be faster.
 
 
 def resolve_device(wanted: str) -> str:
@@ -89,13 +91,14 @@ def load_target(
         attempt = _checker(folder, config, tensors, program, device, group)
         runner, backend, problem = first_that_passes(name, backends, attempt, allow_fallback)
         dtype, precision = (str(kind).removeprefix("torch.") for kind in (tensors.dtype, tensors.precision))
+        advice = faster_settings(program, kernels) if device == "cpu" and not tensors.is_quantized else None
         if tensors.is_quantized:
             dtype = "quantized" if quantization == "none" else quantization
             precision += f", {dtype} in version {QUANTIZED_VERSION}"
         del program, tensors, attempt  # They keep the files mapped.
         fingerprint = _fingerprint(checkpoint, config, runner, precision, device, group)
     warning = f"{problem}: decoding is slower and not repeatable" if problem else runner.warning
-    return Target(runner, dtype, backend.invariant, fingerprint, warning)
+    return Target(runner, dtype, backend.invariant, fingerprint, warning, None if problem else advice)
 
 
 def load_drafter(name: str, device: str = "cpu", threads: int = 1) -> Runner:

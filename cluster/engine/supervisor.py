@@ -83,8 +83,8 @@ class Supervisor:
         except BaseException:
             await self.close()
             raise
-        if self.info.warning:
-            logger.warning(self.info.warning)
+        for line in filter(None, (self.info.warning, self.info.advice)):
+            logger.warning(line)
 
         step_seconds = RESTART_STEP_SECONDS + RESTART_STEP_FACTOR * (_now() - began)
         self.target.start_step_seconds = self.drafter.start_step_seconds = step_seconds

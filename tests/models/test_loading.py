@@ -232,3 +232,13 @@ def test_the_reference_has_the_float32_norms_and_no_copy_of_the_matrices(folder,
     ((loaded_as, reference),) = seen
     assert loaded_as == torch.bfloat16
     np.testing.assert_allclose(selfcheck.probe_logits(target.runner), reference.logits, atol=1e-4)
+
+
+def test_a_large_unquantised_target_is_told_of_faster_settings(tiny_target, monkeypatch):
+    assert load_target(tiny_target).advice is None
+    monkeypatch.setattr("foredraft.models.advice.LEAST_WEIGHTS", 1000)
+    assert "with quantization int8" in load_target(tiny_target).advice
+    assert load_target(tiny_target, quantization="int8").advice is None
+    for has_instructions in (False, True):
+        monkeypatch.setattr(machine, "HAS_BFLOAT16_DOTS", has_instructions)
+        assert ("kernels bfloat16" in load_target(tiny_target, dtype="bfloat16").advice) == has_instructions
