@@ -9,7 +9,6 @@ import argparse
 import json
 from pathlib import Path
 
-import llama_cpp
 import numpy as np
 import torch
 
@@ -48,6 +47,8 @@ def ours(model: str, texts: list[list[int]], kv_cache_dtype: str) -> np.ndarray:
 
 
 def peers(model: str, texts: list[list[int]]) -> np.ndarray:
+    import llama_cpp
+
     threads = usable_cores()
     peer = llama_cpp.Llama(model, logits_all=True, n_threads=threads, n_threads_batch=threads, verbose=False)
     logits = []
