@@ -11,7 +11,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 from foredraft.decoding.errors import StartupError, first_line
 from foredraft.text import supported
-from foredraft.text.gguf.names import is_gguf
+from foredraft.text.gguf.names import is_gguf, local_path
 from foredraft.text.gguf.sources import fetch_gguf, peek_gguf, refuse_untagged
 from foredraft.text.hub_errors import explaining_hub_errors
 
@@ -136,7 +136,7 @@ def _refuse_two_copies(name: str, folder: Path) -> None:
 
 def _locate(name: str, weights: bool) -> Path:
     """The folder, with all that it must hold."""
-    folder = Path(name).expanduser()
+    folder = local_path(name)
     if not (name and folder.is_dir()):
         folder = _snapshot(name, weights)
     if (folder / _ADAPTER).is_file():

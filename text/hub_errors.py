@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from foredraft.decoding.errors import StartupError, first_line
+from foredraft.text.gguf.names import local_path
 
 
 @contextmanager
@@ -15,12 +16,17 @@ def explaining_hub_errors(name: str) -> Iterator[None]:
         yield
     except StartupError:
         raise
-    except HFValidationError as error:
-        raise StartupError(f"model {name!r} is neither a folder nor a hub name") from error
-    except GatedRepoError as error:
-        raise StartupError(f"model {name!r} is gated: accept its terms on the hub and set HF_TOKEN") from error
-    except RepositoryNotFoundError as error:
-        raise StartupError(f"model {name!r} is neither a folder nor on the hub (if private, set HF_TOKEN)") from error
     except Exception as error:  # The client's transport errors share no base class with its own.
-        cause = first_line(error.__cause__ or error)
-        raise StartupError(f"model {name!r} is not in the cache and cannot be downloaded: {cause}") from error
+        raise StartupError(f"model {name!r} {_problem(name, error)}") from error
+
+
+def _problem(name: str, error: Exception) -> str:
+    if isinstance(error, GatedRepoError):
+        return "is gated: accept its terms on the hub and set HF_TOKEN"
+    if local_path(name).is_file():
+        return "is a file: name a folder, or a GGUF file by a name that ends in .gguf, with no tag"
+    if isinstance(error, HFValidationError):
+        return "is neither a folder nor a hub name"
+    if isinstance(error, RepositoryNotFoundError):
+        return "is neither a folder nor on the hub (if private, set HF_TOKEN)"
+    return f"is not in the cache and cannot be downloaded: {first_line(error.__cause__ or error)}"

@@ -155,3 +155,11 @@ def test_a_scale_that_is_no_number_is_one_line(tmp_path):
     blocks[5, 2:4] = 0xFF
     with pytest.raises(StartupError, match=r"m\.gguf is damaged: output\.weight has a scale"):
         logits(write(tmp_path / "m.gguf", tensors={"output.weight": (blocks, kind)}))
+
+
+def test_an_unfinished_download_of_the_full_size_is_not_served(tmp_path):
+    name = write(file := tmp_path / "m.gguf")
+    whole = file.read_bytes()
+    file.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    with pytest.raises(StartupError, match=r"download has not finished: \S+norm\.weight is all zeros"):
+        logits(name)

@@ -239,6 +239,8 @@ def test_any_tensor_that_is_missing_or_of_another_shape_or_type_is_named(name):
         ("fp8-block", "weight", torch.ones(192, 64).to(torch.float8_e5m2), "{}.weight of .* is float8_e5m2, "),
         ("fp8-block", "weight_scale", torch.ones(12, 2), "has {}.weight_scale, which is no part"),
         ("modelopt-fp8", "input_quantizer._pre_quant_scale", torch.ones(64), "has {}.input_quantizer._pre_quant_scale"),
+        ("fp8-block", "weight_scale_inv", torch.full((12, 2), torch.inf), "{} has a scale that is not a finite"),
+        ("nvfp4", "weight_global_scale", torch.tensor([torch.nan]), "{} has a scale that is not a finite"),
         ("awq", "weight", torch.ones(192, 64), "has {}.weight, which is no part"),
         ("gptq-ordered", "g_idx", torch.arange(64) // 33, "{}.g_idx of .* does not put 32 inputs in each group"),
     ],

@@ -65,7 +65,11 @@ def test_a_cut_anywhere_is_one_line_and_so_is_any_damage_that_is_noticed(tmp_pat
             return str(error)
         return ""
 
-    assert "not a GGUF file" in complaint(b"") and "not a GGUF file" in complaint(b"version https://git-lfs")
+    others = {b"": "empty", b"version https://git-lfs": "LFS", b"\n<!DOCTYPE html>": "web page", b"ggjt": "letters"}
+    for data, told in others.items():
+        assert "not a GGUF file" in complaint(data) and told in complaint(data)
+    count = whole.index(b"token_type") + len(b"token_type") + 8  # After the types of the list and of its items.
+    assert "has 8,388,608 items" in complaint(whole[:count] + (2**23).to_bytes(8, "little") + whole[count + 8 :])
     for length in [*range(4, header_end, 97), header_end, len(whole) - 1]:
         assert "truncated" in complaint(whole[:length])
     places = [*range(4, 500, 3), *range(header_end - 1200, header_end, 5)]
@@ -189,6 +193,24 @@ def test_a_folder_with_no_tag_is_told_what_to_type(tmp_path, has_config):
     with pytest.raises(StartupError, match=f"as in {tmp_path}:Q4_K_M; it has F16, Q4_K_M$"):
         hub.fetch_pair(str(tmp_path), None)
     assert sources.fetch_gguf(f"{tmp_path}:Q4_K_M").files == [file]
+
+
+@pytest.mark.parametrize(
+    ("name", "told"),
+    [
+        ("~models/m.gguf", "no file ~models/m.gguf"),
+        ("~models/m:F16", "neither a folder nor a hub name"),
+        ("https://huggingface.co/org/repo/resolve/main/m.gguf", "as org/repo:file.gguf"),
+        ("./m.gguf:F16", "is a file: .* with no tag"),
+        ("./m.gguf.part", "is a file: .* ends in .gguf"),
+    ],
+)
+def test_a_slip_in_the_name_is_one_line(tmp_path, monkeypatch, name, told):
+    monkeypatch.chdir(tmp_path)
+    for file in ("m.gguf", "m.gguf.part"):
+        (tmp_path / file).touch()
+    with pytest.raises(StartupError, match=told):
+        hub.fetch_pair(name, None)
 
 
 def test_only_local_names_are_made_absolute(tmp_path, monkeypatch):

@@ -49,6 +49,12 @@ _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 _LENGTH = struct.Struct("<Q")
 _READ_AHEAD = 2**21
 _LONGEST_HEADER = 2**28  # Twenty times the largest vocabulary. A damaged length must not read the weights into memory.
+_LONGEST_LIST = 2**22  # Eight times the most merges. Python takes 40 bytes for each number of a list.
+# How other files begin that are saved under a model's name by mistake.
+_MISTAKEN_FILES = {
+    b"version https://git-lfs": "a Git LFS pointer, so run git lfs pull",
+    b"<": "a web page, so download it again (on the hub, with /resolve/ in place of /blob/ in the link)",
+}
 
 
 class TensorInfo(NamedTuple):
@@ -71,7 +77,8 @@ def read_header(file: str, stream: BinaryIO) -> Header:
     """Reads the header of `file`, and checks that the file holds all the tensors that it lists."""
     reader = _Reader(file, stream)
     if reader.file_size < 4 or reader.take(4) != b"GGUF":
-        raise StartupError(f"{file} is not a GGUF file: it does not begin with those four letters")
+        stream.seek(0)
+        raise StartupError(f"{file} is not a GGUF file: {_what_it_is(stream.read(64))}")
     if (version := reader.number("I")) not in (2, 3):
         found = "big-endian" if version in (2 << 24, 3 << 24) else f"of version {version}"
         raise StartupError(f"{file} is a GGUF file {found}; supported are the little-endian versions 2 and 3")
@@ -87,6 +94,13 @@ def read_header(file: str, stream: BinaryIO) -> Header:
             raise reader.damaged(f"the tensor name {name[:80]!r} is repeated or unreadable")
         tensors[name] = reader.tensor(name)
     return Header(metadata, _placed(reader, tensors, metadata.get("general.alignment", 32)))
+
+
+def _what_it_is(beginning: bytes) -> str:
+    for mark, kind in _MISTAKEN_FILES.items():
+        if beginning.lstrip().startswith(mark):
+            return f"it is {kind}"
+    return "it does not begin with those four letters" if beginning else "it is empty"
 
 
 def _placed(reader: "_Reader", tensors: dict[str, TensorInfo], alignment: object) -> dict[str, TensorInfo]:
@@ -158,6 +172,8 @@ class _Reader:
         return TensorInfo(shape, kind, self.file, start)
 
     def _array(self, kind: int, count: int) -> list[Any]:
+        if count > _LONGEST_LIST:
+            raise self.damaged(f"the list at byte {self.position:,} has {count:,} items")
         if kind == _STRING:
             return [self.string() for _ in range(count)]
         if kind not in _NUMBERS:

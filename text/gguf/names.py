@@ -1,5 +1,6 @@
 """The names of GGUF models: a file, or a tag that picks one model of a repository or a folder."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -10,15 +11,21 @@ from foredraft.text.gguf.model import parts_of, stem_of
 _USUAL_TAG = re.compile(r"(?<![a-z0-9])(?:(?:UD-)?[IT]?Q\d\w*|B?FP?16|FP?32|[MN][XV]FP4\w*)$", re.IGNORECASE)
 
 
+def local_path(name: str) -> Path:
+    """The path that a name may be. `Path.expanduser` raises on a slip such as ~models/m.gguf."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def is_gguf(name: str) -> bool:
-    """Whether the name has one of the forms. No name on the hub has a colon."""
-    return (name.lower().endswith(".gguf") or bool(split_tag(name)[1])) and not Path(name).expanduser().is_dir()
+    """Whether the name is of a GGUF file, or has a tag. No name on the hub has a colon."""
+    return (name.lower().endswith(".gguf") or bool(split_tag(name)[1])) and not local_path(name).is_dir()
 
 
 def split_tag(name: str) -> tuple[str, str]:
     """The repository or folder and the tag, or the whole name and no tag."""
     place, _, tag = name.rpartition(":")
-    return (place, tag) if place and tag and not Path(name).expanduser().exists() else (name, "")
+    has_tag = place and tag and "://" not in name and not local_path(name).exists()
+    return (place, tag) if has_tag else (name, "")
 
 
 def absolute(name: str) -> str:

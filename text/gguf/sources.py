@@ -52,7 +52,7 @@ def refuse_untagged(name: str, folder: Path) -> None:
 def _files_at_hand(name: str) -> list[str] | None:
     """The model's files, unless they have to come from the hub."""
     place, tag = names.split_tag(name)
-    path = Path(place).expanduser()
+    path = names.local_path(place)
     if not tag:
         return parts_of(str(path))
     if path.is_dir():
@@ -67,7 +67,7 @@ def _files_at_hand(name: str) -> list[str] | None:
 
 def _listing(place: str, folder: Path) -> list[str]:
     """The files of a folder, or of a repository as far as is known without a network."""
-    if folder != Path(place).expanduser():
+    if folder != names.local_path(place):
         with suppress(Exception):  # Only some ways to download keep the listing.
             return [file.path for file in get_cached_repo_tree(place)]
     return names.files_in(folder)
@@ -83,8 +83,8 @@ def _open_local(name: str, files: list[str]) -> GgufModel:
     try:
         return _open_supported(name, files, lambda file: Path(file).open("rb"))
     except FileNotFoundError as error:
-        cure = "a part of the model" if len(files) > 1 else "and a file on the hub is named as org/repo:file.gguf"
-        raise StartupError(f"there is no file {error.filename}, {cure}") from error
+        hint = ", a part of the model" if len(files) > 1 else " (name one on the hub as org/repo:file.gguf)"
+        raise StartupError(f"there is no file {error.filename}{hint}") from error
     except OSError as error:
         raise StartupError(f"cannot read {name}: {first_line(error)}") from error
 

@@ -73,12 +73,20 @@ def map_gguf_tensors(model: GgufModel, settings: Settings) -> dict[str, Stored]:
         order = _unpaired(name, info, settings["head_dim"]) if has_paired_rows else None
         tensor = _read(name, info, mapped[info.file][info.start : info.end], order)
         if isinstance(tensor, torch.Tensor):
+            if name.endswith("norm.weight"):
+                _refuse_hole(name, info, tensor)
             if family in _ADDS_ONE_TO_NORMS and name.endswith("norm.weight"):
                 tensor = tensor.float() - 1
             if family == "gpt2" and name.startswith("blk.") and tensor.ndim == 2:
                 tensor = tensor.T
         stored[_original_name(name, _MODULES.get(family, _LLAMA))] = tensor
     return stored
+
+
+def _refuse_hole(name: str, info: TensorInfo, norm: torch.Tensor) -> None:
+    """Some downloaders make a file of the full size first. Every layer has a norm, so a hole of that size shows."""
+    if not norm.any():
+        raise StartupError(f"{info.file} is damaged, or its download has not finished: {name} is all zeros")
 
 
 def _original_name(name: str, modules: dict[str, str]) -> str:

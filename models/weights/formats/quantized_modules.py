@@ -1,6 +1,7 @@
 """Finds the quantised modules among a safetensors checkpoint's tensors, and gives each to its reader."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 
@@ -8,6 +9,7 @@ from foredraft.decoding.errors import StartupError
 from foredraft.models.weights.formats import compressed_integers, fp4, fp8, gptq_awq
 from foredraft.models.weights.formats.module import Module, type_name
 from foredraft.models.weights.matrix import QuantizedMatrix
+from foredraft.models.weights.quantized import Quantized
 from foredraft.models.weights.tensors import Stored
 from foredraft.text.quantization_config import Layout, Scheme, Schemes
 
@@ -47,9 +49,22 @@ def replace_quantized(
     for path, mark in {name.rpartition(".")[0]: name for name in marks}.items():
         if (scheme := schemes.of(path)) is None:
             raise StartupError(f"{model_name} has {mark}, but its quantization_config does not quantise that module")
-        matrices[f"{path}.weight"] = _READERS[scheme.layout](Module(model_name, path, rest), scheme)
+        matrix = _READERS[scheme.layout](Module(model_name, path, rest), scheme)
+        matrices[f"{path}.weight"] = _checking_scales(model_name, path, matrix)
     _refuse_left_over(model_name, rest, matrices)
     return {**rest, **matrices}
+
+
+def _checking_scales(model_name: str, path: str, matrix: QuantizedMatrix) -> QuantizedMatrix:
+    """The same matrix, whose scales are checked as they are read. One that is not served may have any."""
+
+    def read_rows(kept: range) -> Quantized:
+        quantized = matrix.read_rows(kept)
+        if not all(factor.values.float().isfinite().all() for factor in quantized.scales):
+            raise StartupError(f"{model_name} is damaged: {path} has a scale that is not a finite number")
+        return quantized
+
+    return replace(matrix, read_rows=read_rows)
 
 
 def _holds_codes(name: str, tensor: torch.Tensor) -> bool:
