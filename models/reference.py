@@ -121,7 +121,7 @@ def _set_stand_ins(model: PreTrainedModel, tensors: Tensors) -> None:
 def _set_vectors(model: PreTrainedModel, tensors: Tensors) -> None:
     """Gives norms and biases the precision that they are served in. transformers has put them in the matrices' type."""
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:
+        if parameter.ndim == 1 and not isinstance(parameter, StandIn):
             stored = tensors.peek(name)
             if isinstance(stored, torch.Tensor) and stored.dtype != parameter.dtype:
                 parameter.data = stored

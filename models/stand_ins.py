@@ -26,7 +26,7 @@ class StandIn(torch.nn.Parameter):
 class Substitution(TorchFunctionMode):
     """While it is active, a product with a `StandIn` reads the matrix a piece at a time.
 
-    It also rounds the batch's second half as the CPU's kernels would: the inputs of quantised products if
+    It also rounds the batch's second half as the CPU's kernels would: the inputs of integer products if
     `int8_inputs`, and keys and values if `float16_cache`. So one reading of the weights gives both results.
     """
 
@@ -50,10 +50,15 @@ class Substitution(TorchFunctionMode):
         return rows.to(ids.device, self._arithmetic).unflatten(0, ids.shape)
 
     def _multiply(self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
-        if self._int8_inputs and isinstance(matrix, QuantizedMatrix):
+        if self._int8_inputs and _has_integer_levels(matrix):
             x = _round_second_half(x, _to_int8)
         product = torch.cat([F.linear(x, piece.dense().to(x.device, x.dtype)) for _, piece in matrix.pieces()], -1)
         return product if bias is None else product + bias
+
+
+def _has_integer_levels(matrix: Matrix) -> bool:
+    """FP8 weights multiply their inputs as they are, like unquantised ones."""
+    return isinstance(matrix, QuantizedMatrix) and not matrix.rows(range(1)).read().codebook.is_e4m3
 
 
 def _round_second_half(x: torch.Tensor, rounding: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:

@@ -11,7 +11,10 @@ from foredraft.decoding.errors import StartupError
 from foredraft.models import selfcheck
 from foredraft.models.backends.cpu.quantized.layout import Layout
 from foredraft.models.backends.cpu.runner import CpuRunner
+from foredraft.models.families.registry import build_program, read_config
 from foredraft.models.loading import load_target
+from foredraft.models.reference import load_transformers_model
+from foredraft.models.weights.checkpoint import Checkpoint
 from support import operations, quantized_checkpoints, tiny
 from support.operations import CASES, TOKENS, at_once, in_pieces
 from support.ranks import in_two_ranks
@@ -54,6 +57,23 @@ def test_the_check_at_load_catches_a_wrong_quantised_kernel(tiny_target, monkeyp
     monkeypatch.setattr(Layout, "pack", pack_one_code_wrongly)
     with pytest.raises(StartupError, match="logits differ from transformers'"):
         load_target(tiny_target, quantization="int8", allow_fallback=False)
+
+
+def test_the_check_at_load_allows_fp8_no_rounding_of_activations(tmp_path, monkeypatch):
+    quantized_checkpoints.save("fp8-static", tmp_path)
+    probe = selfcheck.probe_logits
+    monkeypatch.setattr(selfcheck, "probe_logits", lambda *args, **kwargs: 1.01 * probe(*args, **kwargs))
+    with pytest.raises(StartupError, match="logits differ from transformers'"):
+        load_target(str(tmp_path), allow_fallback=False)
+
+
+def test_the_reference_holds_no_matrix_of_a_model_rounded_at_load(tmp_path):
+    checkpoint = Checkpoint(tiny.save(tiny.model().bfloat16(), tmp_path))
+    config, tensors = read_config(checkpoint), checkpoint.tensors()
+    tensors.quantize("int8")
+    build_program(config, tensors)
+    model = load_transformers_model(None, config, tensors, tiny.CONTEXT, narrowing=0)
+    assert [name for name, parameter in model.named_parameters() if parameter.ndim > 1] == []
 
 
 def test_ranks_divide_a_quantised_target(tiny_target):
