@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -15,7 +16,7 @@ from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.runner import forward
 from foredraft.text.hub import is_block_drafter
-from support import blocks, tiny
+from support import blocks, gguf_files, tiny
 from support.blocks import BLOCK, MASK
 
 TOKENS = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=45)
@@ -93,6 +94,18 @@ def test_logits_and_paths_are_the_references(variant, second, model, target, tmp
     check(name, drafter, model, target)
     if variant != "scaled":  # That format has no such settings.
         check(blocks.as_speculators(name, tmp_path / "speculators"), drafter, model, target)
+
+
+@pytest.mark.parametrize("arithmetic", [Arithmetic.FLOAT32, Arithmetic.INT8])
+def test_a_quantised_target_lends_its_packed_embedding_and_head(arithmetic, model, target, tmp_path):
+    kind, tensors = gguf.GGMLQuantizationType.Q8_0, gguf_files.converted(model, "qwen3")
+    tables = {
+        name: (gguf.quants.quantize(tensors[name], kind), kind) for name in ("token_embd.weight", "output.weight")
+    }
+    packed = gguf_files.write(tmp_path / "target.gguf", model, "qwen3", tensors=tables)
+    name = blocks.save(blocks.reference(), tmp_path / "drafter")
+    (ours,), (exact,) = (draft(name, model, each, [45], arithmetic) for each in (packed, target))
+    assert 0 < np.abs(ours[1] - exact[1]).max() < 0.1
 
 
 def test_the_selector_leaves_the_likeliest_tokens_in_that_test(model):
