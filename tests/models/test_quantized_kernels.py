@@ -1,6 +1,7 @@
 """The CPU's quantised products, against the arithmetic that docs/quantization.md defines."""
 
 import re
+from functools import cache
 
 import numpy as np
 import pytest
@@ -174,9 +175,12 @@ def test_the_code_for_other_cpus_gives_the_same_bits_in_emulation(name, kind, mo
     if kind is dots.Avx2 and "+avx2" not in machine.FEATURES:
         pytest.skip("AVX2 is not emulated")
     monkeypatch.setattr(native, "VectorBuilder", Emulating)
-    monkeypatch.setattr(panels, "functions_for", lambda layout: native.load(native.emit(layout, kind)))
-    matrix, x = FORMATS[name](20, 96), activations(3, 96)
-    np.testing.assert_array_equal(multiply(x, matrix), specified(x, matrix.read()))
+    monkeypatch.setattr(panels, "functions_for", cache(lambda layout: native.load(native.emit(layout, kind))))
+    matrix = FORMATS[name](20, 96)
+    for rows in (3, 11):  # One tile, which unpacks into registers, and several, which share a stored step.
+        x = activations(rows, 96)
+        np.testing.assert_array_equal(multiply(x, matrix), specified(x, matrix.read()))
+    np.testing.assert_array_equal(run(matrix, lambda b, rows: None), matrix.dense())
 
 
 @pytest.mark.parametrize(
