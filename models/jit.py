@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def _source_digest() -> str:
-    """A hash of every file with a kernel, and of the whole CPU back end, whose constants are compiled in too."""
+    """A hash of every file with a kernel, and of the CPU back end's own folder, whose constants are compiled in too."""
     sources = {path: path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))}
     kernels = [source for path, source in sources.items() if b"@kernel" in source or path.parent.name == "cpu"]
     return hashlib.sha256(b"".join([numba.__version__.encode(), *kernels])).hexdigest()[:16]

@@ -13,8 +13,6 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from foredraft.decoding.errors import StartupError
-
 GROUP = 32  # The inputs that the kernels sum at once, unless a scale covers only half as many.
 WHOLE_ROW = 2**30  # The span of a factor that a row has only one of.
 NO_SOURCE = -1
@@ -152,10 +150,3 @@ class Quantized:
 def take_columns(values: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
     """`values[:, columns]`, several times as fast."""
     return values.gather(1, columns.expand(len(values), -1))
-
-
-def check_span(name: str, span: int) -> int:
-    """Returns the `span` of a scale of the tensor `name`, if the kernels can take it."""
-    if span != GROUP // 2 and (span <= 0 or span % GROUP):
-        raise StartupError(f"{name} has a scale for every {span} inputs; supported are 16 and the multiples of {GROUP}")
-    return span

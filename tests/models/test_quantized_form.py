@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from foredraft.decoding.errors import StartupError
 from foredraft.models.weights import matrix as matrices
 from foredraft.models.weights.matrix import FloatMatrix, joined_rows
-from foredraft.models.weights.quantized import NO_SOURCE, WHOLE_ROW, Factor, check_span
+from foredraft.models.weights.quantized import NO_SOURCE, WHOLE_ROW, Factor
 from foredraft.models.weights.rounding import rounded, to_int4, to_int8
 from support.quantized import FORMATS, matrix_of
 
@@ -62,7 +61,8 @@ def test_a_cut_has_the_weights_of_that_slice(name):
         for again in (cut.columns(inner), cut.read().columns(inner)):
             assert torch.equal(again.dense(), expected[:, inner.start : inner.stop])
         for values, span, _ in (*cut.read().scales, *cut.read().offsets):
-            assert values.shape == (3, -(-cut.read().codes.shape[1] // check_span(name, span)))
+            assert span == 16 or span % 32 == 0
+            assert values.shape == (3, -(-cut.read().codes.shape[1] // span))
 
 
 @pytest.mark.parametrize(
@@ -121,12 +121,6 @@ def test_rows_of_joined_matrices_keep_their_own_formats():
     stacked = torch.cat([part.dense() for part in parts])
     for kept in (range(2, 9), range(4, 7), range(8, 20)):
         assert torch.equal(torch.cat([p.dense() for p in joined_rows(parts, kept)]), stacked[kept.start : kept.stop])
-
-
-@pytest.mark.parametrize("span", [0, -32, 8, 48])
-def test_a_span_that_the_kernels_cannot_take_is_refused(span):
-    with pytest.raises(StartupError, match=f"^up.weight has a scale for every {span} inputs"):
-        check_span("up.weight", span)
 
 
 def awkward_weights():
