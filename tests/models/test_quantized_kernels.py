@@ -174,7 +174,7 @@ class Emulating(VectorBuilder):
 def test_the_code_for_other_cpus_gives_the_same_bits_in_emulation(name, kind, monkeypatch):
     if kind is dots.Avx2 and "+avx2" not in machine.FEATURES:
         pytest.skip("AVX2 is not emulated")
-    monkeypatch.setattr(kind, "height", 2)  # Every height is emitted, and the stand-ins are slow to compile.
+    monkeypatch.setattr(kind, "height", 2, raising=False)  # The stand-ins are slow to compile for every height.
     monkeypatch.setattr(native, "VectorBuilder", Emulating)
     monkeypatch.setattr(panels, "functions_for", cache(lambda layout: native.load(native.emit(layout, kind))))
     matrix = FORMATS[name](20, 96)
