@@ -11,7 +11,7 @@ from itertools import islice
 import torch
 from emulation import Pace, Trace
 
-from foredraft.decoding.batch import PAGE_SIZE, Segment
+from foredraft.decoding.batch import NO_STATE, ONE_STATE, PAGE_SIZE, Segment, StateSizes
 from foredraft.models.backends.gpu.layout import Layout, pieces
 from foredraft.models.runner import Batch, Result, Shape, TopTokens
 
@@ -29,6 +29,7 @@ class ReplayRunner:
     """
 
     kernels = "replay"
+    state_bytes = NO_STATE
     page_bytes = 1024
 
     def __init__(self, traces: list[Trace] | None, pace: Pace) -> None:
@@ -37,7 +38,7 @@ class ReplayRunner:
         self._traces, self._pace = traces, pace
         self._layout = Layout(torch.device("cpu"), self.shape.context_length, rows_per_run=16)
 
-    def reserve(self, pages: int) -> None:
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
         self._cache: list[list[Slot]] = [[(0, 0)] * PAGE_SIZE for _ in range(pages)]
 
     def run(self, batch: Batch) -> Result:

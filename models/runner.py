@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from foredraft.decoding.batch import Segment
+from foredraft.decoding.batch import ONE_STATE, Segment, StateSizes
 from foredraft.decoding.output import Logprobs
 
 MAX_DEVICE_TOP_K = 64
@@ -117,9 +117,10 @@ class Runner(Protocol):
     shape: Shape
     kernels: str  # A name for the code that computes the logits.
     page_bytes: int
+    state_bytes: StateSizes  # Zeros for a model with no recurrent layers.
 
-    def reserve(self, pages: int) -> None:
-        """Replaces the KV cache by an empty one."""
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
+        """Replaces the KV cache, and any recurrent state, by an empty one."""
 
     def run(self, batch: Batch) -> Result: ...
 
@@ -141,9 +142,10 @@ class Wrapper:
     def __init__(self, inner: Runner) -> None:
         self.inner = inner
         self.shape, self.kernels, self.page_bytes = inner.shape, inner.kernels, inner.page_bytes
+        self.state_bytes = inner.state_bytes
 
-    def reserve(self, pages: int) -> None:
-        self.inner.reserve(pages)
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
+        self.inner.reserve(pages, states)
 
     def run(self, batch: Batch) -> Result:
         return self.inner.run(batch)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foredraft.decoding.batch import PAGE_SIZE, Segment, pages_for
+from foredraft.decoding.batch import PAGE_SIZE, Segment, StateSizes, StateUse, pages_for, whole_text
 from foredraft.decoding.request import Request, Sampling
 from foredraft.models.runner import Batch, Output, RowSampling, Runner, Shape, Summarized, TopTokens, forward
 from foredraft.models.sampling.sampler import Sampler, logprobs
@@ -37,9 +37,7 @@ def probe_tokens(vocab_size: int, length: int) -> list[int]:
 
 def probe_logits(runner: Runner, length: int = _LENGTH) -> np.ndarray:
     runner.reserve(pages_for(length))
-    return forward(
-        runner, [Segment(probe_tokens(runner.shape.vocab_size, length), 0, range(pages_for(length)), length)]
-    )
+    return forward(runner, [whole_text(probe_tokens(runner.shape.vocab_size, length), length)])
 
 
 def probe_length(shape: Shape, device: str) -> int:
@@ -56,20 +54,26 @@ def window_narrowing(window: int | None, shape: Shape, device: str) -> int:
 
 
 def is_invariant(runner: Runner, whole: np.ndarray) -> bool:
-    """Whether the probe, in pieces and beside other sequences, gives the same bits as it did `whole`."""
+    """Whether the probe, in pieces and beside other sequences, gives the same bits as it did `whole`.
+
+    Every other short piece leaves the recurrent state as it was, and the next one replays its rows from the log.
+    """
     tokens, start, same = probe_tokens(runner.shape.vocab_size, len(whole)), 0, True
-    pages = list(range(pages_for(len(whole)), 0, -1))
-    runner.reserve(len(pages) + 1)
+    pages, branch_entry = list(range(pages_for(len(whole)), 0, -1)), max(_CPU_CHUNKS)
+    runner.reserve(len(pages) + 1, StateSizes(slots=2, entries=branch_entry + 1))
+    log = range(0)
     for turn, count in enumerate(_CHUNKS):  # It never stops early, because other ranks might not.
         if (end := start + count) > len(whole):
             break
-        segments, expected = [Segment(tokens[start:end], start, pages, count)], whole[start:end]
+        replay, log = log, range(count if turn % 2 == 0 and count <= branch_entry else 0)
+        state = StateUse(1 if start else None, replay, 1, end - len(log), log)
+        segments, expected = [Segment(tokens[start:end], start, pages, count, state=state)], whole[start:end]
         if turn == 2:  # A branch, which inherits rows of earlier passes and one of this.
-            branch = [*pages[: (end - 1) // PAGE_SIZE], 0]
-            segments.append(Segment(tokens[end - 1 : end], end - 1, branch, 1, pages[len(branch) - 1]))
+            branch, state = [*pages[: (end - 1) // PAGE_SIZE], 0], StateUse(1, log[:-1], log=[branch_entry])
+            segments.append(Segment(tokens[end - 1 : end], end - 1, branch, 1, pages[len(branch) - 1], state))
             expected = np.vstack([expected, expected[-1]])
         elif turn > 2:
-            segments.insert(0, Segment([0], 0, [0], 0))
+            segments.insert(0, whole_text([0], 0))
         same &= np.array_equal(forward(runner, segments), expected)
         start = end
     return same
@@ -78,7 +82,7 @@ def is_invariant(runner: Runner, whole: np.ndarray) -> bool:
 def samples_alike(runner: Runner) -> bool:
     """Whether the device's top tokens and logprobs are the host's. The runner must have room for the probe."""
     tokens = probe_tokens(runner.shape.vocab_size, len(_SAMPLINGS))
-    segments = [Segment(tokens, 0, [0], len(tokens))]
+    segments = [whole_text(tokens, len(tokens))]
     logits, alike = forward(runner, segments), True
     for make_row in (_plain_row, _edited_row):  # A pass with no edits takes another graph.
         rows = list(map(make_row, logits, _SAMPLINGS))

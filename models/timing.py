@@ -3,7 +3,7 @@
 import time
 from itertools import repeat
 
-from foredraft.decoding.batch import Segment, pages_for
+from foredraft.decoding.batch import pages_for, whole_text
 from foredraft.models.runner import Batch, RowSampling, Runner
 from foredraft.models.selfcheck import probe_tokens
 
@@ -18,7 +18,7 @@ def time_passes(runner: Runner) -> dict[int, float]:
     runner.reserve(pages_for(sizes[-1]))
     timings: dict[int, float] = {}
     for rows in sizes:
-        segment = Segment(probe_tokens(runner.shape.vocab_size, rows), 0, range(pages_for(rows)), min(rows, 24))
+        segment = whole_text(probe_tokens(runner.shape.vocab_size, rows), min(rows, 24))
         samples = []
         for _ in range(2):
             start = time.perf_counter()

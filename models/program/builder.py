@@ -1,12 +1,15 @@
 """What a family calls to record its program."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 
 from foredraft.models.program import operations as ops
-from foredraft.models.program.operations import HeadNorms, Heads, Operation
+from foredraft.models.program.operations import Clamp, Expert, HeadNorms, Heads, Operation, Routing, ScanHeads
 from foredraft.models.program.program import Program
 from foredraft.models.runner import Shape
-from foredraft.models.weights.matrix import Matrix
+from foredraft.models.weights.matrix import FloatMatrix, Matrix
 from foredraft.models.weights.tensors import Weights
 
 Projection = tuple[Weights, int]  # A module with a `weight`, and how many outputs its config says that it has.
@@ -39,7 +42,12 @@ class Builder:
 
     def rms_norm(self, x: Operation, w: Weights, epsilon: float, offset: float = 0.0) -> Operation:
         """RMS norm, by the module's weight plus `offset`."""
-        return self._record(ops.Norm((x,), x.width, w.weight.floats(x.width) + offset, None, epsilon))
+        return self.normalize(x, w.weight.floats(x.width) + offset, epsilon)
+
+    def normalize(self, x: Operation, weight: torch.Tensor, epsilon: float) -> Operation:
+        """RMS norm of each run of `weight.shape[-1]` columns. The weight is for one such run, or is [runs, columns]."""
+        groups = x.width // weight.shape[-1]
+        return self._record(ops.Norm((x,), x.width, weight.expand(groups, -1).flatten(), None, epsilon, groups))
 
     def layer_norm(self, x: Operation, w: Weights, epsilon: float) -> Operation:
         return self._record(ops.Norm((x,), x.width, w.weight.floats(x.width), w.bias.floats(x.width), epsilon))
@@ -56,6 +64,10 @@ class Builder:
 
     def activate(self, x: Operation, function: str, gated: bool = False) -> Operation:
         return self._record(ops.Activate((x,), x.width // 2 if gated else x.width, function, gated))
+
+    def gate(self, x: Operation, gates: Operation, function: str = "linear") -> Operation:
+        """`x` times function(gates)."""
+        return self._record(ops.Gate((x, gates), x.width, function))
 
     def add(self, x: Operation, y: Operation) -> Operation:
         return self._record(ops.Add((x, y), x.width))
@@ -89,18 +101,61 @@ class Builder:
         window: int | None = None,
         causal: bool = True,
         cap: float | None = None,
+        sinks: torch.Tensor | None = None,
+        sharing: Operation | None = None,
     ) -> Operation:
-        """Attention over a plane of the cache that is its own. The scale is 1 / sqrt(head size) unless it is given."""
-        plane = sum(isinstance(operation, ops.Attention) for operation in self._operations)
+        """Attention over a plane of the cache that is its own, or that of the earlier attention `sharing`.
+
+        The scale is 1 / sqrt(head size) unless it is given.
+        """
+        shares = sharing is not None
+        planes = sum(isinstance(operation, ops.Attention) and not operation.shares for operation in self._operations)
+        plane = sharing.plane if isinstance(sharing, ops.Attention) else planes
         scale = heads.size**-0.5 if scale is None else scale
-        width = heads.queries * heads.size
-        return self._record(ops.Attention((qkv,), width, heads, plane, scale, rope, norms, window, causal, cap))
+        options = (rope, norms, window, causal, cap, sinks, shares)
+        return self._record(ops.Attention((qkv,), heads.queries * heads.size, heads, plane, scale, *options))
+
+    def route(
+        self, x: Operation, router: torch.Tensor, routing: Routing, bias: torch.Tensor | None = None
+    ) -> Operation:
+        """A row's experts, by float32 [experts, width] weights. They keep that type, as a near tie decides much."""
+        logits = self.multiply(x, FloatMatrix(router, torch.float32), bias=bias)
+        return self._record(ops.Route((logits,), 2 * routing.top_k, routing))
+
+    def experts(
+        self, x: Operation, route: Operation, experts: Sequence[Expert], function: str | Clamp, gated: bool = True
+    ) -> Operation:
+        return self._record(ops.Experts((x, route), experts[0].down.outputs, tuple(experts), function, gated))
+
+    def conv(
+        self, x: Operation, weight: torch.Tensor, bias: torch.Tensor | None, function: str = "linear"
+    ) -> Operation:
+        """`weight` is [width, taps], as torch's Conv1d has it."""
+        return self._record(ops.Conv((x,), x.width, self._next_state_plane(), weight.T.contiguous(), bias, function))
+
+    def scan(
+        self,
+        qkv: Operation,
+        steps: Operation,
+        heads: ScanHeads,
+        *,
+        delta_rule: bool,
+        rates: torch.Tensor,
+        step_bias: torch.Tensor,
+        skip: torch.Tensor | None = None,
+        step_limits: tuple[float, float] = (0.0, math.inf),
+    ) -> Operation:
+        width, options = heads.values * heads.value_size, (delta_rule, rates, step_bias, skip, step_limits)
+        return self._record(ops.Scan((qkv, steps), width, self._next_state_plane(), heads, *options))
 
     def segment_conv(self, x: Operation, adjustments: Operation, base: torch.Tensor) -> Operation:
         return self._record(ops.SegmentConv((x, adjustments), x.width, base))
 
     def top_k(self, x: Operation, count: int) -> Operation:
         return self._record(ops.TopK((x,), 2 * count))
+
+    def _next_state_plane(self) -> int:
+        return sum(isinstance(operation, ops.Recurrent) for operation in self._operations)
 
     def _record(self, operation: Operation) -> Operation:
         self._operations.append(operation)

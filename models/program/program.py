@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from foredraft.decoding.batch import PAGE_SIZE
-from foredraft.models.program.operations import Attention, Operation, Wanted
+from foredraft.decoding.batch import PAGE_SIZE, StateSizes
+from foredraft.models.program.operations import Attention, Operation, Recurrent, Wanted
 from foredraft.models.runner import Shape
 
 
@@ -44,6 +44,15 @@ class Program:
     @property
     def values_per_page(self) -> int:
         return sum(2 * plane.kv_heads * PAGE_SIZE * plane.head_size for plane in self.planes)
+
+    @property
+    def state_planes(self) -> list[StateSizes]:
+        """The floats of each recurrent operation, by its `plane`."""
+        return [operation.floats for operation in self.operations if isinstance(operation, Recurrent)]
+
+    @property
+    def state_bytes(self) -> StateSizes:
+        return StateSizes(*(4 * sum(floats) for floats in zip(*self.state_planes, strict=True)))
 
     @property
     def wanted(self) -> Wanted:

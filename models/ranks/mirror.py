@@ -4,6 +4,7 @@ from typing import NoReturn
 
 import torch
 
+from foredraft.decoding.batch import ONE_STATE, StateSizes
 from foredraft.models.memory import NO_DRAFTING, DraftingBytes, target_pages
 from foredraft.models.ranks.ranks import Ranks
 from foredraft.models.runner import Batch, Result, Runner, Wrapper
@@ -20,9 +21,9 @@ class Leader(Wrapper):
         self._ranks.send(("pass", batch.segments))
         return self.inner.run(batch)
 
-    def reserve(self, pages: int) -> None:
-        self._ranks.send(("reserve", pages))
-        self.inner.reserve(pages)
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
+        self._ranks.send(("reserve", pages, states))
+        self.inner.reserve(pages, states)
 
     def target_pages(
         self, device: str, max_running: int, tokens: int | None, drafting: DraftingBytes = NO_DRAFTING
@@ -38,8 +39,8 @@ def obey(runner: Runner, ranks: Ranks) -> NoReturn:
         match ranks.receive():
             case "pass", segments:
                 runner.run(Batch(segments, discard=True))
-            case "reserve", pages:
-                runner.reserve(pages)
+            case "reserve", pages, states:
+                runner.reserve(pages, states)
             case "budget", device, max_running, tokens:
                 _fewest_pages(runner, ranks, device, max_running, tokens, NO_DRAFTING)
 

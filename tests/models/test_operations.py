@@ -16,6 +16,13 @@ def test_it_computes_what_torch_does(name):
     np.testing.assert_allclose(two_texts(CpuRunner(program, threads=2)), two_texts(TorchRunner(program)), atol=2e-5)
 
 
+@pytest.mark.parametrize("name", ["conv", "delta rule", "mamba2"])
+def test_in_torch_too_a_state_is_the_same_by_any_way(name):
+    runner = TorchRunner(operations.program(name))
+    for seed in range(3):
+        np.testing.assert_allclose(in_pieces(runner, seed), at_once(runner), atol=2e-5)
+
+
 @pytest.mark.parametrize("arithmetic", [Arithmetic.FLOAT32, Arithmetic.INT8], ids=lambda kind: kind.name)
 @pytest.mark.parametrize("name", CASES)
 def test_a_rows_bits_depend_on_nothing_but_its_text(name, arithmetic):

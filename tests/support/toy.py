@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.decoding.batch import NO_STATE, ONE_STATE, PAGE_SIZE
 from foredraft.decoding.drafter.block_planner import BlockShape
 from foredraft.models.drafters.block.features import FeatureStore
 from foredraft.models.drafters.block.model import Slots
@@ -49,6 +49,7 @@ def right_with_chance(model, chance):
 
 class ToyRunner:
     kernels = "toy"
+    state_bytes = NO_STATE
     page_bytes = 1
 
     def __init__(self, model, context_length=4096):
@@ -56,7 +57,7 @@ class ToyRunner:
         self.shape = Shape(len(model([0])), context_length)
         self.contexts = []  # What each segment of the last pass saw, up to its end.
 
-    def reserve(self, pages):
+    def reserve(self, pages, states=ONE_STATE):
         self.kv = np.full((pages, PAGE_SIZE), -1, np.int64)
 
     def run(self, batch):

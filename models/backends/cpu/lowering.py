@@ -176,7 +176,7 @@ class Lowering:
         return Floats.of(array)
 
     def _pack_attention(self, op: ops.Attention) -> PackedAttention:
-        query_norm, key_norm, epsilon = op.norms or (None, None, 0.0)
+        query_norm, key_norm, epsilon, _ = op.norms or (None, None, 0.0, False)
         return PackedAttention(
             heads=op.heads.queries,
             kv_heads=op.heads.kv,

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from foredraft.decoding.batch import ONE_STATE, StateSizes
 from foredraft.models.backends.cpu import machine
 from foredraft.models.backends.cpu.cache import Cache
 from foredraft.models.backends.cpu.interpreter import ADDRESS, run_steps
@@ -33,6 +34,7 @@ class CpuRunner:
         self.kernels = f"{machine.INSTRUCTION_SET}{arithmetic.value}{'-kv16' if float16_cache else ''}"
         self._team, self._cache = Team(threads), Cache(program, threads, float16_cache)
         self.page_bytes = self._cache.page_bytes
+        self.state_bytes = program.state_bytes
         weights = PackedWeights(program, arithmetic)
         self._weights = weights.memory
         settings = (weights, self._cache, group)
@@ -40,7 +42,7 @@ class CpuRunner:
         self._ingest = _Pass(Lowering(*settings).lower(program.ingest))
         self._windows = [attention.window for attention in program.attentions]
 
-    def reserve(self, pages: int) -> None:
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
         self._cache.reserve(pages)
 
     def narrow_windows(self, by: int) -> None:

@@ -26,9 +26,8 @@ def pieces(segments: Sequence[Segment], most: int = MAX_ROWS) -> Iterator[list[S
     for s in segments:
         while len(s.tokens) > room:
             if room:
-                rest = len(s.tokens) - room
-                piece.append(Segment(s.tokens[:room], s.start, s.pages, max(s.outputs - rest, 0), s.fork))
-                s = Segment(s.tokens[room:], s.start + room, s.pages, min(s.outputs, rest))
+                first, s = s.split(room)
+                piece.append(first)
             yield piece
             piece, room = [], most
         piece.append(s)

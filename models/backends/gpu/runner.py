@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from foredraft.decoding.batch import Segment
+from foredraft.decoding.batch import ONE_STATE, Segment, StateSizes
 from foredraft.models.backends.gpu import graphs
 from foredraft.models.backends.gpu.layout import bucket, fetch, pieces, upload
 from foredraft.models.backends.gpu.linear import linear_parts, vendor_parts
@@ -28,6 +28,7 @@ class GpuRunner:
         self.shape = program.shape
         self.kernels = "triton-cublas" if vendor else "triton"
         self.page_bytes = program.values_per_page * program.dtype.itemsize
+        self.state_bytes = program.state_bytes
         self.device = torch.empty(0, device=device).device  # With its index, which other threads need.
         self._stream = torch.cuda.Stream(self.device) if use_graphs and self.device.type == "cuda" else None
         self._stages = stages = Stages(program, self.device, vendor_parts if vendor else linear_parts, group)
@@ -42,7 +43,7 @@ class GpuRunner:
     def warning(self) -> str | None:
         return self._recorder.warning
 
-    def reserve(self, pages: int) -> None:
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
         """Graphs hold the cache's address, so this records them anew. All ranks of a group do so together."""
         self._replays = graphs.eager(self._recorded)
         self._stages.reserve(0)  # Never two caches at once.

@@ -1,6 +1,6 @@
 """What each operation computes. Rows are float32 [rows, width]; what a matrix product reads has the weights' type."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.models.program.operations import Attention
+
+Activation = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Span(NamedTuple):
@@ -19,7 +21,12 @@ class Span(NamedTuple):
     fork: tuple[int, int] | None  # The page to copy first, and where to.
 
 
-def norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float) -> torch.Tensor:
+def norm(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, groups: int = 1
+) -> torch.Tensor:
+    if groups > 1:
+        runs = x.unflatten(1, (groups, -1))
+        return F.rms_norm(runs, runs.shape[2:], None, epsilon).flatten(1) * weight
     if bias is None:
         return F.rms_norm(x, weight.shape, weight, epsilon)
     return F.layer_norm(x, weight.shape, weight, bias, epsilon)
@@ -30,7 +37,13 @@ def linear(x: torch.Tensor, weights: Sequence[torch.Tensor], bias: torch.Tensor 
     return product if bias is None else product + bias
 
 
-def activate(x: torch.Tensor, function: torch.nn.Module, gated: bool) -> torch.Tensor:
+def activation(name: str) -> Activation:
+    from transformers.activations import ACT2FN  # It takes seconds to import, and only this back end needs it.
+
+    return ACT2FN[name]
+
+
+def activate(x: torch.Tensor, function: Activation, gated: bool) -> torch.Tensor:
     if not gated:
         return function(x)
     gate, up = x.chunk(2, 1)
@@ -53,23 +66,30 @@ def attention(
 ) -> torch.Tensor:
     """`plane` is [key or value, KV heads, slots, head size]."""
     by_head = qkv.unflatten(1, (-1, op.heads.size)).transpose(0, 1)
-    queries, keys, values = by_head.split([op.heads.queries, op.heads.kv, op.heads.kv])
+    kv_heads = 0 if op.shares else op.heads.kv
+    queries, keys, values = by_head.split([op.heads.queries, kv_heads, kv_heads])
     if op.norms:
         queries = norm(queries, op.norms.query, None, op.norms.epsilon)
         keys = norm(keys, op.norms.key, None, op.norms.epsilon)
+        if op.norms.values:
+            values = F.rms_norm(values, [op.heads.size], None, op.norms.epsilon)
     if op.rope is not None:
         queries, keys = rotate(queries, op.rope[positions]), rotate(keys, op.rope[positions])
 
-    new = torch.stack([keys, values]).to(plane.dtype)
+    if not op.shares:
+        _store(torch.stack([keys, values]).to(plane.dtype), spans, plane)
+    if not op.heads.queries:
+        return qkv[:, :0]
+    attended = [_attend(op, queries[:, span.rows], *plane[:, :, span.slots]) for span in spans]
+    return torch.cat(attended, 1).transpose(0, 1).flatten(1).float()
+
+
+def _store(new: torch.Tensor, spans: Sequence[Span], plane: torch.Tensor) -> None:
     for span in spans:  # In order: a fork inherits what the segments before it have stored.
         if span.fork:
             pages, (source, target) = plane.unflatten(2, (-1, PAGE_SIZE)), span.fork
             pages[:, :, target] = pages[:, :, source]
         plane[:, :, span.slots[span.start :]] = new[:, :, span.rows]
-    if not op.heads.queries:
-        return qkv[:, :0]
-    attended = [_attend(op, queries[:, span.rows], *plane[:, :, span.slots]) for span in spans]
-    return torch.cat(attended, 1).transpose(0, 1).flatten(1).float()
 
 
 def _attend(op: Attention, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -79,12 +99,15 @@ def _attend(op: Attention, queries: torch.Tensor, keys: torch.Tensor, values: to
     visible = behind.abs() < (op.window or len(positions))
     if op.causal:
         visible &= behind >= 0
-    if op.cap is None:  # The same as below, without holding all scores in memory.
+    if op.cap is None and op.sinks is None:  # The same as below, without holding all scores in memory.
         queries, keys, values = queries[None].to(keys.dtype), keys[None], values[None]
         return F.scaled_dot_product_attention(queries, keys, values, visible, scale=op.scale, enable_gqa=True)[0]
     keys, values = (part.float().repeat_interleave(op.heads.queries // op.heads.kv, 0) for part in (keys, values))
-    scores = soft_cap(queries @ keys.mT * op.scale, op.cap)
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ values
+    scores = queries @ keys.mT * op.scale
+    scores = (soft_cap(scores, op.cap) if op.cap else scores).masked_fill(~visible, -torch.inf)
+    if op.sinks is not None:
+        scores = torch.cat([scores, op.sinks[:, None, None].expand(-1, len(visible), 1)], 2)
+    return scores.softmax(-1)[..., : len(positions)] @ values
 
 
 def segment_conv(x: torch.Tensor, adjustments: torch.Tensor, base: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from foredraft.decoding.batch import PAGE_SIZE, Segment
+from foredraft.decoding.batch import ONE_STATE, PAGE_SIZE, Segment, StateSizes
 from foredraft.models.backends.launches import Launch, Launches
-from foredraft.models.backends.torch import functions
+from foredraft.models.backends.torch import experts, functions, recurrence
 from foredraft.models.group import Group
 from foredraft.models.program import operations as ops
 from foredraft.models.program.program import Program
@@ -29,6 +29,8 @@ class _Pass(NamedTuple):
     spans: list[functions.Span]
     planes: list[torch.Tensor]
     narrowing: int  # How many positions are taken off each sliding window.
+    walks: list[recurrence.Walk]
+    states: list[recurrence.StatePlane]
 
 
 class TorchRunner:
@@ -39,6 +41,7 @@ class TorchRunner:
         self.shape, self._planes = program.shape, program.planes
         self._device, self._dtype = torch.device(device), program.dtype
         self.page_bytes = program.values_per_page * program.dtype.itemsize
+        self.state_bytes, self._state_planes = program.state_bytes, program.state_planes
         # What several operations share, such as a tied table, is placed once.
         place = cache(lambda x: x.to(device) if isinstance(x, torch.Tensor) else _dense_on(self._device, x))
 
@@ -53,10 +56,15 @@ class TorchRunner:
         self._narrowing = 0
         self.reserve(1)
 
-    def reserve(self, pages: int) -> None:
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
         self._cache: list[torch.Tensor] = []  # Never two at once.
+        self._states: list[recurrence.StatePlane] = []
         sizes = [(2, plane.kv_heads, pages * PAGE_SIZE, plane.head_size) for plane in self._planes]
         self._cache = [torch.empty(size, dtype=self._dtype, device=self._device) for size in sizes]
+        self._reserved = states
+        for floats in self._state_planes:
+            slots, log = (torch.empty(size, device=self._device) for size in zip(states, floats, strict=True))
+            self._states.append(recurrence.StatePlane(slots, log))
 
     def narrow_windows(self, by: int) -> None:
         self._narrowing = by
@@ -65,7 +73,8 @@ class TorchRunner:
         batch.meanwhile()
         rows = (torch.from_numpy(column).to(self._device) for column in PackedRows.of(batch.segments))
         features = None if batch.features is None else torch.from_numpy(batch.features).to(self._device).float()
-        this_pass = _Pass._make([*rows, features, self._locate(batch.segments), self._cache, self._narrowing])
+        attention = (self._locate(batch.segments), self._cache, self._narrowing)
+        this_pass = _Pass._make([*rows, features, *attention, self._walks(batch.segments), self._states])
         if features is not None:
             self._ingest.run(this_pass)
             return Result(())
@@ -81,6 +90,13 @@ class TorchRunner:
             spans.append(functions.Span(rows, segment.start, torch.from_numpy(slots).to(self._device), fork))
         return spans
 
+    def _walks(self, segments: Sequence[Segment]) -> list[recurrence.Walk]:
+        walks, row = [], 0
+        for segment in segments if self._states else ():
+            use, rows = segment.checked_state(self._reserved), slice(row, row := row + len(segment.tokens))
+            walks.append(recurrence.Walk(rows, segment.start - len(use.replay), use))
+        return walks
+
 
 def _dense_on(device: torch.device, matrix: Matrix) -> torch.Tensor:
     """On a CPU, floats may stay a view into their file. Codes are made dense in pieces, never all in float32."""
@@ -95,23 +111,28 @@ def torch_function(
     It keeps no reference to `op`, which would keep the checkpoint's files mapped.
     """
     width = op.width
+
+    def optional(constant: torch.Tensor | None) -> torch.Tensor | None:
+        return None if constant is None else place(constant)
+
     match op:
         case ops.Embed(by_position=by_position):
             table = place(op.table)
             return lambda p: table.index_select(0, p.positions if by_position else p.tokens).float()
         case ops.Input():
             return lambda p: p.features
-        case ops.Norm(epsilon=epsilon):
-            weight, bias = place(op.weight), None if op.bias is None else place(op.bias)
-            return lambda _, x: functions.norm(x, weight, bias, epsilon)
+        case ops.Norm(epsilon=epsilon, groups=groups):
+            weight, bias = place(op.weight), optional(op.bias)
+            return lambda _, x: functions.norm(x, weight, bias, epsilon, groups)
         case ops.Linear():
-            weights, bias = [place(matrix) for matrix in op.matrices], None if op.bias is None else place(op.bias)
+            weights, bias = [place(matrix) for matrix in op.matrices], optional(op.bias)
             return lambda _, x: functions.linear(x, weights, bias)
         case ops.Activate(gated=gated):
-            from transformers.activations import ACT2FN  # It takes seconds to import, and only this back end needs it.
-
-            function = ACT2FN[op.function]
+            function = functions.activation(op.function)
             return lambda _, x: functions.activate(x, function, gated)
+        case ops.Gate():
+            function = functions.activation(op.function)
+            return lambda _, x, gates: x * function(gates)
         case ops.Add():
             return lambda _, x, y: x + y
         case ops.Scale():
@@ -127,9 +148,28 @@ def torch_function(
             return lambda p, x: x[p.wanted]
         case ops.Attention(plane=plane):
             norms = op.norms and op.norms._replace(query=place(op.norms.query), key=place(op.norms.key))
-            placed = replace(op, inputs=(), rope=None if op.rope is None else place(op.rope), norms=norms)
+            placed = replace(op, inputs=(), rope=optional(op.rope), norms=norms, sinks=optional(op.sinks))
             narrow = cache(lambda by: replace(placed, window=ops.narrowed(placed.window, by)))
             return lambda p, qkv: functions.attention(qkv, narrow(p.narrowing), p.positions, p.spans, p.planes[plane])
+        case ops.Route():
+            routing = op.routing._replace(scales=optional(op.routing.scales), bias=optional(op.routing.bias))
+            return lambda _, logits: experts.route(logits, routing)
+        case ops.Experts():
+            mlps = [
+                experts.PlacedExpert(list(map(place, up)), place(down), optional(up_bias), optional(down_bias))
+                for up, down, up_bias, down_bias in op.experts
+            ]
+            if isinstance(op.function, ops.Clamp):
+                function = partial(experts.activate_clamped, clamp=op.function)
+            else:
+                function = partial(functions.activate, function=functions.activation(op.function), gated=op.gated)
+            return lambda _, x, routes: experts.mix(x, routes, mlps, function)
+        case ops.Conv(plane=plane):
+            weight, bias, function = place(op.weight), optional(op.bias), functions.activation(op.function)
+            return lambda p, x: function(recurrence.conv(x, weight, bias, p.walks, p.states[plane]))
+        case ops.Scan(plane=plane):
+            scan = replace(op, inputs=(), rates=place(op.rates), step_bias=place(op.step_bias), skip=optional(op.skip))
+            return lambda p, qkv, raw: recurrence.scan(qkv, raw, scan, p.walks, p.states[plane])
         case ops.SegmentConv():
             base = place(op.base)
             return lambda p, x, adjustments: functions.segment_conv(x, adjustments, base, p.offsets)

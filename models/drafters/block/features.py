@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from foredraft.decoding.batch import PAGE_SIZE, Segment
+from foredraft.decoding.batch import ONE_STATE, PAGE_SIZE, Segment, StateSizes
 from foredraft.models.runner import Batch, Result, Runner, Wrapper
 
 _STORED = np.dtype(np.float16)
@@ -22,8 +22,8 @@ class FeatureStore(Wrapper):
         self._width = width
         self.feature_page_bytes = PAGE_SIZE * width * _STORED.itemsize
 
-    def reserve(self, pages: int) -> None:
-        super().reserve(pages)
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
+        super().reserve(pages, states)
         self._pages = np.zeros((pages, PAGE_SIZE, self._width), _STORED)
 
     def run(self, batch: Batch) -> Result:
