@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import transformers
 
 from foredraft.decoding.errors import StartupError, first_line
 from foredraft.models import selfcheck
@@ -21,6 +22,7 @@ from foredraft.models.backends.choice import Backend, drafter_backends, target_b
 from foredraft.models.families.blocks import Config
 from foredraft.models.families.registry import build_program, read_config
 from foredraft.models.families.rope import takes_long_factors
+from foredraft.models.generic.loading import load_generic, read_generic_config
 from foredraft.models.group import Group
 from foredraft.models.program.program import Program
 from foredraft.models.program.sharding import shard
@@ -31,10 +33,12 @@ from foredraft.models.sampling.noise import SAMPLER_VERSION
 from foredraft.models.trial import first_that_passes, try_checked, try_unchecked
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.tensors import Tensors
+from foredraft.text import generic, supported
 
 # Each goes up with any change to the bits that the kernels of that device compute. Those of a CPU never change.
 KERNELS_VERSIONS = {"cpu": 1, "cuda": 4}
 QUANTIZED_VERSION = 1  # Of the arithmetic in docs/quantization.md.
+_GENERIC = "has no family in Foredraft, and runs on transformers' layers"
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +49,7 @@ class Target:
     dtype: str
     invariant: bool  # Whether a row's logits are independent of the batch, bit for bit.
     fingerprint: str
-    warning: str | None  # Why the tuned kernels, or their graphs, are not in use.
+    warning: str | None  # Why the tuned kernels, or their graphs, are not in use, and what that means.
     advice: str | None = None  # Which setting would be faster.
 
 
@@ -77,6 +81,11 @@ def load_target(
     """
     with loading(name, threads):
         checkpoint = Checkpoint(name)
+        if not supported.has_family(checkpoint.settings):
+            options = {"kernels": kernels, "quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
+            ranks = group.size if group else 1
+            generic.check_options(name, {**options, "allow_fallback": allow_fallback, "tensor_parallel": ranks})
+            return _generic_target(checkpoint, device, dtype, context_length)
         config = read_config(checkpoint)
         tensors = checkpoint.tensors(None if dtype == "auto" else getattr(torch, dtype))
         if quantization != "none":
@@ -102,9 +111,12 @@ def load_target(
 
 
 def load_drafter(name: str, device: str = "cpu", threads: int = 1) -> Runner:
-    """Loads a small model of any family, to draft with."""
+    """Loads a small model to draft with."""
     with loading(name, threads):
         checkpoint = Checkpoint(name)
+        if not supported.has_family(checkpoint.settings):
+            logger.warning("the drafter %s %s: it drafts more slowly, and changes no guarantee", name, _GENERIC)
+            return load_generic(checkpoint, read_generic_config(checkpoint), checkpoint.tensors().dtype, device)
         program = build_program(read_config(checkpoint), checkpoint.tensors())
         runner = choose_unchecked(name, program, drafter_backends(device, threads))
         del program
@@ -117,6 +129,17 @@ def choose_unchecked(name: str, program: Program, backends: Sequence[Backend]) -
     if problem:
         logger.warning("for the drafter, %s", problem)
     return runner
+
+
+def _generic_target(checkpoint: Checkpoint, device: str, dtype: str, context_length: int | None) -> Target:
+    """A target on transformers' layers. Their code and torch's decide its bits, so the fingerprint names both."""
+    config = read_generic_config(checkpoint)
+    served = checkpoint.tensors().dtype if dtype == "auto" else getattr(torch, dtype)
+    runner, dtype = load_generic(checkpoint, config, served, device, context_length), str(served).removeprefix("torch.")
+    precision = f"{dtype} in transformers {transformers.__version__} and torch {torch.__version__}"
+    fingerprint = _fingerprint(checkpoint, config, runner, precision, device, None)
+    meaning = "decoding is slower, and replies promise SAME_DISTRIBUTION, so a seed may not repeat its text"
+    return Target(runner, dtype, False, fingerprint, f"{checkpoint.name} {_GENERIC}: {meaning}")
 
 
 def _checker(

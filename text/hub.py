@@ -1,4 +1,4 @@
-"""From a model's name to a folder that holds its files. Imports neither torch nor transformers."""
+"""From a model's name to a folder that holds its files. For a model of a family it imports no torch."""
 
 import json
 from contextlib import suppress
@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from foredraft.decoding.errors import StartupError, first_line
-from foredraft.text import supported
+from foredraft.text import generic, supported
 from foredraft.text.gguf.names import is_gguf, local_path
 from foredraft.text.gguf.sources import fetch_gguf, peek_gguf, refuse_untagged
 from foredraft.text.hub_errors import explaining_hub_errors
@@ -48,8 +48,11 @@ def fetch(name: str, *, weights: bool) -> Path:
     return folder
 
 
-def fetch_pair(target: str, drafter: str | None) -> None:
-    """Fetches a server's models. Whatever their small files rule out is refused before either's weights come."""
+def fetch_pair(target: str, drafter: str | None, options: supported.Settings | None = None) -> None:
+    """Fetches a server's models. Whatever their small files rule out is refused before either's weights come.
+
+    That includes the server's `options` that the target cannot honour.
+    """
     for name in filter(None, (target, drafter)):
         if is_gguf(name):
             peek_gguf(name)
@@ -59,6 +62,12 @@ def fetch_pair(target: str, drafter: str | None) -> None:
             check_tokenizer_files(name, folder)
         elif name == target:
             raise StartupError(f"{name} is a block drafter: give it as the drafter of the model that it was made for")
+    if not is_gguf(target):
+        settings = read_json(fetch(target, weights=False) / "config.json")
+        if drafter and is_block_drafter(drafter):
+            supported.check_block_target(target, settings)
+        if not supported.has_family(settings):
+            generic.check_options(target, options or {})
     for name in filter(None, (drafter, target)):  # The smaller first, in case it has no weights that can be read.
         if is_gguf(name):
             fetch_gguf(name)

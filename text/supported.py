@@ -1,12 +1,14 @@
 """Which models can be served, as far as config.json tells.
 
-It imports neither torch nor transformers, so that a model is refused before its weights are downloaded or Ray starts.
+So a model is refused before its weights are downloaded or Ray starts. For a model of a family, that takes neither torch
+nor transformers. text/generic.py judges the others.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from foredraft.decoding.errors import StartupError
+from foredraft.text import generic
 from foredraft.text.quantization_config import read_schemes
 
 Settings = Mapping[str, Any]  # A config, as its file has it or with transformers' defaults filled in.
@@ -51,14 +53,28 @@ def check_block_drafter(name: str, settings: Settings) -> None:
         raise StartupError(f"{name} sets quantization_config, but a block drafter must be unquantised")
 
 
+def has_family(settings: Settings) -> bool:
+    """Whether a family computes the model's text part. Any other model can only run on transformers' layers."""
+    model_type, text = settings.get("model_type"), settings.get("text_config")
+    if model_type in MULTIMODAL:  # With no type of its own, the text part gets one from transformers that has a family.
+        return not isinstance(text, Mapping) or "model_type" not in text or text["model_type"] in FAMILIES
+    return model_type in FAMILIES
+
+
 def check_model(name: str, settings: Settings) -> None:
-    """Refuses a model whose text part no family computes rightly."""
-    _check_architecture(name, settings.get("model_type"), [*FAMILIES, *MULTIMODAL])
+    """Refuses a model whose text part neither a family nor transformers' layers can compute rightly."""
+    if not has_family(settings):
+        generic.check_model(name, settings)
+        return
     check_options(name, settings)
     if settings["model_type"] in MULTIMODAL and isinstance(text := settings.get("text_config"), Mapping):
-        if "model_type" in text:  # Else transformers takes one that is supported.
-            _check_architecture(name, text["model_type"], list(FAMILIES))
         check_options(name, text)
+
+
+def check_block_target(name: str, settings: Settings) -> None:
+    """Refuses a block drafter's target if it has no program, whose layers that drafter would tap."""
+    if not has_family(settings):
+        raise StartupError(f"a block drafter needs a target with a family in Foredraft, and {name} has none")
 
 
 def check_options(name: str, settings: Settings) -> None:
@@ -79,11 +95,6 @@ def check_options(name: str, settings: Settings) -> None:
         is_older_longrope = kind == "su" and settings.get("model_type") == "phi3"
         if kind not in _ROPE_TYPES and not is_older_longrope:
             raise StartupError(f"{name} uses {kind!r} RoPE scaling; supported are {', '.join(_ROPE_TYPES)}")
-
-
-def _check_architecture(name: str, model_type: object, supported: list[str]) -> None:
-    if model_type not in supported:
-        raise StartupError(f"{name} has the architecture {model_type!r}; supported are {', '.join(sorted(supported))}")
 
 
 def _rope_types(rope: object) -> Iterator[str]:

@@ -60,7 +60,7 @@ class EmbeddedServer:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
             self._reserve_ports(cleanup)
-            fetch_pair(self._config.target, self._config.draft_model)
+            fetch_pair(self._config.target, self._config.draft_model, dict(self._config))
             self._progress("starting Ray")
             self._spawn_head(cleanup)
             self._ask(head.Command.START_RAY, self._config)

@@ -30,7 +30,7 @@ def read_config(checkpoint: Checkpoint) -> Config:
     if checkpoint.is_gguf:
         config = transformers.AutoConfig.for_model(**copy.deepcopy(checkpoint.settings), is_from_gguf=True)
     else:
-        config = transformers.AutoConfig.from_pretrained(checkpoint.folder)
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     supported.check_model(checkpoint.name, config.to_dict())  # The file has passed, but a default may not.
     config.get_text_config().tie_word_embeddings = config.tie_word_embeddings  # The head belongs to the whole model.
     return config
@@ -39,10 +39,7 @@ def read_config(checkpoint: Checkpoint) -> Config:
 def build_program(config: Config, tensors: Tensors, context_length: int | None = None) -> Program:
     """Records the model's program, for at most `context_length` positions. The matrices stay unread."""
     text = config.get_text_config()
-    if context_length is not None and context_length > text.max_position_embeddings:
-        longest = f"{tensors.model_name} has only {text.max_position_embeddings} positions"
-        raise StartupError(f"context_length is {context_length}, but {longest}")
-    builder = Builder(Shape(text.vocab_size, context_length or text.max_position_embeddings), tensors.dtype)
+    builder = Builder(Shape(text.vocab_size, served_context(tensors.model_name, text, context_length)), tensors.dtype)
     FAMILIES[text.model_type](builder, text, Weights(tensors))
     is_new_format = tensors.is_quantized or getattr(config, "is_from_gguf", False)
     if is_new_format or config.model_type not in _LENIENT:
@@ -50,6 +47,14 @@ def build_program(config: Config, tensors: Tensors, context_length: int | None =
     elif unread := tensors.unread:
         logger.warning("%s has %d weights that are not used, such as %s", tensors.model_name, len(unread), unread[0])
     return builder.finish(text.num_hidden_layers)
+
+
+def served_context(name: str, text: Config, context_length: int | None) -> int:
+    """How many positions are served: `context_length` if the model has so many, or by default all that it has."""
+    if context_length is not None and context_length > text.max_position_embeddings:
+        longest = f"{name} has only {text.max_position_embeddings} positions"
+        raise StartupError(f"context_length is {context_length}, but {longest}")
+    return context_length or text.max_position_embeddings
 
 
 def refuse_unread(tensors: Tensors, spare: Collection[str] = ()) -> None:

@@ -134,7 +134,7 @@ def test_an_unsupported_model_is_refused_before_ray_starts(foredraft, tiny_targe
     monkeypatch.setattr(EmbeddedServer, "_spawn_head", lambda *_: pytest.fail("Ray was started"))
     folder = shutil.copytree(tiny_target, tmp_path / "model")
     (folder / "config.json").write_text('{"model_type": "mamba"}')
-    assert_one_line(foredraft("serve", "--target", tiny_target, role, folder, *ports()), 1, "architecture 'mamba'")
+    assert_one_line(foredraft("serve", "--target", tiny_target, role, folder, *ports()), 1, "'mamba' has layers")
 
 
 @pytest.mark.parametrize("flag", ["--grpc-port", "--http-port", "--metrics-port"])

@@ -76,7 +76,7 @@ def test_a_sharded_checkpoint_loads(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mamba"}, "'mamba'"),
+        ({"model_type": "mamba"}, "'linear_attention', whose state"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention", "full_attention"]}, "'linear_attention'"),
         ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "'proportional'"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),

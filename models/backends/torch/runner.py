@@ -73,7 +73,7 @@ class TorchRunner:
         batch.meanwhile()
         rows = (torch.from_numpy(column).to(self._device) for column in PackedRows.of(batch.segments))
         features = None if batch.features is None else torch.from_numpy(batch.features).to(self._device).float()
-        attention = (self._locate(batch.segments), self._cache, self._narrowing)
+        attention = (locate(batch.segments, self._device), self._cache, self._narrowing)
         this_pass = _Pass._make([*rows, features, *attention, self._walks(batch.segments), self._states])
         if features is not None:
             self._ingest.run(this_pass)
@@ -81,21 +81,23 @@ class TorchRunner:
         output, tapped = self._pass.run(this_pass)
         return Result(output.cpu().numpy(), None if tapped is None else tapped.cpu().numpy())
 
-    def _locate(self, segments: Sequence[Segment]) -> list[functions.Span]:
-        spans, row = [], 0
-        for segment in segments:
-            slots = (np.array(segment.pages)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[: segment.end]
-            fork = None if segment.fork is None else (segment.fork, segment.pages[segment.start // PAGE_SIZE])
-            rows = slice(row, row := row + len(segment.tokens))
-            spans.append(functions.Span(rows, segment.start, torch.from_numpy(slots).to(self._device), fork))
-        return spans
-
     def _walks(self, segments: Sequence[Segment]) -> list[recurrence.Walk]:
         walks, row = [], 0
         for segment in segments if self._states else ():
             use, rows = segment.checked_state(self._reserved), slice(row, row := row + len(segment.tokens))
             walks.append(recurrence.Walk(rows, segment.start - len(use.replay), use))
         return walks
+
+
+def locate(segments: Sequence[Segment], device: torch.device) -> list[functions.Span]:
+    """Where each segment is in the pass and in the cache."""
+    spans, row = [], 0
+    for segment in segments:
+        slots = (np.array(segment.pages)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[: segment.end]
+        fork = None if segment.fork is None else (segment.fork, segment.pages[segment.start // PAGE_SIZE])
+        rows = slice(row, row := row + len(segment.tokens))
+        spans.append(functions.Span(rows, segment.start, torch.from_numpy(slots).to(device), fork))
+    return spans
 
 
 def _dense_on(device: torch.device, matrix: Matrix) -> torch.Tensor:
