@@ -4,9 +4,9 @@ A family's function that is wrong agrees with itself on every back end, so only 
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,9 @@ from transformers.initialization import no_init_weights
 
 from foredraft.models.families.blocks import Config
 from foredraft.models.families.rope import takes_long_factors
-from foredraft.models.stand_ins import StandIn, Substitution
+from foredraft.models.stand_ins import StandIn, Substitution, replace_experts
+from foredraft.models.weights.matrix import Matrix
+from foredraft.models.weights.names import is_large
 from foredraft.models.weights.tensors import Tensors
 from foredraft.text.supported import MULTIMODAL
 
@@ -79,7 +81,7 @@ def load_transformers_model(
     """The model that `tensors` were read from, with `narrowing` positions fewer in its sliding window.
 
     transformers reads `folder` itself, and if the matrices are stored in one type they stay in the mapped files.
-    With no `folder` it takes the weights from `tensors`.
+    With no `folder`, or where that would take too much memory, it is the text part alone, with weights from `tensors`.
     """
     config = copy.deepcopy(config)
     if narrowing:
@@ -89,28 +91,39 @@ def load_transformers_model(
         rope["short_factor"] = rope["long_factor"]
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    multimodal = config.model_type in MULTIMODAL
-    loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     attention = "eager"  # Its other kinds leave out soft caps.
-    if folder:
+    if folder and not _outgrows_memory(tensors):
+        multimodal = config.model_type in MULTIMODAL
+        loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
         dtype = tensors.stored_dtype or tensors.dtype
         model = loader.from_pretrained(folder, config=config, dtype=dtype, attn_implementation=attention)
     else:
         with no_init_weights():  # The parameters' memory is never touched.
-            model = loader.from_config(config, dtype=torch.float32, attn_implementation=attention)
+            model = transformers.AutoModelForCausalLM.from_config(
+                config.get_text_config(), dtype=torch.float32, attn_implementation=attention
+            )
         _set_stand_ins(model, tensors)
-    _set_vectors(model, tensors)
+    _set_small_weights(model, tensors)
     return model.eval()
 
 
+def _outgrows_memory(tensors: Tensors) -> bool:
+    """Whether transformers would hold too much if it read the files itself.
+
+    It joins experts into stacks in new memory, and such a stack or Gemma 4's second table takes gigabytes in float32.
+    """
+    return tensors.has_experts or "embed_tokens_per_layer.weight" in tensors
+
+
 def _set_stand_ins(model: PreTrainedModel, tensors: Tensors) -> None:
-    """Replaces every parameter that the family has read. Those of a model's other parts never run."""
+    """Replaces every matrix that the family has read."""
+    for path, module in model.named_modules():
+        if hasattr(module, "has_gate"):  # transformers gives that to every module of experts.
+            replace_experts(module, path, tensors)
     for name, _ in list(model.named_parameters(remove_duplicate=False)):
-        module, _, attribute = name.rpartition(".")
+        path, _, attribute = name.rpartition(".")
         if matrix := tensors.peek_matrix(name):
-            setattr(model.get_submodule(module), attribute, StandIn.of(matrix))
-        elif isinstance(stored := tensors.peek(name), torch.Tensor):
-            model.get_parameter(name).data = stored
+            setattr(model.get_submodule(path), attribute, StandIn.of(matrix))
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not isinstance(head.weight, StandIn):  # Tied tables are stored under either name.
         head.weight = embedding.weight
@@ -118,14 +131,17 @@ def _set_stand_ins(model: PreTrainedModel, tensors: Tensors) -> None:
         embedding.weight = head.weight
 
 
-def _set_vectors(model: PreTrainedModel, tensors: Tensors) -> None:
-    """Gives norms and biases the precision that they are served in. transformers has put them in the matrices' type."""
-    for name, parameter in model.named_parameters():
-        if parameter.ndim == 1 and not isinstance(parameter, StandIn):
-            stored = tensors.peek(name)
-            if isinstance(stored, torch.Tensor) and stored.dtype != parameter.dtype:
-                parameter.data = stored
-            parameter.data = parameter.data.to(tensors.precision)
+def _set_small_weights(model: PreTrainedModel, tensors: Tensors) -> None:
+    """Gives norms, biases, routers and the like their stored values, at the precision that they are served in.
+
+    transformers has put them in the matrices' type, or has not read them at all.
+    """
+    for name, weight in model.state_dict(keep_vars=True).items():
+        if isinstance(weight, StandIn) or is_large(name, weight.ndim):
+            continue
+        if (stored := tensors.peek(name)) is not None:
+            weight.data = stored.dense() if isinstance(stored, Matrix) else stored
+        weight.data = weight.data.to(tensors.precision)
 
 
 def _row_errors(logits: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -134,30 +150,37 @@ def _row_errors(logits: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 @contextmanager
 def _computing_in(model: Any, served: torch.dtype, arithmetic: torch.dtype, device: str) -> Iterator[None]:
-    """Rounds, converts and moves a module's weights only while it runs, so that the model is never in memory twice."""
-    originals: dict[Any, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-    # Fresh memory for each matrix would cost more in page faults than the pass itself. No module has two of a shape.
-    room = cache(lambda shape: torch.empty(shape, dtype=arithmetic, device=device))
+    """Rounds, converts and moves a matrix only while its module runs, so that the model is never in memory twice.
 
-    def convert(module: Any, _inputs: Any) -> None:
-        originals[module] = [(t, t.data) for t in chain(module.parameters(False), module.buffers(False))]
-        for tensor, data in originals[module]:
-            if not isinstance(tensor, torch.nn.Parameter):
-                tensor.data = data.to(device)
-            elif data.ndim == 2 and served != arithmetic:
-                tensor.data = room(data.shape).copy_(data.to(device, served))
+    Small weights are converted for the whole pass, since some are read from outside their modules.
+    """
+    # Fresh memory for each matrix would cost more in page faults than the pass itself.
+    room = cache(lambda _attribute, shape: torch.empty(shape, dtype=arithmetic, device=device))
+
+    def convert_matrix(attribute: str, data: torch.Tensor) -> torch.Tensor:
+        if served == arithmetic:
+            return data.to(device, arithmetic)
+        return room(attribute, data.shape).copy_(data.to(device, served))
+
+    def assign(tensor: torch.Tensor, values: Callable[[], torch.Tensor], *_hook_arguments: Any) -> None:
+        tensor.data = values()
+
+    for module in model.modules():
+        if hasattr(module, "scalar_embed_scale"):  # Gemma keeps it rounded to the weights' type.
+            module.embed_scale = torch.tensor(module.scalar_embed_scale, dtype=torch.float32)
+    originals = {tensor: tensor.data for tensor in chain(model.parameters(), model.buffers())}
+    with ExitStack() as undo:
+        for tensor, data in originals.items():
+            undo.callback(setattr, tensor, "data", data)
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(device)
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            path, _, attribute = name.rpartition(".")
+            module, data = model.get_submodule(path), originals[weight]
+            if is_large(name, data.ndim):
+                convert = partial(assign, weight, partial(convert_matrix, attribute, data))
+                undo.enter_context(module.register_forward_pre_hook(convert))
+                undo.enter_context(module.register_forward_hook(partial(assign, weight, data.detach)))
             else:
-                tensor.data = data.to(device, arithmetic)
-
-    def restore(module: Any, *_: Any) -> None:
-        for tensor, data in originals.pop(module):
-            tensor.data = data
-
-    embedding = model.get_input_embeddings()
-    if hasattr(embedding, "scalar_embed_scale"):  # Gemma keeps it rounded to the weights' type.
-        embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale, dtype=torch.float32)
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_pre_hook(convert))
-            hooks.enter_context(module.register_forward_hook(restore))
+                weight.data = data.to(device, arithmetic)
         yield

@@ -9,16 +9,19 @@ from torch.overrides import TorchFunctionMode
 
 from foredraft.models.weights.matrix import Matrix, QuantizedMatrix
 from foredraft.models.weights.quantized import GROUP
+from foredraft.models.weights.tensors import Tensors
 
 
 class StandIn(torch.nn.Parameter):
     """An empty parameter in the place of a matrix, which is never in memory whole."""
 
     matrix: Matrix
+    second_half: torch.Tensor | None  # For an expert's matrix: which of its rows are of the batch's second half.
 
     @classmethod
-    def of(cls, matrix: Matrix) -> "StandIn":
+    def of(cls, matrix: Matrix, second_half: torch.Tensor | None = None) -> "StandIn":
         parameter = cls(torch.empty(0), requires_grad=False)
+        parameter.second_half = second_half
         parameter.matrix = matrix.served_in(torch.float32) if isinstance(matrix, QuantizedMatrix) else matrix
         return parameter
 
@@ -38,9 +41,9 @@ class Substitution(TorchFunctionMode):
         if function is F.embedding and isinstance(args[1], StandIn):
             return self._look_up(args[0], args[1].matrix)
         if function is F.linear and isinstance(args[1], StandIn):
-            return self._multiply(args[0], args[1].matrix, bias=args[2])
+            return self._multiply(args[0], args[1], bias=args[2])
         if function is torch.addmm and isinstance(args[2], StandIn):  # GPT-2's.
-            return self._multiply(args[1], args[2].matrix, bias=args[0])
+            return self._multiply(args[1], args[2], bias=args[0])
         if function is torch.matmul and self._float16_cache and args[1].ndim == 4:  # Attention's two products.
             args = (args[0], _round_second_half(args[1], _to_float16))
         return function(*args, **kwargs or {})
@@ -49,11 +52,48 @@ class Substitution(TorchFunctionMode):
         rows = torch.cat([table.rows(range(row, row + 1)).dense() for row in ids.flatten().tolist()])
         return rows.to(ids.device, self._arithmetic).unflatten(0, ids.shape)
 
-    def _multiply(self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
+    def _multiply(self, x: torch.Tensor, weight: StandIn, bias: torch.Tensor | None) -> torch.Tensor:
+        matrix, rounded = weight.matrix, weight.second_half
         if self._int8_inputs and _has_integer_levels(matrix):
-            x = _round_second_half(x, _to_int8)
+            x = _round_second_half(x, _to_int8) if rounded is None else torch.where(rounded[:, None], _to_int8(x), x)
         product = torch.cat([F.linear(x, piece.dense().to(x.device, x.dtype)) for _, piece in matrix.pieces()], -1)
         return product if bias is None else product + bias
+
+
+def replace_experts(module: Any, path: str, tensors: Tensors) -> None:
+    """Has transformers' module of a layer's experts read one matrix at a time, and never hold their stacks.
+
+    Its router, its activation and what it says of its own layout stay transformers'.
+    """
+    up = "gate_up_proj" if module.has_gate else "up_proj"
+    for stack in (up, "down_proj"):
+        delattr(module, stack)
+
+    def multiply(stack: str, expert: int, x: torch.Tensor, second_half: torch.Tensor) -> torch.Tensor:
+        matrices = _expert_matrices(tensors, path, stack, expert, module.is_transposed)
+        products = [F.linear(x, StandIn.of(matrix, second_half), None) for matrix in matrices]
+        product = torch.stack(products, 1 if module.is_concatenated else 2).flatten(1)
+        return product + getattr(module, f"{stack}_bias")[expert] if module.has_bias else product
+
+    def forward(x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        mixed = torch.zeros_like(x)
+        for expert in chosen.unique().tolist():
+            rows, places = torch.where(chosen == expert)
+            second_half = rows >= len(x) // 2
+            raised = multiply(up, expert, x[rows], second_half)
+            activated = module._apply_gate(raised) if module.has_gate else module.act_fn(raised)
+            mixed[rows] += multiply("down_proj", expert, activated, second_half) * weights[rows, places, None]
+        return mixed
+
+    module.forward = forward
+
+
+def _expert_matrices(tensors: Tensors, path: str, stack: str, expert: int, is_transposed: bool) -> list[Any]:
+    """An expert's matrix in a stack of transformers'. If they are stored one by one, gate and up are two."""
+    if isinstance(stored := tensors.peek(f"{path}.{stack}"), torch.Tensor):
+        return [tensors.served(stack, stored[expert].T if is_transposed else stored[expert])]
+    modules = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+    return [tensors.peek_matrix(f"{path}.{expert}.{module}.weight") for module in modules]
 
 
 def _has_integer_levels(matrix: Matrix) -> bool:

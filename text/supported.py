@@ -18,22 +18,46 @@ FAMILIES = {
     "exaone4": "exaone4:exaone4",
     "gemma2": "gemma:gemma2",
     "gemma3_text": "gemma:gemma3",
+    "gemma4_text": "gemma4:gemma4",
+    "gemma4_unified_text": "gemma4:gemma4",
+    "glm4_moe": "glm4_moe:glm4_moe",
     "gpt2": "gpt2:gpt2",
+    "gpt_oss": "gpt_oss:gpt_oss",
     "granite": "granite:granite",
+    "granitemoe": "granite:granite_moe",
     "granitemoehybrid": "granite:granite_hybrid",
+    "lfm2": "lfm2:lfm2",
+    "lfm2_moe": "lfm2:lfm2_moe",
     "llama": "llama:llama",
     "ministral": "mistral:mistral",
     "mistral": "mistral:mistral",
+    "mixtral": "mistral:mixtral",
+    "nemotron_h": "nemotron_h:nemotron_h",
     "phi3": "phi3:phi3",
     "qwen2": "qwen:qwen2",
     "qwen3": "qwen:qwen3",
+    "qwen3_5_moe_text": "qwen_hybrid:qwen3_5_moe",
+    "qwen3_5_text": "qwen_hybrid:qwen3_5",
+    "qwen3_moe": "qwen:qwen3_moe",
+    "qwen3_next": "qwen_hybrid:qwen3_next",
     "smollm3": "smollm3:smollm3",
 }
 # Models that also read images. Their `text_config` is of a family above, and that part is served.
-MULTIMODAL = ("gemma3", "mistral3")
+MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 _SPECULATORS = ("dflash", "dflash2")
-_LAYER_TYPES = ("full_attention", "sliding_attention", "attention")  # The last is an older name of the first.
+_GEMMA4 = ("gemma4_text", "gemma4_unified_text")
+_OLDER_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
+# By `model_type`, the layers that a hybrid has beside full attention. Any other family may have sliding attention.
+_HYBRID_LAYERS = {
+    "granitemoehybrid": ("linear_attention",),
+    "lfm2": ("conv",),
+    "lfm2_moe": ("conv",),
+    "nemotron_h": ("linear_attention", "mlp", "moe"),
+    "qwen3_5_moe_text": ("linear_attention",),
+    "qwen3_5_text": ("linear_attention",),
+    "qwen3_next": ("linear_attention",),
+}
 # transformers lets two of these follow the longest text in the batch. 'dynamic' does so only beyond
 # max_position_embeddings, which no request reaches. 'longrope' follows the served context here.
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
@@ -68,7 +92,7 @@ def check_model(name: str, settings: Settings) -> None:
         return
     check_options(name, settings)
     if settings["model_type"] in MULTIMODAL and isinstance(text := settings.get("text_config"), Mapping):
-        check_options(name, text)
+        check_options(name, {"model_type": f"{settings['model_type']}_text", **text})  # As transformers names it.
 
 
 def check_block_target(name: str, settings: Settings) -> None:
@@ -80,21 +104,41 @@ def check_block_target(name: str, settings: Settings) -> None:
 def check_options(name: str, settings: Settings) -> None:
     """Refuses the options that transformers obeys and no family or reader of weights does."""
     read_schemes(name, settings)
+    is_gemma4 = settings.get("model_type") in _GEMMA4
     for option in ("use_bidirectional_attention", "add_cross_attention"):
-        if settings.get(option):
+        is_only_within_images = is_gemma4 and settings.get(option) == "vision"
+        if settings.get(option) and not is_only_within_images:
             raise StartupError(f"{name} sets {option}, but only causal decoders are supported")
     if not settings.get("is_causal", True):
         raise StartupError(f"{name} turns is_causal off, but only causal decoders are supported")
-    if settings.get("model_type") == "granitemoehybrid" and settings.get("num_local_experts"):
-        raise StartupError(f"{name} sets num_local_experts, and experts are not supported: take a dense model")
-    for kind in settings.get("layer_types") or ():
-        if kind not in _LAYER_TYPES:
-            raise StartupError(f"{name} has layers of type {kind!r}; supported are full and sliding attention")
+    _check_layers(name, settings)
+    if is_gemma4:
+        _check_gemma4(name, settings)
     rope = settings.get("rope_scaling") or settings.get("rope_parameters")
     for kind in _rope_types(rope):
         is_older_longrope = kind == "su" and settings.get("model_type") == "phi3"
-        if kind not in _ROPE_TYPES and not is_older_longrope:
+        if kind not in _ROPE_TYPES and not is_older_longrope and not (is_gemma4 and kind == "proportional"):
             raise StartupError(f"{name} uses {kind!r} RoPE scaling; supported are {', '.join(_ROPE_TYPES)}")
+
+
+def _check_layers(name: str, settings: Settings) -> None:
+    family = str(settings.get("model_type"))
+    listed = settings.get("layers_block_type") if family == "nemotron_h" else settings.get("layer_types")
+    kinds = {str(kind): _OLDER_LAYER_TYPES.get(str(kind), kind) for kind in listed or ()}
+    supported = ["full_attention", *_HYBRID_LAYERS.get(family, ["sliding_attention"])]
+    for spelling, kind in kinds.items():
+        if kind not in supported:
+            raise StartupError(f"{name} has layers of type {spelling!r}; supported are {', '.join(supported)}")
+    if kinds and family in _HYBRID_LAYERS and "full_attention" not in kinds.values():
+        raise StartupError(f"{name} has no layer of attention, and a model needs at least one")
+
+
+def _check_gemma4(name: str, settings: Settings) -> None:
+    if (shared := settings.get("num_kv_shared_layers")) and shared == settings.get("num_hidden_layers"):
+        raise StartupError(f"{name} sets num_kv_shared_layers to all layers, so it can only run beside another model")
+    rows, tokens = settings.get("vocab_size_per_layer_input"), settings.get("vocab_size")
+    if settings.get("hidden_size_per_layer_input") != 0 and rows and tokens and rows < tokens:
+        raise StartupError(f"{name} has a vocab_size_per_layer_input of {rows}, too few for its {tokens} tokens")
 
 
 def _rope_types(rope: object) -> Iterator[str]:

@@ -10,6 +10,8 @@ from foredraft.models.weights.tensors import Weights
 
 Config = Any  # transformers' config of the family, with its defaults filled in.
 Family = Callable[[Builder, Config, Weights], None]
+# From a layer's number, the weights of its attention or MLP, and their normed input, to what they add to the stream.
+Sublayer = Callable[[int, Weights, Operation], Operation]
 
 
 def embedding_and_head(c: Config, embedding: Weights, head: Weights) -> tuple[Matrix, Matrix]:
@@ -50,7 +52,10 @@ def sliding_window(c: Config, layer: int) -> int | None:
     return c.sliding_window if c.layer_types[layer] == "sliding_attention" else None
 
 
-def gated_mlp(b: Builder, c: Config, w: Weights, x: Operation, activation: str, bias: bool = False) -> Operation:
-    """down_proj(activation(gate_proj(x)) * up_proj(x))."""
-    raised = b.linear(x, (w.gate_proj, c.intermediate_size), (w.up_proj, c.intermediate_size), bias=bias)
+def gated_mlp(
+    b: Builder, c: Config, w: Weights, x: Operation, activation: str, bias: bool = False, units: int | None = None
+) -> Operation:
+    """down_proj(activation(gate_proj(x)) * up_proj(x)). It has `intermediate_size` units, unless they are given."""
+    units = units or c.intermediate_size
+    raised = b.linear(x, (w.gate_proj, units), (w.up_proj, units), bias=bias)
     return b.linear(b.activate(raised, activation, gated=True), (w.down_proj, x.width), bias=bias)

@@ -1,25 +1,22 @@
-"""Llama, and the decoder of every family that differs from it only in its attention."""
+"""Llama, and the decoder of every family that differs from it only in its attention or its MLP."""
 
-from collections.abc import Callable
-
-from foredraft.models.families.blocks import Config, embedding_and_head, gated_mlp, self_attention
+from foredraft.models.families.blocks import Config, Sublayer, embedding_and_head, gated_mlp, self_attention
 from foredraft.models.families.rope import rope_table
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import Operation
 from foredraft.models.weights.tensors import Weights
 
-# From a layer's number, the weights of its attention and its normed input, to what the attention adds to the stream.
-Attend = Callable[[int, Weights, Operation], Operation]
 
-
-def llama_decoder(b: Builder, c: Config, w: Weights, attend: Attend, mlp_bias: bool = False) -> None:
-    """Layers of attention and a gated MLP, each behind an RMS norm, and then the logits."""
+def llama_decoder(
+    b: Builder, c: Config, w: Weights, attend: Sublayer, feed_forward: Sublayer | None = None, mlp_bias: bool = False
+) -> None:
+    """Layers of attention and an MLP, each behind an RMS norm, and then the logits. The MLP is gated by default."""
+    feed_forward = feed_forward or (lambda _layer, mlp, x: gated_mlp(b, c, mlp, x, c.hidden_act, mlp_bias))
     embedding, head = embedding_and_head(c, w.embed_tokens, w.lm_head)
     x = b.embed(embedding)
     for index, layer in enumerate(w.layers.numbered(c.num_hidden_layers)):
         x = b.add(x, attend(index, layer.self_attn, b.rms_norm(x, layer.input_layernorm, c.rms_norm_eps)))
-        normed = b.rms_norm(x, layer.post_attention_layernorm, c.rms_norm_eps)
-        x = b.add(x, gated_mlp(b, c, layer.mlp, normed, c.hidden_act, mlp_bias))
+        x = b.add(x, feed_forward(index, layer.mlp, b.rms_norm(x, layer.post_attention_layernorm, c.rms_norm_eps)))
         b.mark(x)
     b.multiply(b.wanted(b.rms_norm(x, w.norm, c.rms_norm_eps)), head)
 
@@ -30,4 +27,4 @@ def llama(b: Builder, c: Config, w: Weights) -> None:
     def attend(_layer: int, attention: Weights, x: Operation) -> Operation:
         return self_attention(b, c, attention, x, c.attention_bias, rope=rope)
 
-    llama_decoder(b, c, w, attend, c.mlp_bias)
+    llama_decoder(b, c, w, attend, mlp_bias=c.mlp_bias)

@@ -1,7 +1,7 @@
 """Phi-3 and Phi-4: Llama with its projections fused in the file, and RoPE on only a part of each head."""
 
 from foredraft.models.families.blocks import Config, embedding_and_head
-from foredraft.models.families.rope import rope_table
+from foredraft.models.families.rope import partial_rope_table
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import Heads
 from foredraft.models.weights.tensors import Weights
@@ -9,7 +9,7 @@ from foredraft.models.weights.tensors import Weights
 
 def phi3(b: Builder, c: Config, w: Weights) -> None:
     embedding, head = embedding_and_head(c, w.embed_tokens, w.lm_head)
-    heads, rope = Heads.of(c), rope_table(b, c, rotary_share=c.rope_parameters.get("partial_rotary_factor", 1.0))
+    heads, rope = Heads.of(c), partial_rope_table(b, c)
     x = b.embed(embedding)
     for layer in w.layers.numbered(c.num_hidden_layers):
         normed = b.rms_norm(x, layer.input_layernorm, c.rms_norm_eps)

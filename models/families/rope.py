@@ -22,6 +22,11 @@ def rope_table(b: Builder, c: Config, layer_type: str | None = None, rotary_shar
     return torch.stack([angles.cos(), angles.sin()], 1) * gain
 
 
+def partial_rope_table(b: Builder, c: Config) -> torch.Tensor:
+    """The table of a family that obeys `partial_rotary_factor`. Llama's code passes over it."""
+    return rope_table(b, c, rotary_share=c.rope_parameters.get("partial_rotary_factor", 1.0))
+
+
 def takes_long_factors(c: Config, context_length: int) -> bool:
     """Whether a model with 'longrope' is served with a longer context than the one that it was first trained on."""
     parameters = getattr(c, "rope_parameters", None) or {}

@@ -19,4 +19,4 @@ def smollm3(b: Builder, c: Config, w: Weights) -> None:
         rope = table if c.no_rope_layers[layer] else None  # Despite its name, it has a 1 for a layer with RoPE.
         return self_attention(b, c, attention, x, c.attention_bias, rope=rope, window=sliding_window(c, layer))
 
-    llama_decoder(b, c, w, attend, c.mlp_bias)
+    llama_decoder(b, c, w, attend, mlp_bias=c.mlp_bias)

@@ -1,20 +1,14 @@
 """A checkpoint's tensors, under the names by which a family asks for them."""
 
-import re
 from collections.abc import Iterable, Mapping
 
 import torch
 
 from foredraft.decoding.errors import StartupError
 from foredraft.models.weights.matrix import FloatMatrix, Matrix
+from foredraft.models.weights.names import GATES, NOT_FOR_TEXT, TABLES, is_large, short_name
 from foredraft.models.weights.rounding import ROUNDINGS, rounded
 
-# A name may begin with those of the classes around the decoder, which differ by how the model was saved.
-_WRAPPERS = re.compile(r"^(model\.|transformer\.|language_model\.)+")
-# The parts of a multimodal model that read images, and the buffers that old versions of transformers saved.
-_NOT_FOR_TEXT = re.compile(r"^(vision_tower|multi_modal_projector)\.|\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$")
-# The embeddings and the head, whose errors go straight into the logits. They are never rounded below 8 bits.
-_TABLES = re.compile(r"(embed_tokens|lm_head|wte|wpe)\.")
 _SERVED_TYPES = {torch.float32, torch.float16, torch.bfloat16}
 
 Stored = torch.Tensor | Matrix  # A format's reader gives a `Matrix` for the tensors that make up a quantised one.
@@ -24,19 +18,21 @@ class Tensors:
     """Checks each tensor's shape as it is read, and knows which ones nobody has read.
 
     Every weight is rounded to `precision`, and the matrices are served in `dtype`. Given a type, both are that. Given
-    none, each is the narrowest that rounds nothing, so float32 norms do not double the size of bfloat16 matrices.
+    none, each is the narrowest that rounds nothing, so float32 routers do not double the size of bfloat16 matrices.
     """
 
     def __init__(self, model_name: str, stored: Mapping[str, Stored], dtype: torch.dtype | None) -> None:
         self.model_name = model_name
         # Of two names that differ only in that, the fuller one is the model's, as in transformers.
-        self._stored = {_WRAPPERS.sub("", name): stored[name] for name in sorted(stored, key=len)}
+        self._stored = {short_name(name): stored[name] for name in sorted(stored, key=len)}
         self._read: set[str] = set()
+        self._skipped: list[str] = []  # Beginnings of names.
         self._matrices: dict[str, Matrix] = {}  # Those that have been read, as they are served.
         self._quantization: str | None = None
         plain = {name: tensor for name, tensor in self._stored.items() if isinstance(tensor, torch.Tensor)}
         self.is_quantized = len(plain) < len(self._stored)
-        matrices = [tensor for name, tensor in plain.items() if tensor.ndim == 2 and not _NOT_FOR_TEXT.search(name)]
+        for_text = {name: tensor for name, tensor in plain.items() if not NOT_FOR_TEXT.search(name)}
+        matrices = [tensor for name, tensor in for_text.items() if is_large(name, tensor.ndim)]
         floats = [t for t in stored.values() if isinstance(t, torch.Tensor) and t.dtype in _SERVED_TYPES]
         self.stored_dtype = _common_type(matrices)  # None if the matrices have none that can be served as it is.
         self.precision = dtype or _common_type(floats) or torch.float32
@@ -52,6 +48,10 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    @property
+    def has_experts(self) -> bool:
+        return any(".experts." in name for name in self._read)
+
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """The tensor as it is stored."""
         tensor = self._take(name, shape)
@@ -64,11 +64,26 @@ class Tensors:
             matrix = found.served_in(self.dtype)
         else:
             stored = self.read(name, inputs, outputs).T if transposed else self.read(name, outputs, inputs)
-            matrix = FloatMatrix(stored, self.dtype)
-            if self._quantization:
-                matrix = rounded(matrix, ROUNDINGS["int8" if _TABLES.match(name) else self._quantization])
+            matrix = self.served(name, stored)
         self._matrices[name] = matrix
         return matrix
+
+    def served(self, name: str, stored: torch.Tensor) -> Matrix:
+        """The matrix that is served for [outputs, inputs] floats of the tensor `name`.
+
+        `quantize` leaves gates as they are, and rounds tables to no fewer than 8 bits.
+        """
+        is_gate = GATES.search(name)
+        if is_gate and stored.dtype != self.dtype:
+            return FloatMatrix(stored.to(self.precision), torch.float32)
+        matrix = FloatMatrix(stored, self.dtype)
+        if is_gate or not self._quantization:
+            return matrix
+        return rounded(matrix, ROUNDINGS["int8" if TABLES.search(name) else self._quantization])
+
+    def skip(self, module: str) -> None:
+        """Counts all that a module holds as read."""
+        self._skipped.append(f"{module}.")
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Stored:
         if name not in self._stored:
@@ -81,16 +96,17 @@ class Tensors:
 
     def peek(self, full_name: str) -> Stored | None:
         """The stored tensor for a name of transformers', if there is one. It does not count as read."""
-        return self._stored.get(_WRAPPERS.sub("", full_name))
+        return self._stored.get(short_name(full_name))
 
     def peek_matrix(self, full_name: str) -> Matrix | None:
         """The matrix that was read under a name of transformers', if one was."""
-        return self._matrices.get(_WRAPPERS.sub("", full_name))
+        return self._matrices.get(short_name(full_name))
 
     @property
     def unread(self) -> list[str]:
-        names = (name for name in self._stored.keys() - self._read if not _NOT_FOR_TEXT.search(name))
-        return sorted(name for name in names if not self._is_spare_bias(name))
+        names = (name for name in self._stored.keys() - self._read if not NOT_FOR_TEXT.search(name))
+        skipped = tuple(self._skipped)
+        return sorted(name for name in names if not name.startswith(skipped) and not self._is_spare_bias(name))
 
     def _is_spare_bias(self, name: str) -> bool:
         """Some packers give every quantised matrix a bias, which is zero where the model has none."""
@@ -130,6 +146,17 @@ class Weights:
     def matrix(self, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
         """The tensor at this path."""
         return self._tensors.matrix(self._path, outputs, inputs, transposed)
+
+    def stack(
+        self, count: int, outputs: int, inputs: int, transposed: bool = False, rows: slice = slice(None)
+    ) -> list[Matrix]:
+        """These `rows` of each of the `count` matrices that the tensor at this path holds. All are views into it."""
+        stored = self._tensors.read(self._path, count, *((inputs, outputs) if transposed else (outputs, inputs)))
+        return [self._tensors.served(self._path, matrix[rows]) for matrix in (stored.mT if transposed else stored)]
+
+    def skip(self) -> None:
+        """Says that this module, if the checkpoint has it, is left unread on purpose."""
+        self._tensors.skip(self._path)
 
     def floats(self, *shape: int) -> torch.Tensor:
         """A float32 copy of the small tensor at this path, rounded to the model's precision."""

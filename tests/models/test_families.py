@@ -37,6 +37,12 @@ ONLY_ATTENTION = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "sha
 GEMMA = {"sliding_window": 7, "layer_types": MIXED_LAYERS, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 9}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1] * 4, "long_factor": [1.5, 3.0] * 4}
 PHI3_LONG = {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+GROUPS = {"n_group": 4, "topk_group": 2}
+MAMBA_OPTIONS = {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False, "time_step_limit": (0.1, 0.9)}
+SHARED_KV = {"num_hidden_layers": 5, "layer_types": ["sliding_attention", *MIXED_LAYERS * 2], "num_kv_shared_layers": 2}
+K_IS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 32}
 
 ARCHITECTURES = {
     "llama": ("llama", {}),
@@ -66,6 +72,27 @@ ARCHITECTURES = {
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "exaone4": ("exaone4", {"sliding_window": 9, "layer_types": MIXED_LAYERS}),
     "exaone4, no window": ("exaone4", {"sliding_window": None, "layer_types": ["full_attention"] * 2}),
+    "granitemoe": ("granitemoe", GRANITE),
+    "granite 4, hybrid with experts": ("granitemoehybrid", GRANITE),
+    "granite 4, Mamba's options": ("granitemoehybrid", MAMBA_OPTIONS | {"num_local_experts": 0}),
+    "mixtral": ("mixtral", {"sliding_window": 21}),
+    "qwen3_moe, not renormalised": ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1], **QWEN_WINDOW}),
+    "glm4_moe, no shared expert": ("glm4_moe", {"n_shared_experts": 0, "norm_topk_prob": False}),
+    "glm4_moe": ("glm4_moe", GROUPS | {"use_qk_norm": True, "attention_bias": True, "n_shared_experts": 2}),
+    "gpt_oss": ("gpt_oss", {"swiglu_alpha": 1.4}),
+    "lfm2": ("lfm2", {"block_ffn_dim_multiplier": 1.5}),
+    "lfm2, biased": ("lfm2", {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
+    "lfm2_moe": ("lfm2_moe", {"routed_scaling_factor": 1.5}),
+    "qwen3_5, biased": ("qwen3_5_text", {"attention_bias": True, "linear_conv_kernel_dim": 3}),
+    "qwen3_5": ("qwen3_5_text", {"tie_word_embeddings": True, **rope("yarn", original_max_position_embeddings=128)}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}),
+    "qwen3_next": ("qwen3_next", {"norm_topk_prob": False, "mlp_only_layers": [1]}),
+    "nemotron_h": ("nemotron_h", {}),
+    "nemotron_h, latent": ("nemotron_h", GROUPS | {"moe_latent_size": 48, "mlp_bias": True, "use_bias": True}),
+    "gemma4, shared KV": ("gemma4_text", SHARED_KV | {"use_double_wide_mlp": True, "final_logit_softcapping": 5.0}),
+    "gemma4, experts": ("gemma4_text", GEMMA_EXPERTS | K_IS_V | {"hidden_size_per_layer_input": 0}),
+    "gemma4_unified": ("gemma4_unified_text", K_IS_V | {"attention_bias": True}),
 }
 ONE_OF_EACH = list({family: name for name, (family, _) in ARCHITECTURES.items()}.values())
 
@@ -214,15 +241,3 @@ def test_tied_tables_and_names_are_read_as_transformers_reads_them(change, tmp_p
     build("llama, biased and tied").save_pretrained(tmp_path)
     edit_weights(tmp_path, change)
     assert load_target(str(tmp_path)).invariant  # The check at load compares the two.
-
-
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [({"num_local_experts": 4}, "num_local_experts"), ({"layer_types": ["mamba", "attention"]}, "'mamba'")],
-)
-def test_a_granite_that_is_really_a_hybrid_is_refused(changes, named, tmp_path):
-    build("granite 4").save_pretrained(tmp_path)
-    config = tmp_path / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
-    with pytest.raises(StartupError, match=named):
-        load_target(str(tmp_path))

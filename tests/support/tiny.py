@@ -21,6 +21,36 @@ CORPUS = (
     'naïve café, 日本語の文, and a smile 🙂. {"name": "value", "count": 12, "done": true}'
 )
 
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 24},
+}
+_QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "routed_scaling_factor": 1.5}
+_LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 32}
+_GEMMA4 = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 7, "global_head_dim": 32}
+# What makes the families small that have more sizes than Llama. Each has every kind of layer that it can have.
+SIZES = {
+    "gemma4_text": _GEMMA4 | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB_SIZE},
+    "gemma4_unified_text": _GEMMA4,
+    "glm4_moe": _ROUTED,
+    "gpt_oss": _LOCAL_EXPERTS | {"sliding_window": 9, "swiglu_limit": 1.5},
+    "granitemoe": _LOCAL_EXPERTS,
+    "granitemoehybrid": _LOCAL_EXPERTS
+    | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 72}
+    | {"mamba_n_heads": 8, "mamba_d_state": 24, "mamba_chunk_size": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+    "lfm2_moe": _QWEN_EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mixtral": _LOCAL_EXPERTS,
+    "nemotron_h": _ROUTED
+    | {"hybrid_override_pattern": "ME*-", "num_hidden_layers": 4, "moe_shared_expert_intermediate_size": 40}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 24, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16},
+    "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_moe": _QWEN_EXPERTS,
+    "qwen3_next": _DELTA_NET | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40},
+}
+
 
 @cache
 def tokenizer(corpus=CORPUS):
@@ -44,19 +74,27 @@ def model(family="llama", seed=0, **overrides):
     if family != "gpt2":
         shape |= {"intermediate_size": 104, "num_key_value_heads": 2, "head_dim": 16, "tie_word_embeddings": False}
     settings = shape | {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    return randomize(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides)), seed)
+    config = AutoConfig.for_model(family, **copy.deepcopy(settings | SIZES.get(family, {}) | overrides))
+    return randomize(AutoModelForCausalLM.from_config(config), seed)
 
 
 def randomize(made, seed=0):
-    """Every parameter is random, norms and biases too, so that none can be skipped unnoticed."""
+    """Every weight is random, norms, biases and saved buffers too, so that none can be skipped unnoticed."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in made.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            if weight.ndim == 1:
+            if name.endswith(("A_log", "dt_bias")):  # Some heads then forget at once, and some hardly at all.
+                weight.copy_(1.5 * noise - 1)
+            elif name.endswith("sinks"):
+                weight.copy_(noise + 1)
+            elif weight.ndim == 1:
                 weight += 0.1 * noise
             else:
                 weight.copy_(noise * (0.3 if "embed" in name or "head" in name or "wte" in name else 0.12))
+        for name, buffer in made.named_buffers():
+            if name.endswith(("e_score_correction_bias", "expert_bias", "layer_scalar")):
+                buffer += 0.1 * torch.randn(buffer.shape, generator=generator)
     return made.eval()
 
 
