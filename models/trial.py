@@ -8,7 +8,8 @@ import torch
 
 from foredraft.decoding.errors import StartupError, first_line
 from foredraft.models import selfcheck
-from foredraft.models.backends.choice import Backend, UnsupportedError
+from foredraft.models.backends.choice import Backend
+from foredraft.models.backends.errors import UnsupportedError
 from foredraft.models.group import Group, first_problem
 from foredraft.models.program.program import Program
 from foredraft.models.reference import Reference

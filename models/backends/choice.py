@@ -10,15 +10,12 @@ from foredraft.decoding.errors import StartupError
 from foredraft.models.backends.cpu import machine
 from foredraft.models.backends.cpu.packing import Arithmetic
 from foredraft.models.backends.cpu.runner import CpuRunner
+from foredraft.models.backends.errors import UnsupportedError
 from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.group import Group
 from foredraft.models.program.operations import SLOPE_AND_CURVE, Activate
 from foredraft.models.program.program import Program
 from foredraft.models.runner import BackendRunner
-
-
-class UnsupportedError(Exception):
-    """A back end cannot run this program on this machine. The message says why, and begins with 'they'."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,6 @@ def gpu_backend(device: str, vendor: bool = False) -> Backend:
 
         if device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0):
             raise UnsupportedError("they need compute capability 8.0")
-        _check_activations(program)
         return GpuRunner(program, device, group, vendor)
 
     return Backend("the tuned GPU kernels", build, invariant=not vendor, samples_on_device=True)

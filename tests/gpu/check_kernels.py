@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from rig import DEVICE, DTYPES, NARROW, ON_CARD, assert_close, noise, sized
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment, pages_for
+from foredraft.models.backends.gpu.activations import Activation
 from foredraft.models.backends.gpu.attention import attend, rows_per_run
 from foredraft.models.backends.gpu.cache import copy_forks, store
 from foredraft.models.backends.gpu.layout import Layout, bucket
 from foredraft.models.backends.gpu.linear import LinearWeights, count_parts, interleave, linear_parts
 from foredraft.models.backends.gpu.placement import Stack
 from foredraft.models.backends.gpu.rowwise import NormWeights, UpdateWeights, add_norm, add_up
-from foredraft.models.program.operations import SLOPE_AND_CURVE, Heads
+from foredraft.models.program.operations import Heads
 
 SLICES = [slice(3, 4), slice(0, 5), slice(7, 30), slice(60, 110)]  # With all 130 rows, every height of tile.
 
@@ -46,7 +47,7 @@ def test_linear(outputs, inputs, dtype):
 def test_gated_activation(units, inputs, name, function):
     x = noise(130, inputs, dtype=NARROW)
     gate, up = noise(2, units, inputs, dtype=NARROW, scale=2 * inputs**-0.5)
-    layer = LinearWeights(dense(interleave(gate, up)), None, SLOPE_AND_CURVE[name], gated=True)
+    layer = LinearWeights(dense(interleave(gate, up)), None, Activation.of(name), gated=True)
     whole = linear(x, layer)
     assert_close(whole, function(x.double() @ gate.double().T) * (x.double() @ up.double().T), NARROW)
     assert all(torch.equal(linear(x[rows], layer), whole[rows]) for rows in SLICES)

@@ -11,6 +11,7 @@ from rig import DEVICE, NARROW, ON_CARD, assert_close, noise, sized
 
 from foredraft.models import selfcheck
 from foredraft.models.backends.gpu import placement
+from foredraft.models.backends.gpu.activations import Activation
 from foredraft.models.backends.gpu.embedding import look_up
 from foredraft.models.backends.gpu.linear import LinearWeights, count_parts, linear_parts
 from foredraft.models.backends.gpu.placement import Placement
@@ -18,7 +19,7 @@ from foredraft.models.backends.gpu.rowwise import add_up
 from foredraft.models.backends.gpu.runner import GpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.loading import load_target
-from foredraft.models.program.operations import SLOPE_AND_CURVE, Linear
+from foredraft.models.program.operations import Linear
 from foredraft.models.program.sharding import shard
 from foredraft.models.weights.matrix import FloatMatrix
 from foredraft.models.weights.quantized import FACTOR_TYPES, INT4, Factor, Quantized
@@ -100,7 +101,7 @@ def test_linear(name, outputs, inputs, dtype):
         assert all(torch.equal(product(x[rows].clone(), layer), whole[rows]) for rows in SLICES)
 
 
-@pytest.mark.parametrize("activation", [None, SLOPE_AND_CURVE["silu"]], ids=["plain", "silu"])
+@pytest.mark.parametrize("activation", [None, Activation.of("silu")], ids=["plain", "silu"])
 def test_each_matrix_of_a_product_may_have_its_own_format_and_order_of_inputs(activation):
     kinds = [("Q4_K", 40), ("Q4_K", 30), ("float", 1), ("GPTQ_ORDERED", 5), ("GPTQ_ORDERED", 9)]
     matrices = [draw(name, outputs, 100, seed=outputs) for name, outputs in kinds]

@@ -23,13 +23,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, MockTensor, create_function_from_signature
 
+from foredraft.decoding.batch import StateSizes
 from foredraft.models.backends.gpu import placement
 from foredraft.models.backends.gpu.layout import BUCKETS
 from foredraft.models.backends.gpu.linear import linear_parts
 from foredraft.models.backends.gpu.sampler import FusedSampler
 from foredraft.models.backends.gpu.stages import Stages
 from foredraft.models.group import Group
-from foredraft.models.program.operations import Embed, Linear
+from foredraft.models.program.operations import Embed, Experts, Linear
 from foredraft.models.program.sharding import shard
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
@@ -76,7 +77,7 @@ def launches(name, ranks, dtype, mix, capability, buckets):
         without_device_guards(),
     ):
         stages = Stages(program, CARD, linear_parts, Silent(ranks))
-        stages.reserve(9)
+        stages.reserve(9, StateSizes(3, 5))
         sampler = FusedSampler(stages.output)
         for rows in buckets:
             for stage in (stages.run_layers, stages.run_head, *sampler.stages):
@@ -89,6 +90,8 @@ def without_reading(program):
     """Fake tensors cannot be packed, so the matrices' formats are found beforehand, and their rows are left empty."""
     matrices = [op.table for op in program.operations if isinstance(op, Embed)]
     matrices += [matrix for op in program.operations if isinstance(op, Linear) for matrix in op.matrices]
+    experts = [expert for op in program.operations if isinstance(op, Experts) for expert in op.experts]
+    matrices += [matrix for expert in experts for matrix in (*expert.up, expert.down)]
     storages = {matrix: placement.Placement(CARD)._storage(matrix) for matrix in matrices}
     with patch.object(placement.Placement, "_storage", storages.get), patch.object(placement, "_fill"):
         yield
@@ -100,9 +103,13 @@ def mocked(argument, kernel):
         return tuple(mocked(item, kernel) for item in argument)
     if not torch.is_tensor(argument):
         return argument
-    assert argument.device == CARD and argument.is_contiguous(), kernel
-    assert argument.storage_offset() * argument.element_size() % 16 == 0, kernel
-    return MockTensor(argument.dtype)
+    *outer, inner = argument.stride()  # Parts may be some columns of a contiguous tensor.
+    is_parts = len(outer) == 2 and inner == 1 and (len(argument) == 1 or outer[0] == argument.shape[1] * outer[1])
+    assert argument.device == CARD and (argument.is_contiguous() or is_parts), kernel
+    mock, offset = MockTensor(argument.dtype), argument.storage_offset() * argument.element_size()
+    assert is_parts or offset % 16 == 0, kernel
+    mock.data_ptr = lambda: offset
+    return mock
 
 
 @contextlib.contextmanager

@@ -19,7 +19,13 @@ def _dot(_builder, a, b, total, *_):
     return interpreter.TensorHandle(sums, total.dtype.scalar)
 
 
+def _splat(_builder, tile, scalar):
+    """The stock one gives a comparison of two scalars their type, and then no load takes it as a mask."""
+    return interpreter.TensorHandle(np.full(tile.shape, scalar.data.item(), scalar.data.dtype), scalar.dtype.scalar)
+
+
 def adjust():
+    interpreter.InterpreterBuilder.create_splat = _splat
     interpreter.InterpreterBuilder.create_dot = _dot
     # It computes each integer operation twice, for an assertion that is off.
     builder = interpreter.interpreter_builder

@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 
 from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.models.backends.gpu.activations import soft_cap
 from foredraft.models.backends.gpu.early_launch import await_previous_kernel, early_launch, is_hopper_or_later
 from foredraft.models.backends.gpu.layout import Layout
-from foredraft.models.backends.gpu.rowwise import soft_cap
 from foredraft.models.program.operations import Heads
 
 _PROGRAMS = 64  # For one run of rows.
@@ -24,7 +24,7 @@ _RUNS_AT_ONCE = 32  # A graph's grid is fixed, and a program with nothing to do 
 # Of the pipeline of loads. Half of them go to the page table.
 _HOPPER_STAGES, _AMPERE_STAGES = 5, 3
 _MERGED_VALUES = 1024
-_LOG2_E = math.log2(math.e)  # Scores are kept in base 2.
+_LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept in base 2.
 _NO_WINDOW = 2**30  # With a position added, it still fits 32 bits.
 
 
@@ -41,6 +41,7 @@ def attend(
     window: int | None = None,
     causal: bool = True,
     cap: float | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """[rows, heads * head size], from queries [rows, heads, head size] and one layer's cache.
 
@@ -61,13 +62,13 @@ def attend(
     peaks, masses = (sums.new_empty((splits, rows * heads)) for _ in range(2))
     _attend[(splits, kv_heads, min(rows, _RUNS_AT_ONCE))](
         queries, cache[0], cache[1], sums, peaks, masses, layout.counts, layout.runs, layout.positions, layout.pages,
-        rows, scale * _LOG2_E, cap and cap * _LOG2_E, window, 1 if causal else window,
+        rows, scale * _LOG2_E.value, cap and cap * _LOG2_E.value, window, 1 if causal else window,
         heads, kv_heads, size, PAGE_SIZE, splits, height, keys, padded,
         num_warps=warps, num_stages=stages, maxnreg=registers, **early_launch(queries.device),
     )  # fmt: skip
     out, merged = queries.new_empty((rows, heads * size)), max(_MERGED_VALUES // padded, 1)
     _merge[(triton.cdiv(rows * heads, merged),)](
-        sums, peaks, masses, out, layout.counts, rows, heads, size, splits, merged, padded,
+        sums, peaks, masses, sinks, out, layout.counts, rows, heads, size, splits, merged, padded,
         num_warps=8, **early_launch(queries.device),
     )  # fmt: skip
     return out
@@ -82,7 +83,7 @@ def _tile(heads: Heads, dtype: torch.dtype) -> tuple[int, int]:
     wide = dtype.itemsize == 4
     head_bytes = _padded(heads.size) * dtype.itemsize
     queries = 16 if wide or head_bytes > 256 else 64
-    keys = 16 if wide else 32 if head_bytes > 256 else 64
+    keys = 16 if wide or head_bytes > 512 else 32 if head_bytes > 256 else 64
     return max(queries, triton.next_power_of_2(heads.queries // heads.kv)), keys
 
 
@@ -139,7 +140,7 @@ def _attend(
 
 @triton.jit(do_not_specialize=["rows"])
 def _merge(
-    sums, peaks, masses, out, counts, rows,
+    sums, peaks, masses, sinks, out, counts, rows,
     HEADS: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, QUERIES: tl.constexpr, PADDED: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -151,6 +152,10 @@ def _merge(
     for split in tl.static_range(SPLITS):
         highest = tl.maximum(highest, tl.load(peaks + split * rows * HEADS + index, real, 0.0))
     mass = tl.full((QUERIES, 1), 0, tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + index % HEADS) * _LOG2_E
+        highest = tl.maximum(highest, sink)
+        mass = tl.exp2(sink - highest)
     total = tl.full((QUERIES, PADDED), 0, tl.float32)
     for split in tl.static_range(SPLITS):
         kept = split * rows * HEADS + index

@@ -28,23 +28,24 @@ def store(
     layout: Layout,
     rope: torch.Tensor | None = None,
     norms: HeadNorms | None = None,
+    only_queries: bool = False,
 ) -> torch.Tensor:
     """Norm and rotate queries and keys, put keys and values into one layer's `cache`, and return the queries.
 
-    `qkv` is [parts, rows, queries | keys | values], and may have no queries. `rope` is float32
+    `qkv` is [parts, rows, queries | keys | values], and may have no queries, or `only_queries`. `rope` is float32
     [position, cosine or sine, pairs], as in `Attention`. The result is [rows, heads, head size].
     """
     parts, rows, width = qkv.shape
     _, _, kv_heads, _, size = cache.shape
-    heads = width // size - 2 * kv_heads
+    heads = width // size - (0 if only_queries else 2 * kv_heads)
     queries = cache.new_empty((rows, heads, size))
     half = triton.next_power_of_2(triton.cdiv(size, 2))
     height = max(_VALUES // half, 1)
     _store[(triton.cdiv(rows, height), width // size)](
         qkv, queries if heads else cache, cache[0], cache[1],
         layout.counts, layout.positions, layout.slot_bounds, layout.slots,
-        rope, *(norms or (None, None, 0.0)), rows, parts, heads, kv_heads, size, PAGE_SIZE, height, half,
-        0 if rope is None else rope.shape[2], **early_launch(qkv.device),
+        rope, *(norms or (None, None, 0.0, False)), rows, parts, qkv.stride(1),
+        heads, kv_heads, size, PAGE_SIZE, height, half, 0 if rope is None else rope.shape[2], **early_launch(qkv.device),
     )  # fmt: skip
     return queries
 
@@ -62,13 +63,13 @@ def _copy_forks(cache, counts, forks, pages, KV_HEADS: tl.constexpr, VALUES: tl.
 
 @triton.jit(do_not_specialize=["rows"])
 def _store(
-    qkv, queries, keys, values, counts, positions, slot_bounds, slots, rope, query_norm, key_norm, epsilon, rows,
-    PARTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    qkv, queries, keys, values, counts, positions, slot_bounds, slots, rope, query_norm, key_norm, epsilon,
+    NORMS_VALUES: tl.constexpr, rows, PARTS: tl.constexpr, STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     ROWS: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One head of some rows, held as the two halves that RoPE mixes."""
     await_previous_kernel(EARLY)
-    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
     MIDDLE: tl.constexpr = (SIZE + 1) // 2
     row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     real = row < tl.load(counts)
@@ -77,16 +78,16 @@ def _store(
     low_at, high_at = d, d + MIDDLE
     if PAIRS > 0 and PAIRS < MIDDLE:  # Each half holds its side of the pairs, and then half of what is not rotated.
         low_at, high_at = tl.where(d < PAIRS, d, d + PAIRS), tl.where(d < PAIRS, d + PAIRS, d + MIDDLE)
-    source = qkv + row[:, None] * WIDTH + head * SIZE
-    low = load_sum(source + low_at, rows * WIDTH, has_low, PARTS)
-    high = load_sum(source + high_at, rows * WIDTH, has_high, PARTS)
+    source = qkv + row[:, None] * STRIDE + head * SIZE
+    low = load_sum(source + low_at, rows * STRIDE, has_low, PARTS)
+    high = load_sum(source + high_at, rows * STRIDE, has_high, PARTS)
 
     if head < HEADS + KV_HEADS:
         if key_norm is not None:
             weight = key_norm
             if head < HEADS:
                 weight = query_norm
-            scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + epsilon)[:, None]
+            scale = _inverse_rms(low, high, epsilon, SIZE)
             low *= scale * tl.load(weight + low_at, d < MIDDLE, 0.0)
             high *= scale * tl.load(weight + high_at, d < SIZE - MIDDLE, 0.0)
         if rope is not None:
@@ -94,6 +95,9 @@ def _store(
             turns = real[:, None] & (d < PAIRS)
             cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + PAIRS, turns, 0.0)
             low, high = low * cos - high * sin, high * cos + low * sin
+    elif NORMS_VALUES:
+        scale = _inverse_rms(low, high, epsilon, SIZE)
+        low, high = low * scale, high * scale
 
     narrow_low, narrow_high = low.to(keys.dtype.element_ty), high.to(keys.dtype.element_ty)
     if head < HEADS:
@@ -111,3 +115,8 @@ def _store(
             place = plane + ((slot // PAGE * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + slot % PAGE) * SIZE
             tl.store(place + low_at, narrow_low, has_low & (copy < copies)[:, None])
             tl.store(place + high_at, narrow_high, has_high & (copy < copies)[:, None])
+
+
+@triton.jit
+def _inverse_rms(low, high, epsilon, SIZE: tl.constexpr):
+    return tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + epsilon)[:, None]

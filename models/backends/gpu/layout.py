@@ -47,7 +47,10 @@ def fetch(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Layout:
-    """A row of padding is token 0 at position 0. It has no slot and is in no run, so it never touches the cache."""
+    """A row of padding is token 0 at position 0. It has no slot and is in no run, so it never touches the cache.
+
+    Some kernels leave it unwritten, so it may hold NaN from there on, which no other row ever reads.
+    """
 
     def __init__(self, device: torch.device, context_length: int, rows_per_run: int) -> None:
         self._context_length, self.rows_per_run = context_length, rows_per_run

@@ -1,17 +1,24 @@
 """Puts matrices on the card, a piece at a time and straight into their final rows, so that none is there twice."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 import torch
 
+from foredraft.models.backends.errors import UnsupportedError
 from foredraft.models.backends.gpu.packing import PackedFormat
 from foredraft.models.weights.matrix import Matrix, QuantizedMatrix, joined_rows
 
+_Fill = Callable[[torch.Tensor, Sequence[Matrix], PackedFormat | None], None]
+_UNLIKE_EXPERTS = "they need all experts of a layer in one format, with groups of the same sizes"
+
 
 class Stack(NamedTuple):
-    """Matrices of one format, one under another on the card."""
+    """Matrices of one format, one under another on the card.
+
+    A stack of experts has a first dimension more, in its values and in its sources.
+    """
 
     values: torch.Tensor  # [outputs, inputs] in `dtype`, or with a format int32 [outputs, words]. It is contiguous.
     dtype: torch.dtype  # What the weights are multiplied in.
@@ -20,11 +27,11 @@ class Stack(NamedTuple):
 
     @property
     def outputs(self) -> int:
-        return len(self.values)
+        return self.values.shape[-2]
 
     @property
     def stored_inputs(self) -> int:
-        return self.format.inputs if self.format else self.values.shape[1]
+        return self.format.inputs if self.format else self.values.shape[-1]
 
 
 class _Storage(NamedTuple):
@@ -57,10 +64,37 @@ class Placement:
         if others:
             return None
         stack = self._allocate(matrices, storage)
-        units = stack.outputs // 2
-        _fill(stack.values[0::2], joined_rows(matrices, range(units)), storage.format)
-        _fill(stack.values[1::2], joined_rows(matrices, range(units, 2 * units)), storage.format)
+        _fill_interleaved(stack.values, matrices, storage.format)
         return stack
+
+    def expert_stacks(self, experts: Sequence[Sequence[Matrix]], gated: bool = False) -> tuple[Stack, ...]:
+        """One product of all experts. It is one stack, interleaved if `gated`, if each expert's matrices are alike.
+
+        Otherwise there is a stack for the first matrix of all experts, one for the second, and so on.
+        """
+        storages = [list(map(self._storage, matrices)) for matrices in experts]
+        if all(len(set(own)) == 1 for own in storages):
+            return (self._expert_stack(experts, [own[0] for own in storages], _fill_interleaved if gated else _fill),)
+        if len({tuple(matrix.outputs for matrix in matrices) for matrices in experts}) > 1:
+            raise UnsupportedError(_UNLIKE_EXPERTS)
+        return tuple(
+            self._expert_stack([[matrices[at]] for matrices in experts], [own[at] for own in storages], _fill)
+            for at in range(len(experts[0]))
+        )
+
+    def _expert_stack(self, experts: Sequence[Sequence[Matrix]], storages: Sequence[_Storage], fill: _Fill) -> Stack:
+        """Each expert may have its own order of inputs, but one kernel reads them all, so they need one format."""
+        packed, *others = {storage.format for storage in storages}
+        if others:
+            raise UnsupportedError(_UNLIKE_EXPERTS)
+        stack = self._allocate([matrix for matrices in experts for matrix in matrices], _Storage(packed))
+        values, sources = stack.values.unflatten(0, (len(experts), -1)), None
+        for number, matrices in enumerate(experts):
+            fill(values[number], matrices, packed)
+        if any(storage.sources for storage in storages):
+            orders = [storage.sources or range(stack.stored_inputs) for storage in storages]
+            sources = torch.tensor(orders, dtype=torch.int32).to(self._device)
+        return stack._replace(values=values, sources=sources)
 
     def _storage(self, matrix: Matrix) -> _Storage:
         if not (self._keeps_packed and isinstance(matrix, QuantizedMatrix)):
@@ -83,3 +117,9 @@ def _fill(rows: torch.Tensor, matrices: Sequence[Matrix], packed: PackedFormat |
             values = packed.pack(piece.read()) if packed and isinstance(piece, QuantizedMatrix) else piece.dense()
             rows[done : done + piece.outputs].copy_(values)
             done += piece.outputs
+
+
+def _fill_interleaved(rows: torch.Tensor, matrices: Sequence[Matrix], packed: PackedFormat | None) -> None:
+    units = len(rows) // 2
+    _fill(rows[0::2], joined_rows(matrices, range(units)), packed)
+    _fill(rows[1::2], joined_rows(matrices, range(units, 2 * units)), packed)

@@ -44,14 +44,14 @@ class GpuRunner:
         return self._recorder.warning
 
     def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
-        """Graphs hold the cache's address, so this records them anew. All ranks of a group do so together."""
+        """Graphs hold the addresses of the cache and the state, so this records them anew, on all ranks together."""
         self._replays = graphs.eager(self._recorded)
         self._stages.reserve(0)  # Never two caches at once.
         with self._on_card():
             torch.cuda.empty_cache()
-            self._stages.reserve(pages)
+            self._stages.reserve(pages, states)
             if self._stream:
-                self._stages.layout.fill([], pages)
+                self._stages.fill([])
                 self._sampler.clear()
                 self._replays = self._recorder.capture(self._recorded, self._stream)
 
@@ -83,7 +83,7 @@ class GpuRunner:
     def _ingest(self, segments: Sequence[Segment], features: np.ndarray) -> None:
         stages = self._stages
         for piece in pieces(segments):
-            rows, _ = stages.layout.fill(piece, stages.pages)
+            rows, _ = stages.fill(piece)
             upload(stages.given_features[:rows], features[:rows].astype(np.float32))
             self._replay(stages.run_ingest, rows)
             features = features[rows:]
@@ -93,7 +93,7 @@ class GpuRunner:
         # An index outside the embedding would not raise, but leave the process unable to use the card again.
         if any(min(s.tokens, default=0) < 0 or max(s.tokens, default=0) >= self.shape.vocab_size for s in piece):
             raise ValueError("a segment has a token outside the vocabulary")
-        rows, outputs = self._stages.layout.fill(piece, self._stages.pages)
+        rows, outputs = self._stages.fill(piece)
         self._replay(self._stages.run_layers, rows)
         if outputs:
             self._replay(self._stages.run_head, outputs)

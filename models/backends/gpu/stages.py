@@ -1,14 +1,18 @@
 """A program's pass as launches between fixed buffers. Each `run_` method is a stage that a graph can record."""
 
+from collections.abc import Sequence
+
 import torch
 
-from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.decoding.batch import NO_STATE, PAGE_SIZE, Segment, StateSizes
 from foredraft.models.backends.gpu.attention import rows_per_run
 from foredraft.models.backends.gpu.cache import copy_forks
 from foredraft.models.backends.gpu.layout import MAX_ROWS, Layout
 from foredraft.models.backends.gpu.lowering import Lowering, Multiply, Pass, as_parts, summed
 from foredraft.models.backends.gpu.rowwise import add_up
+from foredraft.models.backends.gpu.walks import Walks
 from foredraft.models.backends.launches import Launch, Launches
+from foredraft.models.backends.torch.recurrence import StatePlane
 from foredraft.models.group import Group
 from foredraft.models.program.program import Program
 
@@ -21,8 +25,9 @@ class Stages:
             return torch.zeros((MAX_ROWS, width), dtype=dtype, device=device)
 
         self._planes, self._device, self._dtype = program.planes, device, program.dtype
-        run = min(rows_per_run(attention.heads, program.dtype) for attention in program.attentions)
+        run = min((rows_per_run(attention.heads, program.dtype) for attention in program.attentions), default=MAX_ROWS)
         self.layout = layout = Layout(device, program.shape.context_length, run)
+        self._state_planes, self._walks = program.state_planes, Walks(device)
         self.given_features = buffer(program.ingest[0].width if program.ingest else 0)
         self.features = None if program.features is None else buffer(program.features.width)
         self.output = buffer(program.output.width)
@@ -38,9 +43,9 @@ class Stages:
         self.narrowing = 0
         self.reserve(0)
 
-    def reserve(self, pages: int) -> None:
+    def reserve(self, pages: int, states: StateSizes = NO_STATE) -> None:
         """Planes of one shape share a tensor, so that one launch copies a fork's page in all of them."""
-        self.pages = pages
+        self._pages, self._reserved = pages, states
         self._caches = {
             plane: torch.empty(
                 (self._planes.count(plane), 2, pages, plane.kv_heads, PAGE_SIZE, plane.head_size),
@@ -50,6 +55,19 @@ class Stages:
             for plane in dict.fromkeys(self._planes)
         }
         self._views = [self._caches[plane][self._planes[:at].count(plane)] for at, plane in enumerate(self._planes)]
+        self._states = [
+            StatePlane._make(
+                torch.empty(size, dtype=torch.float32, device=self._device) for size in zip(states, floats, strict=True)
+            )
+            for floats in self._state_planes
+        ]
+
+    def fill(self, segments: Sequence[Segment]) -> tuple[int, int]:
+        """Describes the next pass to the kernels. Returns its number of rows and of outputs."""
+        counts = self.layout.fill(segments, self._pages)
+        if self._states:
+            self._walks.fill(segments, self._reserved)
+        return counts
 
     def run_layers(self, rows: int) -> None:
         self._copy_forks()
@@ -73,4 +91,6 @@ class Stages:
     def _pass(self, rows: int) -> Pass:
         layout = self.layout
         by_row = (layout.tokens, layout.positions, layout.offsets, self.given_features)
-        return Pass._make([*(table[:rows] for table in by_row), layout, self._views, self.narrowing])
+        return Pass._make(
+            [*(table[:rows] for table in by_row), layout, self._views, self.narrowing, self._walks, self._states]
+        )

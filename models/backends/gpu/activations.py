@@ -1,0 +1,76 @@
+"""The activation functions, which kernels take as constants."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from foredraft.models.backends.errors import UnsupportedError
+from foredraft.models.program.operations import OTHER_ACTIVATIONS, SLOPE_AND_CURVE, Clamp
+
+
+@dataclass(frozen=True)
+class Activation:
+    form: str  # "smooth" for those of SLOPE_AND_CURVE, "clamp", or one of OTHER_ACTIVATIONS.
+    slope: float = 0.0
+    curve: float = 0.0
+    limit: float = 0.0
+
+    @classmethod
+    def of(cls, function: str | Clamp) -> "Activation":
+        if isinstance(function, Clamp):
+            return cls("clamp", float(function.slope), limit=float(function.limit))
+        if function in SLOPE_AND_CURVE:
+            return cls("smooth", *SLOPE_AND_CURVE[function])
+        if function in OTHER_ACTIVATIONS:
+            return cls(function)
+        raise UnsupportedError(f"they lack the activation {function!r}")
+
+
+@triton.jit
+def activate(x, FUNCTION: tl.constexpr):
+    """Every form turns NaN into NaN, so that an overflow shows in the logits."""
+    if FUNCTION.form == "smooth":
+        x = x / (1 + tl.exp(-x * (FUNCTION.slope + FUNCTION.curve * x * x)))
+    elif FUNCTION.form == "clamp":
+        x = tl.where(x > FUNCTION.limit, FUNCTION.limit, x)
+        x *= sigmoid(FUNCTION.slope * x)
+    elif FUNCTION.form == "sigmoid":
+        x = sigmoid(x)
+    elif FUNCTION.form == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    else:
+        tl.static_assert(FUNCTION.form == "linear")
+    return x
+
+
+@triton.jit
+def activate_gated(gate, unit, FUNCTION: tl.constexpr):
+    if FUNCTION.form == "clamp":
+        unit = clamp(unit, -FUNCTION.limit, FUNCTION.limit) + 1
+    return activate(gate, FUNCTION) * unit
+
+
+@triton.jit
+def sigmoid(x):
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def softplus(x):
+    """log(1 + exp(x)). The quotient makes up for the rounding of 1 + small, which would swamp a small result."""
+    small = tl.exp(-tl.abs(x))
+    rounded = 1 + small
+    return tl.maximum(x, 0.0) + tl.where(rounded == 1, small, tl.log(rounded) * (small / (rounded - 1)))
+
+
+@triton.jit
+def clamp(x, least, most):
+    """Unlike a card's minimum and maximum, it keeps NaN."""
+    return tl.where(x < least, least, tl.where(x > most, most, x))
+
+
+@triton.jit
+def soft_cap(x, cap):
+    """cap * tanh(x / cap)."""
+    return cap * (2 / (1 + tl.exp(-2 * x / cap)) - 1)
