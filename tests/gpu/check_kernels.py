@@ -108,7 +108,12 @@ class Text:
     ("length", "heads", "kv_heads", "size", "dtype", "window"),
     sized(
         [(280, 3, 1, 24, torch.float32, None), (200, 4, 2, 16, NARROW, 70)],
-        [(5000, 32, 8, 128, NARROW, None), (3000, 28, 4, 128, torch.float16, None), (3000, 16, 8, 256, NARROW, 1024)],
+        [
+            (5000, 32, 8, 128, NARROW, None),
+            (3000, 28, 4, 128, torch.float16, None),
+            (3000, 16, 8, 256, NARROW, 1024),
+            (3000, 16, 2, 512, NARROW, None),
+        ],
     ),
 )
 def test_attention(length, heads, kv_heads, size, dtype, window):

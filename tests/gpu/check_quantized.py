@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from gpu_formats import quantized_program
 from gpu_shapes import random_model
-from rig import DEVICE, NARROW, ON_CARD, assert_close, noise, sized
+from rig import DEVICE, NARROW, ON_CARD, assert_close, draw, noise, sized
 
 from foredraft.models import selfcheck
 from foredraft.models.backends.gpu import placement
@@ -21,7 +21,6 @@ from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.loading import load_target
 from foredraft.models.program.operations import Linear
 from foredraft.models.program.sharding import shard
-from foredraft.models.weights.matrix import FloatMatrix
 from foredraft.models.weights.quantized import FACTOR_TYPES, INT4, Factor, Quantized
 from support import tiny
 from support.quantized import FORMATS, matrix_of
@@ -32,12 +31,6 @@ BITS_IN_A_FILE = {
     "Q8_0": 8.5, "Q4_0": 4.5, "Q4_1": 5, "Q5_0": 5.5, "Q5_1": 6, "Q4_K": 4.5, "Q5_K": 5.5, "Q6_K": 6.5625,
     "IQ4_XS": 4.25, "GPTQ": 4.15625, "FP8_BLOCK": 8, "MXFP4": 4.25, "NVFP4": 4.5,
 }  # fmt: skip
-
-
-def draw(name, outputs, inputs, dtype=NARROW, seed=0):
-    if name == "float":
-        return FloatMatrix(noise(outputs, inputs, scale=inputs**-0.5).cpu(), dtype)
-    return FORMATS[name](outputs, inputs, seed).served_in(dtype)
 
 
 def assert_unpacks_exactly(matrix):

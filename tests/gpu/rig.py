@@ -4,6 +4,9 @@ import os
 
 import torch
 
+from foredraft.models.weights.matrix import FloatMatrix
+from support.quantized import FORMATS
+
 ON_CARD = os.environ.get("TRITON_INTERPRET") != "1"
 DEVICE = torch.device("cuda" if ON_CARD else "cpu")
 NARROW = torch.bfloat16 if ON_CARD else torch.float16  # The interpreter does not round to bfloat16, but truncates.
@@ -23,6 +26,13 @@ def sized(tiny, real):
 def noise(*shape, dtype=torch.float32, scale=1.0):
     generator = torch.Generator(DEVICE).manual_seed(hash(shape) % 2**32)
     return (torch.randn(shape, generator=generator, device=DEVICE) * scale).to(dtype)
+
+
+def draw(name, outputs, inputs, dtype=NARROW, seed=0):
+    """A random matrix in one of FORMATS, or of "float"."""
+    if name == "float":
+        return FloatMatrix(noise(outputs, inputs, scale=inputs**-0.5).roll(seed, 1).cpu(), dtype)
+    return FORMATS[name](outputs, inputs, seed).served_in(dtype)
 
 
 def assert_close(found, expected, dtype=torch.float32):
