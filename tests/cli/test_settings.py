@@ -69,7 +69,7 @@ def test_only_the_default_target_gets_the_default_drafter():
         ("max_running: many", "server.yaml: max_running is 'many', but it should be a valid integer"),
         ("max_running: yes", "server.yaml: max_running is True"),
         ("device: tpu", "'auto', 'cpu' or 'cuda'; the nearest is 'cpu'"),
-        ("kv_cache: 9", "the nearest is 'kv_cache_tokens'"),
+        ("kv_tokens: 9", "the nearest is 'kv_cache_tokens'"),
         ("min_replicas: 2", "server.yaml: min_replicas is for a Ray cluster, which --address joins"),
         ("max_running: 3\n\nmax-running: 4", "has 'max_running' twice, on lines 1 and 3"),
         ("Max_Running: 3", "'Max_Running' is not a setting; the nearest is 'max_running'"),

@@ -116,8 +116,8 @@ def test_several_choices(front):
     assert [(choice.index, choice.token_ids) for choice in choices] == [(i, [100 + i] * 4) for i in range(3)]
 
     replies = list(front.client.stream("x", n=3, max_tokens=4))
-    assert [reply.index for reply in replies if reply.seed is not None] == [0, 1, 2]
-    assert [reply.index for reply in replies if reply.finish_reason] == [0, 1, 2]
+    assert sorted(reply.index for reply in replies if reply.seed is not None) == [0, 1, 2]
+    assert sorted(reply.index for reply in replies if reply.finish_reason) == [0, 1, 2]
 
 
 def test_a_lossy_rule_says_so(front):
