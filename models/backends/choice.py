@@ -13,7 +13,7 @@ from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.backends.errors import UnsupportedError
 from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.group import Group
-from foredraft.models.program.operations import SLOPE_AND_CURVE, Activate
+from foredraft.models.program.operations import OTHER_ACTIVATIONS, SLOPE_AND_CURVE, Activate, Conv, Experts, Gate
 from foredraft.models.program.program import Program
 from foredraft.models.runner import BackendRunner
 
@@ -98,6 +98,6 @@ def _takes_triton(device: str) -> bool:
 
 
 def _check_activations(program: Program) -> None:
-    for operation in program.operations:
-        if isinstance(operation, Activate) and operation.function not in SLOPE_AND_CURVE:
-            raise UnsupportedError(f"they lack the activation {operation.function!r}")
+    for function in (op.function for op in program.operations if isinstance(op, Activate | Gate | Experts | Conv)):
+        if isinstance(function, str) and function not in (*SLOPE_AND_CURVE, *OTHER_ACTIVATIONS):
+            raise UnsupportedError(f"they lack the activation {function!r}")

@@ -11,8 +11,8 @@ from llvmlite import binding
 from foredraft.models.backends.cpu import machine
 from foredraft.models.backends.cpu.quantized import dots, native, panels
 from foredraft.models.backends.cpu.quantized.layout import Layout
-from foredraft.models.backends.cpu.quantized.vectors import I8, I32, VectorBuilder, each, like
 from foredraft.models.backends.cpu.runner import CpuRunner
+from foredraft.models.backends.cpu.vectors import I8, I32, VectorBuilder, each, like
 from foredraft.models.program.builder import Builder
 from foredraft.models.runner import Shape
 from foredraft.models.weights.matrix import FloatMatrix

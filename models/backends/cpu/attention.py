@@ -44,6 +44,9 @@ class PackedAttention(NamedTuple):
     cap: float  # 0: none.
     window: int
     causal: bool
+    sinks: Floats  # Empty in a model without them.
+    norms_values: bool
+    stores: bool  # False if it shares another's plane.
 
 
 class Rows(NamedTuple):
@@ -102,6 +105,8 @@ def _store(a: PackedAttention, rows: Rows, run: np.ndarray, head: int, qkv: np.n
         key = qkv[row, (a.heads + head) * size :][:size]
         value = qkv[row, (a.heads + a.kv_heads + head) * size :][:size]
         _position_head(a, key, floats(a.key_norm), position)
+        if a.norms_values:
+            rowwise.divide_by_root(value, np.float32(size), np.float32(a.epsilon), np.float32(1))
         page, slot = table[position // PAGE_SIZE], position % PAGE_SIZE
         keys, values = _panels(a, kv, page, head, KEYS), _panels(a, kv, page, head, VALUES)
         for i in range(size):
@@ -151,7 +156,8 @@ def _attend(
         seen_start, seen_end = max(position + 1 - a.window, 0), min(position + ahead, end)
         if a.cap:  # The scores are not scaled yet.
             rowwise.soft_cap(scores[query, seen_start:seen_end], np.float32(a.cap / a.scale))
-        rowwise.softmax(scores[query, seen_start:seen_end], np.float32(a.scale))
+        sink = floats(a.sinks)[head * group + query % group :][:1]
+        rowwise.softmax(scores[query, seen_start:seen_end], np.float32(a.scale), sink)
         scores[query, first_page * PAGE_SIZE : seen_start] = 0
         scores[query, seen_end:end] = 0
         mixed[query] = 0
@@ -181,7 +187,7 @@ def _attend(
 @kernel
 def store(member: Member, a: PackedAttention, rows: Rows, qkv: np.ndarray, kv: np.ndarray) -> None:
     """Puts the keys and values of all rows into `kv`, which is float32 [pages, the words of a page]."""
-    for head in share(member, a.kv_heads):
+    for head in share(member, a.kv_heads if a.stores else 0):
         for run in range(len(rows.runs)):
             _store(a, rows, rows.runs[run], head, qkv, kv)
 

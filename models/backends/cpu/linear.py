@@ -60,45 +60,74 @@ def multiply(format: int, rows: int, panels: int, o: Operands) -> None:
 
 
 @kernel
-def count_tasks(member: Member, groups: int, weight_bytes: int) -> int:
-    """Into how many tasks to cut a product, whose panels go in so many groups."""
-    return min(groups, member.threads * -(-weight_bytes // (TASK_BYTES * member.threads)))
+def count_tasks(member: Member, weight_bytes: int) -> int:
+    """Into how many tasks to cut a product. If it has too few panels, some of them are empty."""
+    return member.threads * -(-weight_bytes // (TASK_BYTES * member.threads))
+
+
+@kernel
+def task_panels(outputs: int, together: int, task: int, tasks: int) -> tuple[int, int]:
+    """The first panel of a task, and the end of its panels. They are handed out `together` at a time."""
+    panels = -(-outputs // LANES)
+    groups = -(-panels // together)
+    return groups * task // tasks * together, min(groups * (task + 1) // tasks * together, panels)
+
+
+@kernel
+def weight_bytes(linear: PackedLinear) -> int:
+    return STRANDS * -(-linear.outputs // LANES) * linear.panel_stride
+
+
+@kernel
+def _reads_pairs(linear: PackedLinear) -> bool:
+    return linear.format == Format.INT8.value or linear.format == Format.DOTS.value
+
+
+@kernel
+def round_input(linear: PackedLinear, x: np.ndarray, rounded: np.ndarray, row: int) -> None:
+    """Puts one row of `x` into `rounded` in 16 bits, if the format reads it so."""
+    if linear.format == Format.INT8.value:
+        rowwise.quantize(rounded[row], x[row, : linear.inputs])
+    elif linear.format == Format.DOTS.value:
+        rowwise.round_to_bfloat16(rounded[row], x[row, : linear.inputs])
+
+
+@kernel
+def project_part(
+    linear: PackedLinear, x: np.ndarray, rounded: np.ndarray, out: np.ndarray, task: int, tasks: int
+) -> None:
+    """One task's share of the outputs, once the input is rounded."""
+    first, end = task_panels(linear.outputs, WIDTHS[0], task, tasks)
+    if first >= end:
+        return
+    operands = Operands(
+        address(rounded[0, 1:]) if _reads_pairs(linear) else address(x),
+        rounded.strides[0] if _reads_pairs(linear) else x.strides[0],
+        linear.panels + first * linear.panel_stride,
+        linear.panel_stride,
+        linear.strand_stride,
+        linear.inputs,
+        address(out[0, first * LANES :]),
+        out.strides[0],
+        LANES * 4,
+        PREFETCH_BYTES,
+        0,
+    )
+    multiply(linear.format, len(x), end - first, operands)
+    scales, bias = floats(linear.scales), floats(linear.bias)
+    for row in range(len(x)):
+        if linear.format == Format.INT8.value:
+            rowwise.scale(out[row, first * LANES :], scales[first * LANES : end * LANES], rounded[row, 0])
+        rowwise.add(out[row, first * LANES :], bias[first * LANES : end * LANES])
+        out[row, linear.outputs : end * LANES] = 0  # A NaN in the padding would outlive its request.
 
 
 @kernel
 def project(member: Member, linear: PackedLinear, x: np.ndarray, rounded: np.ndarray, out: np.ndarray) -> None:
     """out[:, :outputs] = x[:, :inputs] · weightsᵀ + bias. `rounded` is room for `x` in 16 bits."""
-    rows, quantized = len(x), linear.format == Format.INT8.value
-    paired = quantized or linear.format == Format.DOTS.value
-    if paired:
-        for row in share(member, rows):
-            if quantized:
-                rowwise.quantize(rounded[row], x[row, : linear.inputs])
-            else:
-                rowwise.round_to_bfloat16(rounded[row], x[row, : linear.inputs])
-
-    scales, bias = floats(linear.scales), floats(linear.bias)
-    panels = -(-linear.outputs // LANES)
-    groups = -(-panels // WIDTHS[0])
-    tasks = count_tasks(member, groups, STRANDS * panels * linear.panel_stride)
+    if _reads_pairs(linear):
+        for row in share(member, len(x)):
+            round_input(linear, x, rounded, row)
+    tasks = count_tasks(member, weight_bytes(linear))
     for task in share(member, tasks):
-        first, end = groups * task // tasks * WIDTHS[0], min(groups * (task + 1) // tasks * WIDTHS[0], panels)
-        operands = Operands(
-            address(rounded[0, 1:]) if paired else address(x),
-            rounded.strides[0] if paired else x.strides[0],
-            linear.panels + first * linear.panel_stride,
-            linear.panel_stride,
-            linear.strand_stride,
-            linear.inputs,
-            address(out[0, first * LANES :]),
-            out.strides[0],
-            LANES * 4,
-            PREFETCH_BYTES,
-            0,
-        )
-        multiply(linear.format, rows, end - first, operands)
-        for row in range(rows):
-            if quantized:
-                rowwise.scale(out[row, first * LANES :], scales[first * LANES : end * LANES], rounded[row, 0])
-            rowwise.add(out[row, first * LANES :], bias[first * LANES : end * LANES])
-            out[row, linear.outputs : end * LANES] = 0  # A NaN in the padding would outlive its request.
+        project_part(linear, x, rounded, out, task, tasks)

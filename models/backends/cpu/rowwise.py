@@ -118,6 +118,14 @@ def normalize(row: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: np
 
 
 @kernel
+def divide_by_root(row: np.ndarray, divisor: np.float32, epsilon: np.float32, gain: np.float32) -> None:
+    """In place: gain · row / sqrt(the sum of its squares / divisor + epsilon). That is a norm with no weight."""
+    factor = gain / np.sqrt(total_square(row) / divisor + epsilon)
+    for i in range(row.size):
+        row[i] *= factor
+
+
+@kernel
 def rotate(head: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
     first, second = head[: cos.size], head[cos.size :]
     for i in range(cos.size):
@@ -125,21 +133,15 @@ def rotate(head: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
 
 
 @kernel
-def activate(out: np.ndarray, gate: np.ndarray, up: np.ndarray, slope: np.float32, curve: np.float32) -> None:
-    """x · sigmoid(slope · x + curve · x³), which is SiLU or the tanh form of GELU; times `up`, if there is one."""
-    for i in range(gate.size):
-        x = gate[i]
-        out[i] = x / (f32(1) + exp(-x * (slope + curve * x * x)))
-    for i in range(up.size):
-        out[i] *= up[i]
-
-
-@kernel
-def softmax(row: np.ndarray, sharpness: np.float32) -> None:
+def softmax(row: np.ndarray, sharpness: np.float32, sink: np.ndarray) -> None:
+    """In place, of the row times `sharpness`. A `sink`, if it is not empty, is one more score and is sharp already."""
     peak = largest(row)
     for i in range(row.size):
         row[i] = exp((row[i] - peak) * sharpness)
-    share = f32(1) / total(row)
+    denominator = total(row)
+    if sink.size:
+        denominator += exp(sink[0] - peak * sharpness)
+    share = f32(1) / denominator
     for i in range(row.size):
         row[i] *= share
 

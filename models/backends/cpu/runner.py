@@ -5,10 +5,13 @@ import numpy as np
 from foredraft.decoding.batch import ONE_STATE, StateSizes
 from foredraft.models.backends.cpu import machine
 from foredraft.models.backends.cpu.cache import Cache
+from foredraft.models.backends.cpu.experts import Visits
 from foredraft.models.backends.cpu.interpreter import ADDRESS, run_steps
-from foredraft.models.backends.cpu.lowering import NO_WINDOW, Lowered, Lowering
+from foredraft.models.backends.cpu.lowering import Lowered, Lowering
 from foredraft.models.backends.cpu.machine import LANES
 from foredraft.models.backends.cpu.packing import Arithmetic, allocate, padded
+from foredraft.models.backends.cpu.settings import NO_WINDOW, Settings
+from foredraft.models.backends.cpu.states import States
 from foredraft.models.backends.cpu.team import Team
 from foredraft.models.backends.cpu.weights import PackedWeights
 from foredraft.models.group import Group
@@ -33,17 +36,18 @@ class CpuRunner:
         self.shape = program.shape
         self.kernels = f"{machine.INSTRUCTION_SET}{arithmetic.value}{'-kv16' if float16_cache else ''}"
         self._team, self._cache = Team(threads), Cache(program, threads, float16_cache)
-        self.page_bytes = self._cache.page_bytes
-        self.state_bytes = program.state_bytes
+        self._states = States(program, threads)
+        self.page_bytes, self.state_bytes = self._cache.page_bytes, self._states.bytes
         weights = PackedWeights(program, arithmetic)
         self._weights = weights.memory
-        settings = (weights, self._cache, group)
+        settings = (weights, Settings(self._cache, self._states), group)
         self._pass = _Pass(Lowering(*settings).lower(program.operations, [program.output, program.features]))
         self._ingest = _Pass(Lowering(*settings).lower(program.ingest))
         self._windows = [attention.window for attention in program.attentions]
 
     def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
         self._cache.reserve(pages)
+        self._states.reserve(states)
 
     def narrow_windows(self, by: int) -> None:
         self._pass.set_windows([narrowed(window, by) for window in self._windows])
@@ -51,9 +55,9 @@ class CpuRunner:
     def run(self, batch: Batch) -> Result:
         batch.meanwhile()
         if batch.features is not None:
-            self._ingest.run(batch, self._team, self._cache)
+            self._ingest.run(batch, self._team, self._cache, self._states)
             return Result(())
-        output, features = self._pass.run(batch, self._team, self._cache)
+        output, features = self._pass.run(batch, self._team, self._cache, self._states)
         assert output is not None
         return Result(output, None if features is None else features.copy())
 
@@ -76,10 +80,10 @@ class _Pass:
         """Gives each attention, in order, another sliding window or none."""
         self._lowered.tables.attentions["window"] = [window or NO_WINDOW for window in windows]
 
-    def run(self, batch: Batch, team: Team, cache: Cache) -> list[np.ndarray | None]:
+    def run(self, batch: Batch, team: Team, cache: Cache, states: States) -> list[np.ndarray | None]:
         """Returns the outputs. One that is for all rows is valid only until the next pass."""
         lowered, packed = self._lowered, PackedRows.of(batch.segments)
-        rows = cache.locate(batch.segments, packed)
+        rows, walks = cache.locate(batch.segments, packed), states.locate(batch.segments)
         self._make_room(len(packed.tokens), len(packed.wanted))
 
         def view(number: int) -> np.ndarray:
@@ -87,7 +91,7 @@ class _Pass:
 
         for stage in lowered.stages:
             if isinstance(stage, range):
-                memory = (self._table, self._rounded, cache.workspace, cache.kv)
+                memory = (self._table, self._rounded, self._visits, cache.workspace, cache.kv, walks)
                 team.run(run_steps, lowered.tables, stage.start, stage.stop, rows, *memory, alone=batch.background)
             elif len(target := view(stage.target)):
                 target[:] = stage.function(batch, packed, *map(view, stage.sources))
@@ -98,10 +102,14 @@ class _Pass:
         for number, (buffer, stride) in enumerate(zip(self._lowered.buffers, self._strides, strict=True)):
             if buffer.wanted_only or grows:
                 make, count = (np.zeros, wanted) if buffer.wanted_only else (allocate, rows)
-                self._arrays[number] = make((count, stride), np.float32)
+                self._arrays[number] = make((count * buffer.visits, stride), np.float32)
                 self._table[number, ADDRESS] = self._arrays[number].ctypes.data
         if grows:
-            linears, quantized = self._lowered.tables.linears, self._lowered.tables.quantized
+            tables, visits = self._lowered.tables, rows * max(buffer.visits for buffer in self._lowered.buffers)
+            linears, quantized = tables.linears, tables.quantized
             row_bytes = max([*(2 * linears["inputs"]), *(quantized["steps"] * quantized["record_bytes"])])
-            self._rounded = allocate((rows, row_bytes // 4 + LANES), np.float32)  # The spare line holds a row's scale.
+            self._rounded = allocate(
+                (visits, row_bytes // 4 + LANES), np.float32
+            )  # The spare line is for a row's scale.
+            self._visits = Visits.room(visits, experts=len(tables.expert_products))
             self._capacity = rows

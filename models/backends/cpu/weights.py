@@ -10,7 +10,7 @@ import torch
 
 from foredraft.models.backends.cpu.packing import Arithmetic, FloatPanels, allocate, padded
 from foredraft.models.backends.cpu.quantized.panels import QuantizedPanels
-from foredraft.models.program.operations import Embed, Linear
+from foredraft.models.program.operations import Embed, Experts, Linear
 from foredraft.models.program.program import Program
 from foredraft.models.weights.matrix import Matrix, QuantizedMatrix, joined_rows
 
@@ -39,6 +39,13 @@ class PackedWeights:
                 parts += self._divide([table])
                 self._tables[table] = parts[-1].panels
         self.products = {op: [part.panels for part in its_parts] for op, its_parts in parts_of.items()}
+        # For each mixture, the parts of its first product and of its second. A part has panels for every expert.
+        self.experts: dict[Experts, list[list[list[Panels]]]] = {}
+        for op in (op for op in operations if isinstance(op, Experts)):
+            stacks = ([expert.up for expert in op.experts], [[expert.down] for expert in op.experts])
+            products = [self._divide_alike(stack) for stack in stacks]
+            parts += [own for product in products for part in product for own in part]
+            self.experts[op] = [[[own.panels for own in part] for part in product] for product in products]
         self.memory = [part.panels for part in parts]
         # Much of the time is the system's, giving out fresh pages. A drafter leaves the other cores to its target.
         _pack(parts, threads=1 if arithmetic is Arithmetic.INT8 else torch.get_num_threads())
@@ -60,10 +67,19 @@ class PackedWeights:
                 runs.append([matrix])
         return [_Part(run, self._panels(run[0], sum(matrix.outputs for matrix in run))) for run in runs]
 
+    def _divide_alike(self, stack: Sequence[Sequence[Matrix]]) -> list[tuple[_Part, ...]]:
+        """Divides each expert's matrices at the same places. Returns, for each part, that of every expert."""
+        divided = [self._divide(matrices) for matrices in stack]
+        if any(len(parts) > 1 for parts in divided):
+            divided = [[self._divide([matrix])[0] for matrix in matrices] for matrices in stack]
+        return list(zip(*divided, strict=True))
+
     def _panels(self, first: Matrix, outputs: int) -> Panels:
         if isinstance(first, QuantizedMatrix):
             return QuantizedPanels(first, outputs)
-        return FloatPanels(outputs, first.inputs, self._dtype, self._arithmetic)
+        is_of_the_programs_type = first.dtype == self._dtype  # A router is float32 in any program.
+        arithmetic = self._arithmetic if is_of_the_programs_type else Arithmetic.FLOAT32
+        return FloatPanels(outputs, first.inputs, first.dtype, arithmetic)
 
 
 def _are_stored_alike(one: Matrix, other: Matrix) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from foredraft.models.backends.cpu.quantized.layout import Layout
-from foredraft.models.backends.cpu.quantized.vectors import I16, I32, VectorBuilder, each, like
+from foredraft.models.backends.cpu.vectors import I16, I32, VectorBuilder, each, like
 
 LARGEST_INPUT = 127
 Corrections = Callable[[int], ir.Value]  # From its number to one of a row's corrections, as int32 [lanes].

@@ -13,7 +13,7 @@ from foredraft.models.backends.cpu.quantized.layout import Layout
 from foredraft.models.backends.cpu.quantized.rows import round_row
 from foredraft.models.backends.cpu.quantized.table import read_row
 from foredraft.models.backends.cpu.quantized.tile import multiply
-from foredraft.models.backends.cpu.quantized.vectors import I64, VectorBuilder
+from foredraft.models.backends.cpu.vectors import I64, VectorBuilder
 
 # Each emits a function's body, from the builder, the layout, the dots, and the function's own 64-bit arguments.
 _EMITTERS: list[Callable[..., None]] = [round_row, multiply, read_row]

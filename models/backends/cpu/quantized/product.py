@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from foredraft.models.backends.cpu import rowwise
-from foredraft.models.backends.cpu.linear import count_tasks
+from foredraft.models.backends.cpu.linear import count_tasks, task_panels
 from foredraft.models.backends.cpu.machine import LANES
 from foredraft.models.backends.cpu.records import Floats, address, floats
 from foredraft.models.backends.cpu.team import Member, share
@@ -49,29 +49,47 @@ def _call(_typing: Any, function: Any, arguments: Any) -> Any:
 
 
 @kernel
-def project_quantized(member: Member, q: PackedQuantized, x: np.ndarray, rounded: np.ndarray, out: np.ndarray) -> None:
-    """out[:, :outputs] = x · weightsᵀ + bias. `rounded` is room for the records of `x`: [steps, rows]."""
-    rows, records = len(x), address(rounded)
-    step_stride = rows * q.record_bytes
-    for row in share(member, rows):
-        _call(q.round_row, (address(x[row]), q.sources, q.steps, records + row * q.record_bytes, step_stride))
+def weight_bytes(q: PackedQuantized) -> int:
+    return -(-q.outputs // LANES) * q.panel_stride
 
-    bias, panels, row_tiles = floats(q.bias), -(-q.outputs // LANES), -(-rows // MAX_ROWS)
-    groups = -(-panels // MAX_PANELS)
-    tasks = count_tasks(member, groups, panels * q.panel_stride)
+
+@kernel
+def round_input(q: PackedQuantized, x: np.ndarray, rounded: np.ndarray, row: int) -> None:
+    """Puts one row of `x` into `rounded`, which is room for the records of all its rows: [steps, rows]."""
+    record, step_stride = address(rounded) + row * q.record_bytes, len(x) * q.record_bytes
+    _call(q.round_row, (address(x[row]), q.sources, q.steps, record, step_stride))
+
+
+@kernel
+def project_part(
+    q: PackedQuantized, x: np.ndarray, rounded: np.ndarray, out: np.ndarray, task: int, tasks: int
+) -> None:
+    """One task's share of the outputs, once the input is rounded."""
+    first, end = task_panels(q.outputs, MAX_PANELS, task, tasks)
+    if first >= end:
+        return
+    rows, apart = len(x), -(-(end - first) // MAX_PANELS)
+    row_tiles = -(-rows // MAX_ROWS)
+    for panel in range(first, first + apart):
+        weights = (q.panels + panel * q.panel_stride, apart * q.panel_stride, -(-(end - panel) // apart), q.blocks)
+        for tile in range(row_tiles):
+            row, end_row = rows * tile // row_tiles, rows * (tile + 1) // row_tiles
+            inputs = (address(rounded) + row * q.record_bytes, rows * q.record_bytes, end_row - row)
+            results = (address(out[row, panel * LANES :]), out.strides[0], apart * LANES * 4)
+            _call(q.multiply, inputs + weights + results)
+    for row in range(rows):
+        rowwise.add(out[row, first * LANES :], floats(q.bias)[first * LANES : end * LANES])
+        out[row, q.outputs : end * LANES] = 0
+
+
+@kernel
+def project_quantized(member: Member, q: PackedQuantized, x: np.ndarray, rounded: np.ndarray, out: np.ndarray) -> None:
+    """out[:, :outputs] = x · weightsᵀ + bias."""
+    for row in share(member, len(x)):
+        round_input(q, x, rounded, row)
+    tasks = count_tasks(member, weight_bytes(q))
     for task in share(member, tasks):
-        first, end = groups * task // tasks * MAX_PANELS, min(groups * (task + 1) // tasks * MAX_PANELS, panels)
-        apart = -(-(end - first) // MAX_PANELS)
-        for panel in range(first, first + apart):
-            weights = (q.panels + panel * q.panel_stride, apart * q.panel_stride, -(-(end - panel) // apart), q.blocks)
-            for tile in range(row_tiles):
-                row, end_row = rows * tile // row_tiles, rows * (tile + 1) // row_tiles
-                inputs = (records + row * q.record_bytes, step_stride, end_row - row)
-                results = (address(out[row, panel * LANES :]), out.strides[0], apart * LANES * 4)
-                _call(q.multiply, inputs + weights + results)
-        for row in range(rows):
-            rowwise.add(out[row, first * LANES :], bias[first * LANES : end * LANES])
-            out[row, q.outputs : end * LANES] = 0
+        project_part(q, x, rounded, out, task, tasks)
 
 
 @kernel

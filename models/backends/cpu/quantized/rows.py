@@ -9,8 +9,8 @@ from llvmlite import ir
 from foredraft.models.backends.cpu.quantized.dots import LARGEST_INPUT, Dots
 from foredraft.models.backends.cpu.quantized.layout import Layout
 from foredraft.models.backends.cpu.quantized.unpack import E4M3_AS_FLOAT16
-from foredraft.models.backends.cpu.quantized.vectors import F32, I8, I32, I64, VectorBuilder, each, like
 from foredraft.models.backends.cpu.tile import LINE
+from foredraft.models.backends.cpu.vectors import F32, I8, I32, I64, VectorBuilder, each, like
 from foredraft.models.weights.quantized import GROUP
 
 UNIT = 32  # float32: what one unit of the codes is worth.

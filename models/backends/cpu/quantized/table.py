@@ -5,7 +5,7 @@ from llvmlite import ir
 from foredraft.models.backends.cpu.quantized.dots import Dots
 from foredraft.models.backends.cpu.quantized.layout import QUADS, Layout
 from foredraft.models.backends.cpu.quantized.unpack import E4M3_AS_FLOAT16, Step
-from foredraft.models.backends.cpu.quantized.vectors import F32, I8, I32, I64, VectorBuilder, each
+from foredraft.models.backends.cpu.vectors import F32, I8, I32, I64, VectorBuilder, each
 from foredraft.models.weights.quantized import GROUP
 
 _QUAD = ir.VectorType(F32, 4)

@@ -17,8 +17,8 @@ from foredraft.models.backends.cpu.quantized.layout import QUADS, Layout
 from foredraft.models.backends.cpu.quantized.product import MAX_PANELS, MAX_ROWS
 from foredraft.models.backends.cpu.quantized.rows import CORRECTIONS, SUMS, UNIT, record_bytes
 from foredraft.models.backends.cpu.quantized.unpack import Step
-from foredraft.models.backends.cpu.quantized.vectors import F16, F32, I8, I32, I64, VectorBuilder, like
 from foredraft.models.backends.cpu.tile import LINE, emit_prefetch
+from foredraft.models.backends.cpu.vectors import F16, F32, I8, I32, I64, VectorBuilder, like
 from foredraft.models.weights.quantized import GROUP
 
 _PREFETCH_BYTES = 768

@@ -5,8 +5,8 @@ from llvmlite import ir
 
 from foredraft.models.backends.cpu.machine import LANES
 from foredraft.models.backends.cpu.quantized.layout import QUADS, FactorLayout, Layout
-from foredraft.models.backends.cpu.quantized.vectors import F16, F32, I8, I16, I32, I64, VectorBuilder, each, like
 from foredraft.models.backends.cpu.tile import LINE
+from foredraft.models.backends.cpu.vectors import F16, F32, I8, I16, I32, I64, VectorBuilder, each, like
 from foredraft.models.weights.quantized import GROUP
 
 E4M3_AS_FLOAT16 = 2.0**-8  # What an e4m3 is multiplied by when its bits move to the places of a float16's.
