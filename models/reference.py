@@ -5,7 +5,7 @@ A family's function that is wrong agrees with itself on every back end, so only 
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
@@ -19,7 +19,8 @@ from transformers.initialization import no_init_weights
 
 from foredraft.models.families.blocks import Config
 from foredraft.models.families.rope import takes_long_factors
-from foredraft.models.stand_ins import StandIn, Substitution, replace_experts
+from foredraft.models.near_ties import FLOAT32_REACH, ROUNDED_REACH, NearTies
+from foredraft.models.stand_ins import StandIn, Substitution, holds_experts, replace_experts
 from foredraft.models.weights.matrix import Matrix
 from foredraft.models.weights.names import is_large
 from foredraft.models.weights.tensors import Tensors
@@ -30,7 +31,9 @@ TOLERANCE = 0.01  # Of the logits' standard deviation. Rounding in float32 stays
 
 class Reference(NamedTuple):
     logits: np.ndarray  # From transformers in float32.
-    rounding: np.ndarray | None  # If the kernels round activations: each row's error when transformers does that.
+    # Each row's error when transformers rounds as the kernels do, and overturns its routers' near ties. None: if
+    # there is neither such rounding nor a router.
+    rounding: np.ndarray | None
 
     @classmethod
     def of(
@@ -47,20 +50,24 @@ class Reference(NamedTuple):
 
         The last two arguments are the roundings of `Substitution`.
         """
+        has_routers = any(map(holds_experts, model.modules()))
 
-        def run(arithmetic: torch.dtype, copies: int = 1, **roundings: bool) -> np.ndarray:
+        def run(arithmetic: torch.dtype, copies: int = 1, reach: float = 0.0, **roundings: bool) -> np.ndarray:
             batch = torch.tensor([tokens] * copies, device=device)
             with (
                 torch.no_grad(),
                 _computing_in(model, dtype, arithmetic, device),
                 Substitution(arithmetic, **roundings),
+                NearTies(len(tokens), reach) if reach and has_routers else nullcontext(),
             ):
                 return model(batch, use_cache=False).logits.float().cpu().numpy()
 
         if rounds and dtype != torch.float32:  # That is coarser than a cache in float16.
-            (logits,), (rounded,) = run(torch.float32), run(dtype)
+            (logits,), (rounded,) = run(torch.float32), run(dtype, reach=ROUNDED_REACH)
         elif int8_inputs or float16_cache:
-            logits, rounded = run(torch.float32, 2, int8_inputs=int8_inputs, float16_cache=float16_cache)
+            logits, rounded = run(torch.float32, 2, ROUNDED_REACH, int8_inputs=int8_inputs, float16_cache=float16_cache)
+        elif has_routers:
+            logits, rounded = run(torch.float32, 2, FLOAT32_REACH)
         else:
             return cls(run(torch.float32)[0], None)
         return cls(logits, _row_errors(rounded, logits))
@@ -118,12 +125,12 @@ def _outgrows_memory(tensors: Tensors) -> bool:
 def _set_stand_ins(model: PreTrainedModel, tensors: Tensors) -> None:
     """Replaces every matrix that the family has read."""
     for path, module in model.named_modules():
-        if hasattr(module, "has_gate"):  # transformers gives that to every module of experts.
+        if holds_experts(module):
             replace_experts(module, path, tensors)
     for name, _ in list(model.named_parameters(remove_duplicate=False)):
         path, _, attribute = name.rpartition(".")
-        if matrix := tensors.peek_matrix(name):
-            setattr(model.get_submodule(path), attribute, StandIn.of(matrix))
+        if pieces := tensors.peek_matrix(name):
+            setattr(model.get_submodule(path), attribute, StandIn.of(pieces))
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not isinstance(head.weight, StandIn):  # Tied tables are stored under either name.
         head.weight = embedding.weight
@@ -141,7 +148,7 @@ def _set_small_weights(model: PreTrainedModel, tensors: Tensors) -> None:
             continue
         if (stored := tensors.peek(name)) is not None:
             weight.data = stored.dense() if isinstance(stored, Matrix) else stored
-        weight.data = weight.data.to(tensors.precision)
+        weight.data = weight.data.to(tensors.precision_of(name))
 
 
 def _row_errors(logits: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -15,14 +15,16 @@ from foredraft.models.weights.tensors import Tensors
 class StandIn(torch.nn.Parameter):
     """An empty parameter in the place of a matrix, which is never in memory whole."""
 
-    matrix: Matrix
+    parts: list[Matrix]  # Its rows, one part under another. Most have only one.
     second_half: torch.Tensor | None  # For an expert's matrix: which of its rows are of the batch's second half.
 
     @classmethod
-    def of(cls, matrix: Matrix, second_half: torch.Tensor | None = None) -> "StandIn":
+    def of(cls, parts: Sequence[Matrix], second_half: torch.Tensor | None = None) -> "StandIn":
         parameter = cls(torch.empty(0), requires_grad=False)
         parameter.second_half = second_half
-        parameter.matrix = matrix.served_in(torch.float32) if isinstance(matrix, QuantizedMatrix) else matrix
+        parameter.parts = [
+            part.served_in(torch.float32) if isinstance(part, QuantizedMatrix) else part for part in parts
+        ]
         return parameter
 
 
@@ -39,7 +41,7 @@ class Substitution(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if function is F.embedding and isinstance(args[1], StandIn):
-            return self._look_up(args[0], args[1].matrix)
+            return self._look_up(args[0], args[1].parts[0])
         if function is F.linear and isinstance(args[1], StandIn):
             return self._multiply(args[0], args[1], bias=args[2])
         if function is torch.addmm and isinstance(args[2], StandIn):  # GPT-2's.
@@ -53,11 +55,18 @@ class Substitution(TorchFunctionMode):
         return rows.to(ids.device, self._arithmetic).unflatten(0, ids.shape)
 
     def _multiply(self, x: torch.Tensor, weight: StandIn, bias: torch.Tensor | None) -> torch.Tensor:
-        matrix, rounded = weight.matrix, weight.second_half
-        if self._int8_inputs and _has_integer_levels(matrix):
-            x = _round_second_half(x, _to_int8) if rounded is None else torch.where(rounded[:, None], _to_int8(x), x)
-        product = torch.cat([F.linear(x, piece.dense().to(x.device, x.dtype)) for _, piece in matrix.pieces()], -1)
+        products = []
+        for part in weight.parts:
+            is_rounded = self._int8_inputs and _has_integer_levels(part)
+            inputs = _round_second_half(x, _to_int8, weight.second_half) if is_rounded else x
+            products += [F.linear(inputs, piece.dense().to(x.device, x.dtype)) for _, piece in part.pieces()]
+        product = torch.cat(products, -1)
         return product if bias is None else product + bias
+
+
+def holds_experts(module: Any) -> bool:
+    """Whether this is a layer's experts. transformers describes the layout of every such module in the same words."""
+    return hasattr(module, "is_concatenated")
 
 
 def replace_experts(module: Any, path: str, tensors: Tensors) -> None:
@@ -71,7 +80,7 @@ def replace_experts(module: Any, path: str, tensors: Tensors) -> None:
 
     def multiply(stack: str, expert: int, x: torch.Tensor, second_half: torch.Tensor) -> torch.Tensor:
         matrices = _expert_matrices(tensors, path, stack, expert, module.is_transposed)
-        products = [F.linear(x, StandIn.of(matrix, second_half), None) for matrix in matrices]
+        products = [F.linear(x, StandIn.of([matrix], second_half), None) for matrix in matrices]
         product = torch.stack(products, 1 if module.is_concatenated else 2).flatten(1)
         return product + getattr(module, f"{stack}_bias")[expert] if module.has_bias else product
 
@@ -88,12 +97,12 @@ def replace_experts(module: Any, path: str, tensors: Tensors) -> None:
     module.forward = forward
 
 
-def _expert_matrices(tensors: Tensors, path: str, stack: str, expert: int, is_transposed: bool) -> list[Any]:
+def _expert_matrices(tensors: Tensors, path: str, stack: str, expert: int, is_transposed: bool) -> list[Matrix]:
     """An expert's matrix in a stack of transformers'. If they are stored one by one, gate and up are two."""
     if isinstance(stored := tensors.peek(f"{path}.{stack}"), torch.Tensor):
         return [tensors.served(stack, stored[expert].T if is_transposed else stored[expert])]
     modules = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
-    return [tensors.peek_matrix(f"{path}.{expert}.{module}.weight") for module in modules]
+    return [matrix for module in modules for matrix in tensors.peek_matrix(f"{path}.{expert}.{module}.weight")]
 
 
 def _has_integer_levels(matrix: Matrix) -> bool:
@@ -101,7 +110,12 @@ def _has_integer_levels(matrix: Matrix) -> bool:
     return isinstance(matrix, QuantizedMatrix) and not matrix.rows(range(1)).read().codebook.is_e4m3
 
 
-def _round_second_half(x: torch.Tensor, rounding: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+def _round_second_half(
+    x: torch.Tensor, rounding: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor | None = None
+) -> torch.Tensor:
+    """If `x` is not the whole batch, `rows` says which of its rows are of the second half."""
+    if rows is not None:
+        return torch.where(rows[:, None], rounding(x), x)
     first, second = x.chunk(2)
     return torch.cat([first, rounding(second)])
 

@@ -22,6 +22,7 @@ class Layout(Enum):
     INT8 = auto()
     PACKED_INTEGERS = auto()
     MXFP4 = auto()
+    MXFP4_EXPERTS = auto()
     NVFP4 = auto()
     MODELOPT_NVFP4 = auto()
     GPTQ = auto()
@@ -208,6 +209,7 @@ _METHODS: dict[str, Callable[[_Section], Schemes]] = {
     "fp8": _fp8,
     "gptq": lambda config: _with_overrides(_gptq, config),
     "modelopt": _modelopt,
+    "mxfp4": lambda _config: Schemes(Scheme(Layout.MXFP4_EXPERTS, 4, 32)),
 }
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
 # By compressed-tensors' format, the layout of each type of weights.

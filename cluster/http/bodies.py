@@ -90,8 +90,14 @@ def _first_fault(error: ValidationError) -> FieldError:
     return FieldError(field[:200], reasons.get(fault["type"], fault["msg"].removeprefix("Value error, ")))
 
 
+def _only_text(kind: Any) -> Any:
+    if isinstance(kind, str) and kind != "text":
+        raise ValueError(f"{kind[:40]!r} is not supported: only text is read, also by a model that could see or hear")
+    return kind
+
+
 class TextPart(Body):
-    type: Literal["text"]
+    type: Annotated[Literal["text"], BeforeValidator(_only_text)]
     text: str
 
 

@@ -11,7 +11,7 @@ import torch
 
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import Operation
-from foredraft.models.weights.matrix import Matrix
+from foredraft.models.weights.matrix import Matrix, joined_rows
 from foredraft.models.weights.tensors import Weights
 
 
@@ -22,15 +22,21 @@ class Part(NamedTuple):
     bias: torch.Tensor | None
 
 
-def split(w: Weights, inputs: int, sizes: Sequence[int], repeats: int = 1, bias: bool = False) -> list[Part]:
-    """A part for each of `sizes`. The module's outputs are runs of those sizes, and that pattern `repeats`."""
-    period = sum(sizes)
-    matrix = w.weight.matrix(repeats * period, inputs)
-    biases = w.bias.floats(repeats * period).view(repeats, period) if bias else None
+def split(
+    w: Weights, inputs: int, sizes: Sequence[int], repeats: int = 1, bias: bool = False, gates: int = 0
+) -> list[Part]:
+    """A part for each of `sizes`. The module's outputs are runs of those sizes, and that pattern `repeats`.
+
+    Its last `gates` outputs each decide for a whole head, and so are never quantised at load.
+    """
+    period, outputs = sum(sizes), repeats * sum(sizes)
+    matrices = w.weight.matrix_with_gates(outputs, inputs, gates)
+    biases = w.bias.floats(outputs).view(repeats, period) if bias else None
     parts = []
     for size, end in zip(sizes, accumulate(sizes), strict=True):
-        runs = [matrix.rows(range(stop - size, stop)) for stop in range(end, matrix.outputs + 1, period)]
-        parts.append(Part(runs, None if biases is None else biases[:, end - size : end].flatten()))
+        runs = (range(stop - size, stop) for stop in range(end, outputs + 1, period))
+        pieces = [piece for run in runs for piece in joined_rows(matrices, run)]
+        parts.append(Part(pieces, None if biases is None else biases[:, end - size : end].flatten()))
     return parts
 
 

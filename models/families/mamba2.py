@@ -30,7 +30,8 @@ def mamba2(
     def reordered(by_channel: torch.Tensor) -> torch.Tensor:
         return torch.cat(by_channel.split(channels)[::-1])
 
-    gates, values, keys, queries, steps = split(w.in_proj, x.width, [value_width, *channels, heads.values], bias=bias)
+    sizes = [value_width, *channels, heads.values]
+    gates, values, keys, queries, steps = split(w.in_proj, x.width, sizes, bias=bias, gates=heads.values)
     weight = reordered(w.conv1d.weight.floats(sum(channels), 1, taps)[:, 0])
     offsets = reordered(w.conv1d.bias.floats(sum(channels))) if conv_bias else None
     scanned = b.scan(

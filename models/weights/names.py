@@ -13,6 +13,7 @@ _RENAMED = {
     re.compile(r"(\.experts\.\d+)\.w1\."): r"\1.gate_proj.",  # Mixtral's and LFM2's three.
     re.compile(r"(\.experts\.\d+)\.w3\."): r"\1.up_proj.",
     re.compile(r"(\.experts\.\d+)\.w2\."): r"\1.down_proj.",
+    re.compile(r"\.moe\.(?=experts\.\d)"): ".",  # Some quantisers' name for Gemma 4's.
 }
 # The parts of a multimodal model that read images or sound, and the buffers that old versions of transformers saved.
 _TOWERS = "vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio|vision_embedder"
@@ -21,6 +22,8 @@ NOT_FOR_TEXT = re.compile(rf"^({_TOWERS})\.|\.attn\.(masked_)?bias$|rotary_emb\.
 TABLES = re.compile(r"^(embed_tokens|embed_tokens_per_layer|embeddings|lm_head|wte|wpe)\.")
 # Routers, and other matrices of a few rows that each decide for a whole expert or head.
 GATES = re.compile(r"\.(gate|router|router\.proj|shared_expert_gate|in_proj_(a|b|ba))\.weight$")
+# What some routers add to their scores. It may be a hundred times their spread, which 16 bits would drown.
+CHOICE_BIASES = re.compile(r"\.(e_score_correction_bias|expert_bias)$")
 # All experts of a layer in one tensor, with a matrix for each or a bias for each.
 _STACKS = re.compile(r"\.experts\.(gate_up|up|down)_proj$")
 _STACKED_BIASES = re.compile(r"\.experts\.\w+_bias$")

@@ -6,7 +6,7 @@ import torch
 
 from foredraft.decoding.errors import StartupError
 from foredraft.models.weights.matrix import FloatMatrix, Matrix
-from foredraft.models.weights.names import GATES, NOT_FOR_TEXT, TABLES, is_large, short_name
+from foredraft.models.weights.names import CHOICE_BIASES, GATES, NOT_FOR_TEXT, TABLES, is_large, short_name
 from foredraft.models.weights.rounding import ROUNDINGS, rounded
 
 _SERVED_TYPES = {torch.float32, torch.float16, torch.bfloat16}
@@ -17,8 +17,9 @@ Stored = torch.Tensor | Matrix  # A format's reader gives a `Matrix` for the ten
 class Tensors:
     """Checks each tensor's shape as it is read, and knows which ones nobody has read.
 
-    Every weight is rounded to `precision`, and the matrices are served in `dtype`. Given a type, both are that. Given
-    none, each is the narrowest that rounds nothing, so float32 routers do not double the size of bfloat16 matrices.
+    Every weight but a gate is rounded to `precision`, and the large matrices are served in `dtype`. Given a type, both
+    are that. Given none, each is the narrowest that rounds nothing, so float32 norms and routers do not double the size
+    of bfloat16 matrices.
     """
 
     def __init__(self, model_name: str, stored: Mapping[str, Stored], dtype: torch.dtype | None) -> None:
@@ -27,7 +28,9 @@ class Tensors:
         self._stored = {short_name(name): stored[name] for name in sorted(stored, key=len)}
         self._read: set[str] = set()
         self._skipped: list[str] = []  # Beginnings of names.
-        self._matrices: dict[str, Matrix] = {}  # Those that have been read, as they are served.
+        self._matrices: dict[
+            str, list[Matrix]
+        ] = {}  # Those that have been read, as they are served, in pieces of rows.
         self._quantization: str | None = None
         plain = {name: tensor for name, tensor in self._stored.items() if isinstance(tensor, torch.Tensor)}
         self.is_quantized = len(plain) < len(self._stored)
@@ -65,21 +68,32 @@ class Tensors:
         else:
             stored = self.read(name, inputs, outputs).T if transposed else self.read(name, outputs, inputs)
             matrix = self.served(name, stored)
-        self._matrices[name] = matrix
+        self._matrices[name] = [matrix]
         return matrix
+
+    def matrix_with_gates(self, name: str, outputs: int, inputs: int, gates: int) -> list[Matrix]:
+        """The pieces of a matrix whose last few rows are `gates`, which `quantize` leaves as they are."""
+        matrix, others = self.matrix(name, outputs, inputs), outputs - gates
+        if self._quantization and gates:
+            unrounded = FloatMatrix(self.read(name, outputs, inputs)[others:], self.dtype)
+            self._matrices[name] = [matrix.rows(range(others)), unrounded]
+        return self._matrices[name]
 
     def served(self, name: str, stored: torch.Tensor) -> Matrix:
         """The matrix that is served for [outputs, inputs] floats of the tensor `name`.
 
         `quantize` leaves gates as they are, and rounds tables to no fewer than 8 bits.
         """
-        is_gate = GATES.search(name)
-        if is_gate and stored.dtype != self.dtype:
-            return FloatMatrix(stored.to(self.precision), torch.float32)
+        if GATES.search(name):
+            return FloatMatrix(stored, self.dtype if stored.dtype == self.dtype else torch.float32)
         matrix = FloatMatrix(stored, self.dtype)
-        if is_gate or not self._quantization:
+        if not self._quantization:
             return matrix
         return rounded(matrix, ROUNDINGS["int8" if TABLES.search(name) else self._quantization])
+
+    def precision_of(self, name: str) -> torch.dtype:
+        """The type that a small tensor is rounded to. Gates and their biases never are."""
+        return torch.float32 if GATES.search(name) or CHOICE_BIASES.search(name) else self.precision
 
     def skip(self, module: str) -> None:
         """Counts all that a module holds as read."""
@@ -98,9 +112,9 @@ class Tensors:
         """The stored tensor for a name of transformers', if there is one. It does not count as read."""
         return self._stored.get(short_name(full_name))
 
-    def peek_matrix(self, full_name: str) -> Matrix | None:
-        """The matrix that was read under a name of transformers', if one was."""
-        return self._matrices.get(short_name(full_name))
+    def peek_matrix(self, full_name: str) -> list[Matrix]:
+        """The pieces of the matrix that was read under a name of transformers', if one was."""
+        return self._matrices.get(short_name(full_name), [])
 
     @property
     def unread(self) -> list[str]:
@@ -147,6 +161,10 @@ class Weights:
         """The tensor at this path."""
         return self._tensors.matrix(self._path, outputs, inputs, transposed)
 
+    def matrix_with_gates(self, outputs: int, inputs: int, gates: int) -> list[Matrix]:
+        """The tensor at this path, in pieces of rows. The last `gates` rows are never rounded to fewer bits."""
+        return self._tensors.matrix_with_gates(self._path, outputs, inputs, gates)
+
     def stack(
         self, count: int, outputs: int, inputs: int, transposed: bool = False, rows: slice = slice(None)
     ) -> list[Matrix]:
@@ -160,4 +178,5 @@ class Weights:
 
     def floats(self, *shape: int) -> torch.Tensor:
         """A float32 copy of the small tensor at this path, rounded to the model's precision."""
-        return self._tensors.read(self._path, *shape).to(self._tensors.precision).to(torch.float32, copy=True)
+        precision = self._tensors.precision_of(self._path)
+        return self._tensors.read(self._path, *shape).to(precision).to(torch.float32, copy=True)

@@ -47,6 +47,14 @@ def test_a_field_is_refused_by_name(front, path, fields, param):
     assert error_of(front().http.post(path, json=LEAST[path] | fields), 400)["param"] == param
 
 
+def test_an_image_is_refused_by_name(front):
+    content = [{"type": "text", "text": "What is this?"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
+    error = error_of(
+        front().http.post(CHAT, json=LEAST[CHAT] | {"messages": [{"role": "user", "content": content}]}), 400
+    )
+    assert "messages.0.content.1.type: 'image_url' is not supported" in error["message"]
+
+
 def test_a_body_may_open_with_a_byte_order_mark(front):
     http = front().http
     for path, body in LEAST.items():

@@ -52,10 +52,32 @@ def save_mixed(config, writer_of, folder, model=None):
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding) and (writer := writer_of(path)):
             parts, module.weight.data = writer.write(tensors.pop(f"{path}.weight").float())
             tensors |= {f"{path}.{leaf}": part.contiguous() for leaf, part in parts.items()}
+    overwrite(folder, tensors, config)
+    return model.float()
+
+
+def save_experts(name, folder, model):
+    """Saves a model with its gated experts one by one and quantised. Returns it with the weights as read back."""
+    writer, model = WRITERS[name], copy.deepcopy(model)
+    model.config.save_pretrained(folder)
+    tensors = model.state_dict()
+    for key in [key for key in tensors if ".experts." in key]:
+        path, _, stack = key.rpartition(".")
+        modules = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        for expert, matrix in enumerate(tensors.pop(key)):
+            for module, rows in zip(modules, matrix.chunk(len(modules)), strict=True):
+                parts, read_back = writer.write(rows.clone())
+                rows.copy_(read_back)
+                tensors |= {f"{path}.{expert}.{module}.{leaf}": part.contiguous() for leaf, part in parts.items()}
+    overwrite(folder, tensors, writer.config)
+    return model
+
+
+def overwrite(folder, tensors, config):
+    """Replaces the weights in `folder`, and adds `config` as the quantization_config."""
     save_file(tensors, folder / "model.safetensors")
     settings = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))
-    return model.float()
 
 
 def _extremes(weights, rows, inputs):

@@ -22,7 +22,7 @@ def schemes(config):
     ("config", "told"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'; supported are awq, compressed-tensors"),
-        ({"quant_method": "mxfp4"}, "quant_method 'mxfp4'"),
+        ({"quant_method": "quark"}, "quant_method 'quark'"),
         ({"bits": 4, "group_size": 64}, "quant_method None"),
         (GPTQ | {"bits": 3}, "bits 3; supported are 4, 8"),
         (GPTQ | {"group_size": 48}, "group_size 48"),

@@ -26,16 +26,19 @@ class Module:
     def type_of(self, leaf: str) -> torch.dtype | None:
         return self._tensors[f"{self._path}.{leaf}"].dtype if leaf in self else None
 
-    def take(self, leaf: str, types: Sequence[torch.dtype], *shapes: tuple[int, ...]) -> torch.Tensor:
-        """The tensor, which must have one of these `types` and `shapes`. Given no shape, it may be any matrix."""
+    def take(
+        self, leaf: str, types: Sequence[torch.dtype], *shapes: tuple[int, ...], dimensions: int = 2
+    ) -> torch.Tensor:
+        """The tensor, which must have one of these `types`, and one of these `shapes` or else so many `dimensions`."""
         if leaf not in self:
             raise StartupError(f"{self._model_name} lacks {self._path}.{leaf}, which its quantization_config needs")
         tensor = self._tensors.pop(f"{self._path}.{leaf}")
         if tensor.dtype not in types:
             needed = " or ".join(map(type_name, types))
             raise self.error(leaf, f"is {type_name(tensor.dtype)}, but its format needs {needed}")
-        if not (tensor.shape in shapes if shapes else tensor.ndim == 2 and tensor.numel()):
-            needed = str(list(shapes[0])) if shapes else "a matrix"
+        if not (tensor.shape in shapes if shapes else tensor.ndim == dimensions and tensor.numel()):
+            any_shape = "a matrix" if dimensions == 2 else f"{dimensions} dimensions"
+            needed = str(list(shapes[0])) if shapes else any_shape
             raise self.error(leaf, f"is {list(tensor.shape)}, but its format needs {needed}")
         return tensor
 

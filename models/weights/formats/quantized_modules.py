@@ -24,6 +24,7 @@ _READERS: dict[Layout, Callable[[Module, Scheme], QuantizedMatrix]] = {
     Layout.GPTQ_V2: gptq_awq.read_gptq,
     Layout.AWQ: gptq_awq.read_awq,
 }
+_CODES = ("qweight", "weight_packed", "gate_up_proj_blocks", "down_proj_blocks")
 # These mark a module as quantised even if its codes are missing, or its `weight` is of plain floats.
 _SCALES = ("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale", "scales")
 # For activations and the KV cache, which the kernels keep in their own way.
@@ -49,8 +50,12 @@ def replace_quantized(
     for path, mark in {name.rpartition(".")[0]: name for name in marks}.items():
         if (scheme := schemes.of(path)) is None:
             raise StartupError(f"{model_name} has {mark}, but its quantization_config does not quantise that module")
-        matrix = _READERS[scheme.layout](Module(model_name, path, rest), scheme)
-        matrices[f"{path}.weight"] = _checking_scales(model_name, path, matrix)
+        module = Module(model_name, path, rest)
+        if scheme.layout is Layout.MXFP4_EXPERTS:
+            read = {f"{path}.{part}": matrix for part, matrix in fp4.read_mxfp4_experts(module).items()}
+        else:
+            read = {path: _READERS[scheme.layout](module, scheme)}
+        matrices |= {f"{at}.weight": _checking_scales(model_name, at, matrix) for at, matrix in read.items()}
     _refuse_left_over(model_name, rest, matrices)
     return {**rest, **matrices}
 
@@ -69,7 +74,7 @@ def _checking_scales(model_name: str, path: str, matrix: QuantizedMatrix) -> Qua
 
 def _holds_codes(name: str, tensor: torch.Tensor) -> bool:
     is_plain = tensor.is_floating_point() and tensor.dtype.itemsize > 1
-    return _leaf(name) in ("qweight", "weight_packed") or (_leaf(name) == "weight" and not is_plain)
+    return _leaf(name) in _CODES or (_leaf(name) == "weight" and not is_plain)
 
 
 def _refuse_left_over(model_name: str, rest: Mapping[str, torch.Tensor], matrices: Mapping[str, Stored]) -> None:
