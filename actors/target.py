@@ -19,15 +19,15 @@ from foredraft.decoding.control.controller import Controller
 from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.errors import first_line
 from foredraft.decoding.output import Delta, Stats
-from foredraft.decoding.pages import PagePool
 from foredraft.decoding.request import Request, Submission
+from foredraft.decoding.states import make_pool
 from foredraft.decoding.target.channel import ReadFeatures
 from foredraft.decoding.target.job import Job
 from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.drafters.block.features import FeatureStore
 from foredraft.models.drafters.kinds import taps_of
 from foredraft.models.loading import load_target
-from foredraft.models.memory import DraftingBytes, target_pages
+from foredraft.models.memory import CacheSize, DraftingBytes, target_cache
 from foredraft.models.ranks.mirror import Leader
 from foredraft.models.ranks.ranks import Ranks
 from foredraft.models.ranks.rendezvous import open_store
@@ -62,10 +62,10 @@ class Target:
         model = load_target(**vars(choice), group=ranks, taps=taps)
 
         runner = model.runner
-        self._count_pages: Callable[[str, int, int | None, DraftingBytes], int] = partial(target_pages, runner)
+        self._size_cache: Callable[[str, int, int | None, DraftingBytes], CacheSize] = partial(target_cache, runner)
         if ranks:
             runner = Leader(runner, ranks)
-            self._count_pages = runner.target_pages
+            self._size_cache = runner.target_cache
         if taps:
             runner = FeatureStore(runner, taps.projection.outputs)
             self._read_features, self._feature_page_bytes = runner.read, runner.feature_page_bytes
@@ -81,10 +81,15 @@ class Target:
         model, runner = self._model, self._model.runner
         controller = Controller(CostTable(time_passes(runner)), shares_device)
         drafting = DraftingBytes(self._feature_page_bytes, drafter_page_bytes if shares_device else 0)
-        pages = self._count_pages(self._device, max_running, kv_cache_tokens, drafting)
-        runner.reserve(pages)
+        pages, states = self._size_cache(self._device, max_running, kv_cache_tokens, drafting)
+        runner.reserve(pages, states)
         self._scheduler = Scheduler(
-            PagePool(pages), controller, max_running, runner.shape.vocab_size, self._incarnation, self._read_features
+            make_pool(pages, states),
+            controller,
+            max_running,
+            runner.shape.vocab_size,
+            self._incarnation,
+            self._read_features,
         )
         gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a pass.
         self._loop.start()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 PAGE_SIZE = 16
+MAX_REPLAYED = 128  # The most entries of the log that one segment replays.
 
 
 def pages_for(length: int) -> int:

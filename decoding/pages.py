@@ -1,12 +1,13 @@
 """The pages of the KV cache: who holds which, and the prefix cache, which finds full ones again by their text."""
 
 import hashlib
+import sys
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from foredraft.decoding.batch import PAGE_SIZE, pages_for
+from foredraft.decoding.batch import PAGE_SIZE, Segment, StateUse, pages_for
 from foredraft.decoding.sharing import Shared
 
 
@@ -33,6 +34,15 @@ class PagePool:
     def available(self) -> int:
         """How many pages `take` can give."""
         return len(self._free) + len(self._idle)
+
+    @property
+    def available_slots(self) -> int:
+        """For how many more texts it has a recurrent state."""
+        return sys.maxsize
+
+    def table(self, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> "PageTable":
+        """A table for a text that has no pages yet."""
+        return PageTable(self, tokens, salt, prompt)
 
     def take(self) -> int:
         """A page to write to, with one reference. If none is free, the one that has been idle longest is evicted."""
@@ -71,6 +81,12 @@ class PagePool:
         """The page that was published under this digest, if it has not been evicted."""
         return self._page_by_digest.get(digest)
 
+    def withdraw(self, digest: bytes) -> None:
+        """Free the page that was published under this digest, if it is idle."""
+        if (page := self.find(digest)) is not None and page in self._idle:
+            del self._idle[page], self._page_by_digest[digest], self._digest_by_page[page]
+            self._free.append(page)
+
 
 class _Text(NamedTuple):
     """All that decides a text's digests."""
@@ -91,7 +107,7 @@ _PROMPT_DIGESTS = Shared(_PromptDigests)
 
 
 class PageTable:
-    """The pages of one growing text: its block table."""
+    """The pages of one growing text: its block table. `HybridTable` adds the state of a model with recurrent layers."""
 
     def __init__(self, pool: PagePool, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> None:
         """`tokens` start with `prompt`, which is hashed once for all the tables that have it."""
@@ -107,36 +123,47 @@ class PageTable:
         """How many tokens of the text are not computed yet."""
         return len(self._tokens) - self.computed
 
-    def missing(self, length: int) -> int:
-        """How many more pages `length` tokens need."""
-        return pages_for(length) - len(self.pages)
+    def fits(self, length: int, spare: int = 0) -> bool:
+        """Whether `reserve` would succeed, and leave `spare` pages."""
+        return pages_for(length) - len(self.pages) + spare <= self._pool.available
 
     def reserve(self, length: int) -> bool:
         """Take the pages that `length` tokens need. Returns False, having taken none, if the pool has too few."""
-        missing = self.missing(length)
-        if missing > self._pool.available:
+        if not self.fits(length):
             return False
-        self.pages += [self._pool.take() for _ in range(missing)]
+        self.pages += [self._pool.take() for _ in range(pages_for(length) - len(self.pages))]
         return True
 
     def reuse(self) -> int:
-        """Take the next pages of the text from the prefix cache. Returns how many tokens need no computing now.
+        """Take the next pages of the text from the prefix cache. Returns how many tokens need no computing now."""
+        return self._skip(self._cached_pages())
 
-        The last token is never skipped, because its logits are needed.
+    def chunk(self, most: int) -> int:
+        """How many of the next `most` tokens of the text one segment should read."""
+        return most
+
+    @property
+    def room_for_drafts(self) -> int:
+        """How many more drafts could be rolled back, pages aside."""
+        return sys.maxsize
+
+    def segment(self, known: Sequence[int], outputs: int, drafts: Sequence[int] = ()) -> Segment:
+        """The segment that reads the next tokens of the text, and then some `drafts`. `advance` follows its pass."""
+        return Segment([*known, *drafts], self.computed, self.pages, outputs)
+
+    def branch(self, path: Iterable[StateUse | None] = (), depth: int = 0) -> StateUse | None:
+        """The state for one draft off the text, which `adopt_branch` or `drop_branch` must be given in the end.
+
+        It follows the first `depth` drafts of this pass's `segment`, or else the `path` of earlier branches.
         """
-        before = self.computed
-        for index in range(self.computed // PAGE_SIZE, (len(self._tokens) - 1) // PAGE_SIZE):
-            if (page := self._pool.find(self._digest(index))) is None:
-                break
-            self.adopt(index, self._pool.hold(page))
-            self.computed = (index + 1) * PAGE_SIZE
-        return self.computed - before
+        return None
 
-    def adopt(self, index: int, page: int) -> None:
-        """Take over a reference to `page`, as the page at `index` or as the next one."""
-        if index < len(self.pages):
-            self._pool.release(self.pages[index])
-        self.pages[index : index + 1] = [page]
+    def adopt_branch(self, position: int, page: int, state: StateUse | None) -> None:
+        """Take over what a branch holds, whose draft has become the text's token at `position`."""
+        self._adopt(position // PAGE_SIZE, page)
+
+    def drop_branch(self, page: int, state: StateUse | None) -> None:
+        self._pool.release(page)
 
     def advance(self, computed: int) -> None:
         """Note that the first `computed` tokens are computed, and publish the pages that this fills."""
@@ -150,6 +177,32 @@ class PageTable:
         while len(self.pages) > pages_for(length):
             self._pool.release(self.pages.pop())
         self.computed = min(self.computed, length)
+
+    def _cached_pages(self) -> list[int]:
+        """The prefix cache's pages of the text, from the first that is not fully computed.
+
+        The last token is never among them, because its logits are needed.
+        """
+        found = []
+        for index in range(self.computed // PAGE_SIZE, (len(self._tokens) - 1) // PAGE_SIZE):
+            if (page := self._pool.find(self._digest(index))) is None:
+                break
+            found.append(page)
+        return found
+
+    def _skip(self, cached_pages: Sequence[int]) -> int:
+        """Take these pages in place of computing them. Returns how many tokens that saves."""
+        before = self.computed
+        for index, page in enumerate(cached_pages, before // PAGE_SIZE):
+            self._adopt(index, self._pool.hold(page))
+            self.computed = (index + 1) * PAGE_SIZE
+        return self.computed - before
+
+    def _adopt(self, index: int, page: int) -> None:
+        """Take over a reference to `page`, as the page at `index` or as the next one."""
+        if index < len(self.pages):
+            self._pool.release(self.pages[index])
+        self.pages[index : index + 1] = [page]
 
     def _digest(self, index: int) -> bytes:
         """A hash of the salt and all the text up to the end of page `index`."""

@@ -1,4 +1,4 @@
-"""How large a KV cache may be."""
+"""How large a KV cache may be, and how much recurrent state may lie beside it."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from foredraft.decoding.batch import PAGE_SIZE, pages_for
+from foredraft.decoding.batch import NO_STATE, PAGE_SIZE, StateSizes, pages_for
 from foredraft.decoding.errors import StartupError
 from foredraft.models.runner import Runner
 
@@ -21,6 +21,15 @@ class _Shares(NamedTuple):
 _SHARES = {"cpu": _Shares(0.25, 0.6), "cuda": _Shares(0.75, 0.85)}  # A GPU is ours alone; the host is everybody's.
 _GPU_SCRATCH_BYTES = 2**30  # For the passes that run before the graphs are recorded again, around the new cache.
 _TREE_PAGES = 256  # What a drafter's trees need besides the texts.
+_STATE_SHARE = 0.4  # Of a cache's usual share. The rest is for pages.
+_SLOTS_PER_REQUEST = 3  # Its own, and the snapshots of its prompt and of its reply.
+_ENTRIES_PER_SLOT = 4
+_LEAST_ENTRIES = 48  # For one request: a whole window with runners-up, and the text after a snapshot.
+
+
+class CacheSize(NamedTuple):
+    pages: int
+    states: StateSizes = NO_STATE
 
 
 class DraftingBytes(NamedTuple):
@@ -47,36 +56,63 @@ def free_bytes(device: str) -> int:
     return free
 
 
-def target_pages(
+def target_cache(
     runner: Runner, device: str, max_running: int, tokens: int | None, drafting: DraftingBytes = NO_DRAFTING
-) -> int:
+) -> CacheSize:
     """The size of the target's cache: for `tokens` if they are given, and else by the memory that is free."""
-    context = pages_for(runner.shape.context_length)
+    states = _states(runner, device, _SLOTS_PER_REQUEST * max_running, _LEAST_ENTRIES)
+    context, state_bytes = pages_for(runner.shape.context_length), _bytes_of(runner, states)
+    if state_bytes > free_bytes(device) * _SHARES[device].most:
+        raise StartupError("the target's weights leave no memory for its recurrent state")
     if device == "cpu":  # Here the target leaves most of the memory anyway, and so enough for a drafter.
-        pages = _pages_in(device, runner.page_bytes + drafting.features, context, tokens)
+        pages = _pages_in(device, runner.page_bytes + drafting.features, context, tokens, state_bytes)
     else:
-        pages = _pages_in(device, runner.page_bytes, context, tokens, drafting.drafter)
+        pages = _pages_in(device, runner.page_bytes, context, tokens, state_bytes, drafting.drafter)
         if drafting.features:
             pages = min(pages, _pages_in("cpu", drafting.features, context, tokens))
-    return min(pages, max_running * context) if tokens is None else pages
+    return CacheSize(min(pages, max_running * context) if tokens is None else pages, states)
 
 
-def drafter_pages(runner: Runner, device: str, pages_of_target: int) -> int:
+def drafter_cache(runner: Runner, device: str, pages_of_target: int) -> CacheSize:
     """Enough to follow every text that the target holds, and some for the trees, as far as they fit."""
     shares = _SHARES[device]
     share = shares.usual if device == "cpu" else shares.most  # On a GPU, nothing comes after this cache.
-    fitting = int(free_bytes(device) * share) // runner.page_bytes
-    return max(min(pages_of_target + _TREE_PAGES, fitting), 2)
+    states = _states(runner, device, most_slots=pages_of_target, least_entries=_TREE_PAGES)
+    fitting = (int(free_bytes(device) * share) - _bytes_of(runner, states)) // runner.page_bytes
+    return CacheSize(max(min(pages_of_target + _TREE_PAGES, fitting), 2), states)
 
 
-def _pages_in(device: str, page_bytes: int, context: int, tokens: int | None, drafter_page_bytes: int = 0) -> int:
+def states_for(runner: Runner, requests: int) -> StateSizes:
+    """For a tool that runs so many requests at once, whatever memory is free: a slot each, and one for a snapshot."""
+    return (
+        StateSizes(requests + 1, _LEAST_ENTRIES + _ENTRIES_PER_SLOT * requests) if any(runner.state_bytes) else NO_STATE
+    )
+
+
+def _states(runner: Runner, device: str, most_slots: int, least_entries: int) -> StateSizes:
+    """Each running request needs a slot, so too few of them keep requests waiting. There is always one."""
+    slot_bytes, entry_bytes = runner.state_bytes
+    if not entry_bytes:
+        return NO_STATE
+    budget = int(free_bytes(device) * _SHARES[device].usual * _STATE_SHARE) - least_entries * entry_bytes
+    slots = max(min(budget // (slot_bytes + _ENTRIES_PER_SLOT * entry_bytes), most_slots), 1)
+    return StateSizes(slots, least_entries + _ENTRIES_PER_SLOT * slots)
+
+
+def _bytes_of(runner: Runner, states: StateSizes) -> int:
+    return states.slots * runner.state_bytes.slots + states.entries * runner.state_bytes.entries
+
+
+def _pages_in(
+    device: str, page_bytes: int, context: int, tokens: int | None, state_bytes: int = 0, drafter_page_bytes: int = 0
+) -> int:
     """How many of the target's pages to put in one device's memory. `context` is in pages too.
 
     The usual share holds a drafter's page for each. But `tokens` and one whole context come before the drafter, which
     must change only the speed, and whose cache is already there when the target restarts.
     """
     free, shares = free_bytes(device), _SHARES[device]
-    fitting = free // page_bytes
+    fitting = (free - state_bytes) // page_bytes
     if tokens is not None:
         if pages_for(tokens) > fitting:
             memory = "free memory" if device == "cpu" else "the GPU's free memory"
@@ -85,5 +121,6 @@ def _pages_in(device: str, page_bytes: int, context: int, tokens: int | None, dr
     most = int(fitting * shares.most)
     if most < 2:
         raise StartupError("the target's weights leave no memory for a KV cache")
-    pairs = (free - _TREE_PAGES * drafter_page_bytes) // (page_bytes + drafter_page_bytes)
+    left = free - int(state_bytes / shares.usual)  # So that the state comes out of the usual share.
+    pairs = (left - _TREE_PAGES * drafter_page_bytes) // (page_bytes + drafter_page_bytes)
     return max(int(pairs * shares.usual), min(context, most))

@@ -15,8 +15,10 @@ from foredraft.decoding.output import Delta
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import DrafterCosts, Guess, Sync
 from foredraft.decoding.request import Request
+from foredraft.decoding.states import make_pool
 from foredraft.decoding.target.job import Job
 from foredraft.decoding.target.scheduler import Scheduler
+from foredraft.models.memory import states_for
 from foredraft.models.runner import Runner
 from foredraft.models.sampling.propose import propose
 from foredraft.models.sampling.sampler import ProcessedLogits, Sampler
@@ -36,6 +38,13 @@ class Progress(NamedTuple):
     delta: Delta
 
 
+def empty_cache(runner: Runner, pages: int, max_running: int) -> PagePool:
+    """Gives the runner a new cache, and returns its pool."""
+    states = states_for(runner, max_running)
+    runner.reserve(pages, states)
+    return make_pool(pages, states)
+
+
 class LocalEngine:
     """Runs requests to their end, a pass for each call of `step`."""
 
@@ -47,15 +56,14 @@ class LocalEngine:
         planner: Planner | None = None,
         drafter: Runner | None = None,
     ) -> None:
-        """Empty both runners' caches. A `planner` with no `drafter` gives only hints."""
+        """A `planner` with no `drafter` gives only hints. Its pool is from `empty_cache`."""
         self._target, self._planner, self._drafter = target, planner, drafter
         controller = Controller(CostTable({1: ROW_SECONDS, 2: 2 * ROW_SECONDS}), shares_device=True)
-        self._scheduler = Scheduler(PagePool(pages), controller, max_running, target.shape.vocab_size)
-        target.reserve(pages)
+        self._scheduler = Scheduler(
+            empty_cache(target, pages, max_running), controller, max_running, target.shape.vocab_size
+        )
         if planner:
             self._scheduler.channel.reconnect(incarnation=0, context_length=planner.context_length)
-            if drafter:
-                drafter.reserve(planner.pool.size)
 
     @property
     def busy(self) -> bool:

@@ -186,8 +186,7 @@ class Planner:
     def _record(self, expansion: Expansion, result: Any) -> None:
         """Add one expansion's result: a list of `Guess`, best first, whose confidences are not calibrated yet."""
         tree, path, segment = expansion.tree, expansion.path, expansion.segment
-        if not path:  # It read committed text.
-            tree.table.advance(segment.end)
+        tree.table.advance(tree.table.computed if path else segment.end)  # With no path, it read committed text.
         if segment.outputs:
             tree.expand(path, self._calibration.merge(tree, path, result, expansion.is_worth_a_lookup))
 
@@ -255,20 +254,21 @@ class Planner:
     def _plan_reading(self, tree: DraftTree, rows: int, step: Step) -> bool:
         """Add the next `rows` unread tokens of the text to the step. Returns whether there was room."""
         table = tree.table
+        rows = table.chunk(rows)
         start, end = table.computed, table.computed + rows
         if len(tree.tokens) > self.context_length or not table.reserve(end):
             return False
         if rows:
             outputs = 1 if end == len(tree.tokens) else 0
-            step.expansions.append(Expansion(tree, (), Segment(tree.tokens[start:end], start, table.pages, outputs)))
+            step.expansions.append(Expansion(tree, (), table.segment(tree.tokens[start:end], outputs)))
         return True
 
     def _plan_growth(self, tree: DraftTree, frontier: list[Tip], step: Step) -> bool:
         """Add as much of the frontier to the step as fits. Returns False if a node that is surely needed did not."""
         for tip in frontier:
             path, is_branch = tip.path, tip.chance < 1
-            if is_branch and self.pool.available <= len(self.trees):
-                break  # Branches leave a page for each request's main line.
+            if is_branch and min(self.pool.available, tree.table.room_for_drafts) <= len(self.trees):
+                break  # Branches leave room for each request's main line.
             fits_context = len(tree.tokens) + len(path) <= self.context_length
             segment = tree.allocate(path) if fits_context else None
             if segment is None:

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from foredraft.decoding.batch import PAGE_SIZE, Segment
+from foredraft.decoding.batch import PAGE_SIZE, Segment, StateUse
 from foredraft.decoding.decay import DecayingMean
 from foredraft.decoding.drafter.lookup import Source
-from foredraft.decoding.pages import PagePool, PageTable
+from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import Distribution, DraftParams, PackedGuess, TokenTree
 from foredraft.decoding.request import Request
 
@@ -35,6 +35,7 @@ class Node:
     agrees_with_hint: bool = False  # A source's hint gave it, or would have.
     children: list["Node"] | None = None  # None until it is expanded; empty at a dead end. The first is the proposal.
     page: int | None = None  # A reference that it holds, if the model expanded it. The root's has gone to the text.
+    state: StateUse | None = None  # Goes with its page, if the model has recurrent layers.
     packed: tuple[PackedGuess, ...] | None = None  # What `pack` gave, until something below changes.
     hints: list["Node"] | None = None  # At what follows it, the most confident first. None until they are looked up.
 
@@ -79,7 +80,7 @@ class DraftTree:
         self.request = request
         self.sampler = sampler  # The model's state for this request. The core only keeps it alive.
         self.tokens = list(request.prompt)  # The committed text, as far as the target has sent it.
-        self.table = PageTable(pool, self.tokens, request.cache_salt, request.prompt)
+        self.table = pool.table(self.tokens, request.cache_salt, request.prompt)
         self.root = Node(self.tokens[-1])  # The last committed token.
         self.sources = sources  # Of hints.
         self.hit_rates: defaultdict[Hashable, DecayingMean] = defaultdict(DecayingMean)  # Of its guesses, by kind.
@@ -100,7 +101,7 @@ class DraftTree:
         self.tokens.append(token)
         self.root, self._tips = new_root, None
         if new_root.page is not None:
-            self.table.adopt((len(self.tokens) - 1) // PAGE_SIZE, new_root.page)
+            self.table.adopt_branch(len(self.tokens) - 1, new_root.page, new_root.state)
             self.table.advance(len(self.tokens))
             new_root.page = None
 
@@ -151,7 +152,9 @@ class DraftTree:
         return node
 
     def allocate(self, path: Path) -> Segment | None:
-        """Find a page for the last node of `path`. Returns the segment that expands it, or None if there is no page."""
+        """Find a page for the last node of `path`. Returns the segment that expands it, or None if there is no room."""
+        if not self.table.room_for_drafts:
+            return None
         node, parent, first = path[-1], self.end_of(path[:-1]), len(self.tokens)
         position = first + len(path) - 1
         # Of the nodes that fall into one page, the last has the copy that holds them all.
@@ -168,7 +171,8 @@ class DraftTree:
         else:
             return None
         pages.append(node.page)
-        return Segment([node.token], position, pages, outputs=1, fork=fork)
+        node.state = self.table.branch(ancestor.state for ancestor in path[:-1])
+        return Segment([node.token], position, pages, outputs=1, fork=fork, state=node.state)
 
     def _find_tips(
         self,
@@ -212,7 +216,7 @@ class DraftTree:
     def _release_pages(self, node: Node) -> None:
         """Those of the node and all below it. Below one that has none, none has any."""
         if node.page is not None:
-            self._pool.release(node.page)
+            self.table.drop_branch(node.page, node.state)
         for child in node.children or ():
             if child.page is not None:
                 self._release_pages(child)

@@ -21,11 +21,13 @@ class _Load(NamedTuple):
     running: int
     candidates: int
     available_pages: int
+    available_slots: int
 
     def is_no_better_than(self, earlier: "_Load") -> bool:
         """Whether the same requests compete, for at most one more page. That is too little to try again for."""
         same_requests = self.running == earlier.running and self.candidates == earlier.candidates
-        return same_requests and self.available_pages <= earlier.available_pages + 1
+        no_more_slots = self.available_slots <= earlier.available_slots
+        return same_requests and no_more_slots and self.available_pages <= earlier.available_pages + 1
 
 
 class Admission:
@@ -62,7 +64,8 @@ class Admission:
         pages = 0
         while self.waiting and len(self.running) < self._max_running and pages < MAX_PAGES_PER_STEP:
             # Trying costs a walk over the prompts, so a refusal stands until something has changed in their favour.
-            load = _Load(len(self.running), min(len(self.waiting), LOOKAHEAD), self._pool.available)
+            pool = self._pool
+            load = _Load(len(self.running), min(len(self.waiting), LOOKAHEAD), pool.available, pool.available_slots)
             if self._refused_at and load.is_no_better_than(self._refused_at):
                 return
             may_overtake = self._overtakes < MAX_OVERTAKES
@@ -96,8 +99,7 @@ class Admission:
         """Give the request pages for all of its text, or none. Returns whether it got them."""
         reused = sequence.table.reuse()
         # A spare page for everyone else keeps the newcomer from being preempted at once.
-        needed = sequence.table.missing(len(sequence.tokens)) + len(self.running)
-        if needed > self._pool.available:
+        if not sequence.table.fits(len(sequence.tokens), spare=len(self.running)):
             sequence.table.shrink(0)
             return False
         sequence.count_cached(reused)

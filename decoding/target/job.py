@@ -37,15 +37,15 @@ class Job:
     def rows(self) -> int:
         return len(self.segment.tokens) + len(self.forks)
 
-    def release_forks(self, tokens: list[Token], pool: PagePool) -> None:
+    def release_forks(self, tokens: list[Token]) -> None:
         """Give the runners-up's pages back. If the new `tokens` went through one, the text takes over its page."""
         for (index, token), segment in self.forks.items():
             # A runner-up that was picked is followed by exactly one token, from its own row.
             was_picked = index == len(tokens) - 2 and tokens[index].id == token
             if was_picked:
-                self.sequence.table.adopt(len(segment.pages) - 1, segment.pages[-1])
+                self.sequence.table.adopt_branch(segment.start, segment.pages[-1], segment.state)
             else:
-                pool.release(segment.pages[-1])
+                self.sequence.table.drop_branch(segment.pages[-1], segment.state)
 
 
 def prefill_job(sequence: Sequence, budget: int) -> Job:
@@ -53,38 +53,41 @@ def prefill_job(sequence: Sequence, budget: int) -> Job:
     table = sequence.table
     # Under a rule that needs proposals, the row of the last token waits for one like any other.
     readable = table.pending - 1 if sequence.needs_proposals else table.pending
-    rows = min(budget, readable)
+    rows = table.chunk(min(budget, readable))
     chunk = sequence.tokens[table.computed : table.computed + rows]
-    claimed = sequence.claimed_tokens(min(budget - rows, MAX_AUDITED_ROWS - 1))
+    reaches_the_end = rows == table.pending
+    claimed = sequence.claimed_tokens(min(budget - rows, MAX_AUDITED_ROWS - 1)) if reaches_the_end else ()
     while claimed and not table.reserve(len(sequence.tokens) + len(claimed)):  # It is not worth a preemption.
         claimed = claimed[:-1]
-    reaches_the_end = rows == table.pending
     outputs = 1 + len(claimed) if reaches_the_end else 0
-    return Job(sequence, Segment([*chunk, *claimed], table.computed, table.pages, outputs), prefill=True)
+    return Job(sequence, table.segment([*chunk, *claimed], outputs), prefill=True)
 
 
 def plain_job(sequence: Sequence) -> Job:
     """A job that decodes one token, with no drafts. A running request always has the page for that."""
-    tokens = sequence.tokens
-    return Job(sequence, Segment([tokens[-1]], len(tokens) - 1, sequence.table.pages, outputs=1))
+    return Job(sequence, sequence.table.segment(sequence.tokens[-1:], outputs=1))
 
 
 def verify_job(sequence: Sequence, window: Window, pool: PagePool) -> Job:
-    """A job that verifies as much of the window as there are pages for. No draft is worth a preemption."""
+    """A job that verifies as much of the window as there is memory for. No draft is worth a preemption."""
     length, table, proposals = len(sequence.tokens), sequence.table, window.proposals.copy()
     required = 1 if sequence.needs_proposals else 0
+    del proposals[required + table.room_for_drafts :]
     while not table.reserve(length + len(proposals)) and len(proposals) > required:
         proposals.pop()
     fed = [guess.token for guess in proposals]
     if fed and (sequence.needs_proposals or fed[-1] in sequence.request.end_tokens):
         fed.pop()  # No token would be taken from its row.
+    segment = table.segment(sequence.tokens[-1:], outputs=len(fed) + 1, drafts=fed)
 
-    runners_up = [(index, guess) for index, guess in window.runners_up if index < len(fed)][: pool.available]
+    room = min(pool.available, table.room_for_drafts)
+    runners_up = [(index, guess) for index, guess in window.runners_up if index < len(fed)][:room]
     forks = {}
     for index, guess in runners_up:
         page, slot = divmod(length + index, PAGE_SIZE)
         pages = [*table.pages[:page], pool.take()]
         copied_page = table.pages[page] if slot else None
-        forks[index, guess.token] = Segment([guess.token], length + index, pages, outputs=1, fork=copied_page)
-    segment = Segment([sequence.tokens[-1], *fed], length - 1, table.pages, outputs=len(fed) + 1)
+        forks[index, guess.token] = Segment(
+            [guess.token], length + index, pages, 1, copied_page, table.branch(depth=index)
+        )
     return Job(sequence, segment, Window(proposals, runners_up), forks)

@@ -112,7 +112,7 @@ class Scheduler:
         deltas = []
         for job, verdict in zip(jobs, verdicts, strict=True):
             sequence = job.sequence
-            job.release_forks([] if isinstance(verdict, str) else verdict, self.pool)
+            job.release_forks([] if isinstance(verdict, str) else verdict)
             if isinstance(verdict, str):
                 deltas.append(Delta(sequence.request.id, (), sequence.stats, error=verdict))
             elif verdict:

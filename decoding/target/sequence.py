@@ -5,7 +5,7 @@ from typing import Any
 
 from foredraft.decoding.decay import DecayingMean
 from foredraft.decoding.output import Finish, Stats
-from foredraft.decoding.pages import PagePool, PageTable
+from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import Draft, DraftParams, Guess, PackedGuess
 from foredraft.decoding.request import Request
 from foredraft.decoding.window import Window
@@ -21,7 +21,7 @@ class Sequence:
         self.needs_proposals = request.speculation.needs_proposals  # Its rule cannot pick a token without one.
         self.sampler = sampler  # The model's state for this request. The core only keeps it alive.
         self.tokens = [*request.prompt, *output]  # Only grows. The model has never read the last of them yet.
-        self.table = PageTable(pool, self.tokens, request.cache_salt, request.prompt)
+        self.table = pool.table(self.tokens, request.cache_salt, request.prompt)
         self.stats = Stats()
         self.acceptance = DecayingMean()  # Of its own proposals.
         self.draft: Draft | None = None  # The newest; None while the drafter does not know this request.

@@ -1,116 +1,133 @@
 """Tensor parallelism, as a pass from a whole model's program to one rank's.
 
-An attention or an activation stands between two matrix products. A rank takes some of its heads or units: those rows
-of the first product's matrices, and those columns of the second's. Its result is then a part of a sum over the ranks.
-The product that gives the logits is cut by rows, and joined again. Everything else is whole on every rank.
+An attention, an activation, a scan or a convolution stands between two matrix products, perhaps with gates and norms
+of single heads on the way. That is a *block*. A rank takes some of its heads or units: those rows of the matrices
+before it, and those columns of the matrix after it. Its result is then a part of a sum over the ranks, as is that of
+its units of the experts. The product that gives the logits is cut by rows, and joined again.
+
+Everything else is whole on every rank, and so is a recurrent block whose norm spans the heads of several ranks.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
 from foredraft.decoding.errors import StartupError
-from foredraft.models.program.operations import Activate, Attention, JoinRanks, Linear, Operation, SumRanks
+from foredraft.models.program import operations as ops
+from foredraft.models.program import shares
+from foredraft.models.program.operations import Linear, Operation
 from foredraft.models.program.program import Program, readers
+from foredraft.models.program.shares import Columns, Rank, Share
 from foredraft.models.weights.matrix import FloatMatrix, joined_rows
 
-_UNITS_PER_BLOCK = 128  # An MLP is cut at multiples of this where it can be, which keeps the kernels' tiles full.
+Readers = dict[Operation, list[Operation]]
 
 
-class _Share(NamedTuple):
-    """One rank's part of an attention or an activation."""
-
-    operation: Operation  # At that smaller size.
-    reads: list[range]  # Columns of the whole operation's input,
-    gives: range  # and of its result.
+class _IndivisibleError(Exception):
+    pass
 
 
 def shard(name: str, program: Program, rank: int, ranks: int) -> Program:
     """The program of `rank`. All ranks run theirs together, and each gets the whole model's output."""
-    if reason := _obstacle(program, ranks):
-        raise StartupError(f"tensor_parallel is {ranks}, but {name} cannot be divided so: {reason}")
-    shares: dict[Operation, _Share] = {}
-    for operation in program.operations:
-        if isinstance(operation, Attention):
-            shares[operation] = _share_of_heads(operation, rank, ranks)
-        elif isinstance(operation, Activate):
-            shares[operation] = _share_of_units(operation, rank, ranks)
-    feeding = {operation.inputs[0]: share for operation, share in shares.items()}
+    refusal = f"tensor_parallel is {ranks}, but {name} cannot be divided so"
+    if (fewest := min(attention.heads.queries for attention in program.attentions)) < ranks:
+        raise StartupError(f"{refusal}: it has only {fewest} attention heads")
+    read_by, own = readers(program.operations), Rank(rank, ranks)
+    cut: dict[Operation, Operation] = {}  # What stands for each operation of a block.
+    partial_inputs: dict[Operation, range] = {}  # For the product that ends one.
+    for op in program.operations:
+        try:
+            # A block is divided on all ranks or on none.
+            blocks = [_Block(op, share, read_by) for share in _shares(op, read_by, ranks)]
+        except _IndivisibleError:
+            if isinstance(op, ops.Recurrent):
+                continue
+            raise StartupError(f"{refusal}: its {type(op).__name__} does not stand alone between two matrix products") from None
+        if blocks:
+            cut |= blocks[rank].cut
+            partial_inputs |= blocks[rank].partial_inputs
 
     def substitute(old: Operation, inputs: tuple[Operation, ...]) -> Sequence[Operation]:
-        if old in shares:
-            return [replace(shares[old].operation, inputs=inputs)]
-        new = replace(old, inputs=inputs)
-        if not isinstance(new, Linear):
-            return [new]
-        if old in feeding:
-            return [_cut_outputs(new, feeding[old].reads)]
-        if old.inputs[0] in shares:
-            part = _cut_inputs(new, shares[old.inputs[0]].gives, keeps_bias=rank == 0)
-            return [part, SumRanks((part,), part.width)]
-        if old.inputs[0] is program.wanted:
+        new = replace(cut.get(old, old), inputs=inputs)
+        if isinstance(new, ops.Experts):
+            part: Operation = shares.cut_experts(new, own)
+        elif isinstance(new, Linear) and old in partial_inputs:
+            part = _cut_inputs(new, partial_inputs[old], keeps_bias=rank == 0)
+        elif isinstance(new, Linear) and old.inputs[0] is program.wanted:
             part = _cut_head(new, rank, ranks)
-            return [part, JoinRanks((part,), new.width)]
-        return [new]
+            return [part, ops.JoinRanks((part,), new.width)]
+        else:
+            return [new]
+        return [part, ops.SumRanks((part,), part.width)]
 
     return program.rewrite(substitute)
 
 
-def _obstacle(program: Program, ranks: int) -> str | None:
-    """Why the program cannot be divided among so many ranks, if it cannot."""
-    if (fewest := min(attention.heads.queries for attention in program.attentions)) < ranks:
-        return f"it has only {fewest} attention heads"
-    read_by = readers(program.operations)
-    for operation in program.operations:
-        if isinstance(operation, Attention | Activate):
-            (source,) = operation.inputs
-            between_products = all(isinstance(neighbour, Linear) for neighbour in (source, *read_by[operation]))
-            if not between_products or len(read_by[source]) > 1:
-                return f"its {type(operation).__name__} does not stand alone between two matrix products"
-    return None
+def _shares(op: Operation, read_by: Readers, count: int) -> list[Share]:
+    """Each rank's share, if `op` is the heart of a block."""
+    ranks = [Rank(number, count) for number in range(count)]
+    match op:
+        case ops.Attention():
+            return [shares.share_of_attention(op, rank) for rank in ranks]
+        case ops.Activate():
+            return [shares.share_of_activation(op, rank) for rank in ranks]
+        case ops.Scan() if op.heads.values >= count:
+            return [shares.share_of_scan(op, rank) for rank in ranks]
+        case ops.Conv() if not any(isinstance(reader, ops.Scan) for reader in read_by[op]):
+            return [shares.share_of_conv(op, rank) for rank in ranks]
+    return []
 
 
-def _share_of_heads(attention: Attention, rank: int, ranks: int) -> _Share:
-    """The shares need not be equal. A query head is always on a rank that holds its KV head."""
-    heads = attention.heads
-    sharing = heads.queries // heads.kv
-    if heads.kv >= ranks:
-        kv = _part(range(heads.kv), rank, ranks)
-        queries = range(kv.start * sharing, kv.stop * sharing)
-    else:  # Several ranks hold a copy of one KV head, and divide its queries.
-        holders = [_part(range(ranks), head, heads.kv) for head in range(heads.kv)]
-        head = next(head for head, holding in enumerate(holders) if rank in holding)
-        kv = range(head, head + 1)
-        queries = _part(range(head * sharing, (head + 1) * sharing), holders[head].index(rank), len(holders[head]))
+class _Block:
+    """One rank's part of a block, found by following its heart's columns to the products on both sides."""
 
-    def columns(kept: range, heads_before: int) -> range:
-        return range((heads_before + kept.start) * heads.size, (heads_before + kept.stop) * heads.size)
+    def __init__(self, heart: Operation, share: Share, read_by: Readers) -> None:
+        self._read_by = read_by
+        self.cut = {heart: share.operation}
+        self.partial_inputs: dict[Operation, range] = {}
+        for source, kept in zip(heart.inputs, share.reads, strict=True):
+            self._follow_back(source, kept)
+        self._follow_on(heart, share.gives)
 
-    own = replace(attention, width=len(queries) * heads.size, heads=heads._replace(queries=len(queries), kv=len(kv)))
-    reads = [columns(queries, 0), columns(kv, heads.queries), columns(kv, heads.queries + heads.kv)]
-    return _Share(own, reads, columns(queries, 0))
+    def _follow_back(self, op: Operation, kept: Columns) -> None:
+        """Has `op` compute only these columns."""
+        if len(self._read_by[op]) > 1 or not isinstance(op, Linear | ops.Conv | ops.Gate):
+            raise _IndivisibleError
+        if isinstance(op, Linear):
+            self.cut[op] = _cut_outputs(op, kept)
+            return
+        self.cut[op] = shares.cut_conv(op, kept) if isinstance(op, ops.Conv) else replace(op, width=sum(map(len, kept)))
+        for source in op.inputs:
+            if source.width == op.width:  # One gate for the whole row is needed by every rank.
+                self._follow_back(source, kept)
+
+    def _follow_on(self, op: Operation, kept: range) -> None:
+        """Has what reads `op` make do with these columns of it."""
+        for reader in self._read_by[op]:
+            if isinstance(reader, Linear):
+                self.partial_inputs[reader] = kept
+                continue
+            if isinstance(reader, ops.Gate) and reader.inputs[0] is op:
+                self.cut[reader] = replace(reader, width=len(kept))
+                if reader.inputs[1].width == op.width:
+                    self._follow_back(reader.inputs[1], [kept])
+            elif isinstance(reader, ops.Norm) and _holds_whole_groups(kept, run := reader.width // reader.groups):
+                weight = shares.take(reader.weight, [kept])
+                self.cut[reader] = replace(reader, width=len(kept), weight=weight, groups=len(kept) // run)
+            else:
+                raise _IndivisibleError
+            self._follow_on(reader, kept)
 
 
-def _share_of_units(activate: Activate, rank: int, ranks: int) -> _Share:
-    block = math.gcd(activate.width, _UNITS_PER_BLOCK)
-    if activate.width < block * ranks:
-        block = 1
-    blocks = _part(range(activate.width // block), rank, ranks)
-    units = range(blocks.start * block, blocks.stop * block)
-    ups = range(activate.width + units.start, activate.width + units.stop)
-    return _Share(replace(activate, width=len(units)), [units, ups] if activate.gated else [units], units)
+def _holds_whole_groups(kept: range, size: int) -> bool:
+    return kept.start % size == kept.stop % size == 0
 
 
-def _part(whole: range, index: int, count: int) -> range:
-    return whole[index * len(whole) // count : (index + 1) * len(whole) // count]
-
-
-def _cut_outputs(linear: Linear, kept: Sequence[range]) -> Linear:
+def _cut_outputs(linear: Linear, kept: Columns) -> Linear:
     matrices = tuple(piece for rows in kept for piece in joined_rows(linear.matrices, rows))
-    bias = None if linear.bias is None else torch.cat([linear.bias[rows.start : rows.stop] for rows in kept])
+    bias = None if linear.bias is None else shares.take(linear.bias, kept)
     return replace(linear, width=sum(matrix.outputs for matrix in matrices), matrices=matrices, bias=bias)
 
 

@@ -5,7 +5,7 @@ from typing import NoReturn
 import torch
 
 from foredraft.decoding.batch import ONE_STATE, StateSizes
-from foredraft.models.memory import NO_DRAFTING, DraftingBytes, target_pages
+from foredraft.models.memory import NO_DRAFTING, CacheSize, DraftingBytes, target_cache
 from foredraft.models.ranks.ranks import Ranks
 from foredraft.models.runner import Batch, Result, Runner, Wrapper
 
@@ -25,12 +25,12 @@ class Leader(Wrapper):
         self._ranks.send(("reserve", pages, states))
         self.inner.reserve(pages, states)
 
-    def target_pages(
+    def target_cache(
         self, device: str, max_running: int, tokens: int | None, drafting: DraftingBytes = NO_DRAFTING
-    ) -> int:
+    ) -> CacheSize:
         """The size of the KV cache, by the rank that has the least room. `drafting` takes only from this rank's."""
         self._ranks.send(("budget", device, max_running, tokens))
-        return _fewest_pages(self.inner, self._ranks, device, max_running, tokens, drafting)
+        return _smallest_cache(self.inner, self._ranks, device, max_running, tokens, drafting)
 
 
 def obey(runner: Runner, ranks: Ranks) -> NoReturn:
@@ -42,13 +42,16 @@ def obey(runner: Runner, ranks: Ranks) -> NoReturn:
             case "reserve", pages, states:
                 runner.reserve(pages, states)
             case "budget", device, max_running, tokens:
-                _fewest_pages(runner, ranks, device, max_running, tokens, NO_DRAFTING)
+                _smallest_cache(runner, ranks, device, max_running, tokens, NO_DRAFTING)
 
 
-def _fewest_pages(
+def _smallest_cache(
     runner: Runner, ranks: Ranks, device: str, max_running: int, tokens: int | None, drafting: DraftingBytes
-) -> int:
+) -> CacheSize:
     if device == "cpu":  # These ranks draw on one machine's memory, where a page costs what it does on all of them.
         runner = Wrapper(runner)
-        runner.page_bytes = int(ranks.join(torch.tensor([runner.page_bytes])).sum())
-    return int(ranks.join(torch.tensor([target_pages(runner, device, max_running, tokens, drafting)])).min())
+        page, slot, entry = ranks.gather(torch.tensor([runner.page_bytes, *runner.state_bytes])).sum(0).tolist()
+        runner.page_bytes, runner.state_bytes = page, StateSizes(slot, entry)
+    own = target_cache(runner, device, max_running, tokens, drafting)
+    pages, slots, entries = ranks.gather(torch.tensor([own.pages, *own.states])).amin(0).tolist()
+    return CacheSize(pages, StateSizes(slots, entries))

@@ -4,7 +4,9 @@ import pytest
 
 from foredraft.decoding.drafter.planner import Planner
 from foredraft.decoding.drafter.tree import DraftTree
+from foredraft.decoding.pages import PagePool, PageTable
 from foredraft.decoding.protocol import Sync
+from foredraft.decoding.states import HybridTable
 from foredraft.decoding.target.channel import DrafterChannel
 from foredraft.decoding.target.scheduler import Scheduler
 from support.schedules import run_schedule, run_schedules
@@ -22,6 +24,12 @@ def test_hundreds_of_hostile_schedules_break_no_promise():
         "cancellations",
     ]
     assert all(seen[event] > 20 for event in [*events, "target restarts", "drafter restarts"]), seen
+
+
+def test_nor_do_they_with_a_recurrent_state():
+    seen = run_schedules(range(200), hybrid=True)
+    events = ["accepted tokens", "ready windows", "forks", "runners-up", "cached tokens", "replayed entries"]
+    assert all(seen[event] > 10 for event in [*events, "preemptions", "target restarts"]), seen
 
 
 def test_a_seed_replays_exactly():
@@ -84,3 +92,45 @@ def test_a_planted_bug_is_caught(plant, symptom, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=symptom):
         run_schedules(range(300))
+
+
+def save_the_drafts_too(monkeypatch):
+    segment = HybridTable.segment
+
+    def saving(self, known, outputs, drafts=()):
+        made = segment(self, known, outputs, drafts)
+        is_in_place = made.state.target == made.state.source
+        return (
+            replace(made, state=made.state._replace(saved_length=made.end, log=())) if drafts and is_in_place else made
+        )
+
+    monkeypatch.setattr(HybridTable, "segment", saving)
+
+
+def free_entries_before_the_pass(monkeypatch):
+    move_to = HybridTable._move_to
+
+    def freeing(self, slot, length):
+        move_to(self, slot, length)
+        while self._spent:
+            PagePool.release(*self._spent.pop())
+
+    monkeypatch.setattr(HybridTable, "_move_to", freeing)
+
+
+def keep_the_rejected_entry(monkeypatch):
+    def keeping(self, position, page, state):
+        if position - self._saved < len(self._log):  # The proposal beside a runner-up.
+            self.drop_branch(self._pool.hold(page), state)
+            return PageTable.adopt_branch(self, position, page, state)
+        return adopt_branch(self, position, page, state)
+
+    adopt_branch = HybridTable.adopt_branch
+    monkeypatch.setattr(HybridTable, "adopt_branch", keeping)
+
+
+@pytest.mark.parametrize("plant", [save_the_drafts_too, free_entries_before_the_pass, keep_the_rejected_entry])
+def test_a_planted_slip_of_the_state_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=r"another text|the text changed"):
+        run_schedules(range(200), hybrid=True)

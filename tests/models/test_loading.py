@@ -150,7 +150,7 @@ def test_the_kv_budget_comes_from_memory_unless_it_is_set(tiny_target, monkeypat
 
     def budget(free_pages, max_running=64, tokens=None):
         monkeypatch.setattr(memory, "free_bytes", lambda device: free_pages * runner.page_bytes)
-        return memory.target_pages(runner, "cpu", max_running, tokens)
+        return memory.target_cache(runner, "cpu", max_running, tokens).pages
 
     one_context = tiny.CONTEXT // PAGE_SIZE
     assert [budget(1000), budget(100), budget(40), budget(10**6, 2)] == [250, one_context, 24, 2 * one_context]

@@ -126,7 +126,7 @@ def test_followers_repeat_the_leaders_passes_and_the_tightest_sizes_the_cache(on
                 obey(runner, ranks)
             return None
         leader = Leader(runner, ranks)
-        results = leader.target_pages("cpu", 64, None), passes(leader)
+        results = leader.target_cache("cpu", 64, None).pages, passes(leader)
         del ranks._gloo
         return results
 
@@ -134,7 +134,7 @@ def test_followers_repeat_the_leaders_passes_and_the_tightest_sizes_the_cache(on
     whole = CpuRunner(tiny.program(model), 1)
     np.testing.assert_allclose(logits, passes(whole), atol=2e-4)
     free.bytes = 100 * whole.page_bytes
-    assert pages == memory.target_pages(whole, "cpu", 64, None)
+    assert pages == memory.target_cache(whole, "cpu", 64, None).pages
 
 
 def test_the_fingerprint_covers_the_ranks_and_each_file_is_hashed_once(on_ranks, tmp_path, monkeypatch):

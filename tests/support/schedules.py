@@ -1,11 +1,11 @@
-"""Random schedules for the simulator. In tests/, `python -m support.schedules FIRST COUNT` runs any seeds."""
+"""Random schedules for the simulator. In tests/, `python -m support.schedules FIRST COUNT [hybrid]` runs any seeds."""
 
 import random
 import sys
 from collections import Counter
 from dataclasses import replace
 
-from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.decoding.batch import PAGE_SIZE, StateSizes
 from foredraft.decoding.output import Finish, Origin
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Request, Sampling, Speculation, TopK
 from support import toy
@@ -28,8 +28,8 @@ def _request(rng, number, stems, context):
     )
 
 
-def run_schedule(seed):
-    """Raises on any violation, and else returns counts of what happened."""
+def run_schedule(seed, hybrid=False):
+    """Raises on any violation, and else returns counts of what happened. A `hybrid` target has a recurrent state."""
     rng = random.Random(seed)
     world = replace(
         rng.choice([World(), CPU]),
@@ -41,12 +41,17 @@ def run_schedule(seed):
         duplication=rng.choice([0, 0.3]),
     )
     model = toy.target()
-    drafter = toy.ToyRunner(toy.blurred(model, rng.choice([0, 0.7, 0.7, 20])), rng.choice([40, 4096, 4096]))
+    target = make_drafter = toy.ToyRunner
+    if hybrid:
+        target, make_drafter = toy.HybridToyRunner, rng.choice([toy.ToyRunner, *[toy.HybridToyRunner] * 3])
+        sizes = [StateSizes(rng.choice([1, 2, 3, 30, 30]), rng.choice([0, 3, 20, 200, 200])) for _ in range(2)]
+        world = replace(world, target_states=sizes[0], drafter_states=sizes[1])
+    drafter = make_drafter(toy.blurred(model, rng.choice([0, 0.7, 0.7, 20])), rng.choice([40, 4096, 4096]))
     if (kind := rng.random()) < 0.3:
         blocks = toy.ToyBlocks(drafter.model, rng.choice([2, 6, 17]), drafter.shape.context_length)
-        simulation = Simulation(toy.tapped(model), blocks, world, seed)
+        simulation = Simulation(toy.tapped(model, target), blocks, world, seed)
     else:
-        simulation = Simulation(toy.ToyRunner(model), drafter if kind < 0.9 else HINTS_ONLY, world, seed)
+        simulation = Simulation(target(model), drafter if kind < 0.9 else HINTS_ONLY, world, seed)
 
     span = 40 * world.target_cost(1)
     stems = [[rng.randrange(toy.VOCAB_SIZE) for _ in range(70)] for _ in range(2)]
@@ -90,17 +95,20 @@ def _check(model, request, stream, seen):
     seen["accepted tokens"] += sum(token.origin == Origin.ACCEPTED for token in stream.tokens)
 
 
-def run_schedules(seeds):
+def run_schedules(seeds, hybrid=False):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += run_schedule(seed)
+            seen += run_schedule(seed, hybrid)
         except Exception as error:
-            error.add_note(f"replay in tests/ with: python -m support.schedules {seed} 1")
+            error.add_note(f"replay in tests/ with: python -m support.schedules {seed} 1{' hybrid' * hybrid}")
             raise
     return seen
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    print(f"{count} schedules, no violation:", dict(run_schedules(range(first, first + count))))
+    first, count = map(int, sys.argv[1:3])
+    print(
+        f"{count} schedules, no violation:",
+        dict(run_schedules(range(first, first + count), sys.argv[3:] == ["hybrid"])),
+    )

@@ -12,17 +12,20 @@ from itertools import count
 from math import inf
 
 from foredraft.cluster.engine.ledger import Ledger
+from foredraft.decoding.batch import NO_STATE, StateSizes
 from foredraft.decoding.control.controller import Controller
 from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.drafter.block_planner import BlockPlanner
 from foredraft.decoding.drafter.planner import Planner
-from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import DrafterCosts
+from foredraft.decoding.states import make_pool
 from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.drafters.block.propose import propose_blocks
 from foredraft.models.sampling.propose import propose
 from foredraft.models.sampling.sampler import Sampler
 from foredraft.models.sampling.verify import verify
+
+AMPLE_STATES = StateSizes(slots=64, entries=512)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class World:
     shares_device: bool = False  # Then the two models' steps take turns.
     target_pages: int = 512
     drafter_pages: int = 768
+    target_states: StateSizes = AMPLE_STATES  # These two only for a model that has a state.
+    drafter_states: StateSizes = AMPLE_STATES
     max_running: int = 64
     delay: float = 0.0005
     jitter: float = 0.0  # Up to this much more delay, which also reorders.
@@ -55,6 +60,19 @@ class World:
 
 CPU = World(Cost(0.075, 0.02), Cost(0.003, 0.0008), shares_device=True)
 HINTS_ONLY = "ngram"  # In place of the drafter's runner.
+
+
+def _empty_cache(runner, pages, states):
+    if runner == HINTS_ONLY:
+        return make_pool(pages, NO_STATE)
+    states = states if any(runner.state_bytes) else NO_STATE
+    runner.reserve(pages, states)
+    return make_pool(pages, states)
+
+
+def _holds_nothing(pool):
+    parts = [pool, *([pool.slots, pool.entries] if hasattr(pool, "slots") else [])]
+    return all(part.used == 0 and part.available == part.size for part in parts)
 
 
 class _Host:
@@ -107,9 +125,9 @@ class TargetHost(_Host):
     def __init__(self, simulation, incarnation):
         super().__init__(simulation, incarnation)
         self.runner = simulation.target_runner
-        self.runner.reserve(self.world.target_pages)
+        pool = _empty_cache(self.runner, self.world.target_pages, self.world.target_states)
         controller = Controller(self.world.target_cost.table(), self.world.shares_device)
-        pool, read_features = PagePool(self.world.target_pages), getattr(self.runner, "read", None)
+        read_features = getattr(self.runner, "read", None)
         vocab_size = self.runner.shape.vocab_size
         self.scheduler = Scheduler(pool, controller, self.world.max_running, vocab_size, incarnation, read_features)
 
@@ -132,9 +150,12 @@ class TargetHost(_Host):
         scheduler.anticipate(jobs)
         verdicts = verify(self.runner, jobs)
         simulation.seen["runners-up"] += sum(len(job.forks) for job in jobs)
+        uses = [job.segment.state for job in jobs if job.segment.state]
+        simulation.seen["replayed entries"] += sum(len(use.replay) for use in uses)
         simulation.passes.append((simulation.now, jobs))
 
         def finish(seconds):
+            assert getattr(self.runner, "agrees_with_its_pages", True), "the target's state is of another text"
             deltas = scheduler.record(jobs, verdicts, seconds)
             simulation.after(self.world.delay, lambda: self.alive and simulation.absorb(deltas))
 
@@ -145,9 +166,8 @@ class DrafterHost(_Host):
     def __init__(self, simulation, incarnation):
         super().__init__(simulation, incarnation)
         self.runner, self.last = simulation.drafter_runner, None
-        if self.runner != HINTS_ONLY:
-            self.runner.reserve(self.world.drafter_pages)
-        self.planner = self.make_planner(PagePool(self.world.drafter_pages), simulation.make_sampler, incarnation)
+        pool = _empty_cache(self.runner, self.world.drafter_pages, self.world.drafter_states)
+        self.planner = self.make_planner(pool, simulation.make_sampler, incarnation)
         self.context_length = self.planner.context_length
 
     def make_planner(self, pool, *rest):
@@ -236,11 +256,10 @@ class Simulation:
             assert self.now < deadline, "it never comes to rest"
             action()
         assert not len(self.ledger), "a request never ended"
-        assert self.target.scheduler.pool.used == 0, "the target leaked pages"
-        assert self.target.scheduler.pool.available == self.world.target_pages
+        assert _holds_nothing(self.target.scheduler.pool), "the target leaked memory"
         if self.drafter:
             assert not self.drafter.planner.trees, "the drafter kept a request"
-            assert self.drafter.planner.pool.available == self.world.drafter_pages, "the drafter leaked pages"
+            assert _holds_nothing(self.drafter.planner.pool), "the drafter leaked memory"
         return [self.streams[request.id] for request in requests]
 
     def send(self, host, action):

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from foredraft.decoding.batch import NO_STATE, ONE_STATE, PAGE_SIZE
+from foredraft.decoding.batch import NO_STATE, ONE_STATE, PAGE_SIZE, StateSizes
 from foredraft.decoding.drafter.block_planner import BlockShape
 from foredraft.models.drafters.block.features import FeatureStore
 from foredraft.models.drafters.block.model import Slots
-from foredraft.models.runner import PackedRows, Result, Shape
+from foredraft.models.runner import PackedRows, Result, Shape, Wrapper
 from foredraft.models.sampling.sampler import Sampler
 
 VOCAB_SIZE = 12
@@ -73,6 +73,9 @@ class ToyRunner:
                 assert 0 <= token < self.shape.vocab_size
                 self.kv[segment.pages[position // PAGE_SIZE], position % PAGE_SIZE] = token
         self.contexts = [self.kv[list(s.pages)].ravel()[: s.start + len(s.tokens)] for s in segments]
+        return self.logits(segments)
+
+    def logits(self, segments):
         rows = [
             self.model(context[: len(context) - back])
             for segment, context in zip(segments, self.contexts, strict=True)
@@ -81,17 +84,45 @@ class ToyRunner:
         return np.array(rows, np.float32).reshape(-1, self.shape.vocab_size)
 
 
-class TappedToyRunner(ToyRunner):
-    """A position's feature names its token."""
+class HybridToyRunner(ToyRunner):
+    """Its state is the whole text that it has read, and its logits come from that alone.
+
+    It takes the phases of the kernels: all rows are logged, then the segments that save run, and then the others.
+    """
+
+    state_bytes = StateSizes(1, 1)
+
+    def reserve(self, pages, states=ONE_STATE):
+        super().reserve(pages)
+        self.reserved, self.slots, self.log = states, {}, {}
 
     def run(self, batch):
         batch.meanwhile()
+        self.forward([replace(segment, outputs=0) for segment in batch.segments])
+        in_pages, uses = self.contexts, [segment.checked_state(self.reserved) for segment in batch.segments]
+        for segment, use in zip(batch.segments, uses, strict=True):
+            self.log.update(zip(use.log, segment.tokens[len(segment.tokens) - len(use.log) :], strict=True))
+        self.contexts = [None] * len(uses)
+        for index in sorted(range(len(uses)), key=lambda index: (uses[index].target is None, -index)):
+            use = uses[index]
+            state = self.slots.get(use.source, []) + [self.log[entry] for entry in use.replay]
+            self.contexts[index] = np.array(state + list(batch.segments[index].tokens))
+            if use.target is not None:
+                self.slots[use.target] = self.contexts[index][: use.saved_length].tolist()
+        self.agrees_with_its_pages = all(map(np.array_equal, in_pages, self.contexts))
+        return Result(self.logits(batch.segments))
+
+
+class _Tapped(Wrapper):
+    """A position's feature names its token."""
+
+    def run(self, batch):
         features = np.eye(self.shape.vocab_size, dtype=np.float32)[PackedRows.of(batch.segments).tokens]
-        return Result(self.forward(batch.segments), features)
+        return self.inner.run(batch)._replace(features=features)
 
 
-def tapped(model):
-    runner = TappedToyRunner(model)
+def tapped(model, make_runner=ToyRunner):
+    runner = _Tapped(make_runner(model))
     return FeatureStore(runner, runner.shape.vocab_size)
 
 

@@ -14,9 +14,9 @@ from foredraft.decoding.drafter.planner import Planner
 from foredraft.decoding.errors import ForedraftError, InvalidRequestError
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.request import Request
-from foredraft.models.memory import target_pages
+from foredraft.models.memory import target_cache
 from foredraft.models.sampling.sampler import Sampler
-from foredraft.tools.engine import DRAFTER_COSTS, LocalEngine
+from foredraft.tools.engine import DRAFTER_COSTS, LocalEngine, empty_cache
 from foredraft.tools.pair.code import OPENING
 from foredraft.tools.pair.models import Pair
 from foredraft.tools.pair.plan import Plan
@@ -58,7 +58,7 @@ def _write(plan: Plan, pair: Pair, replies: list[Reply], advance: Callable[[floa
     prompts = [_encode(plan, pair, index) for index in range(len(plan.prompts))]
     max_running, pages = _capacity(plan, pair, prompts, len(replies))
     writers: dict[str, Writer] = {}  # Of the replies that are under way, by their request's id.
-    planner = _planner(pair, pages, lambda request: writers[request.id].drafter_sampler)
+    planner = _planner(pair, pages, max_running, lambda request: writers[request.id].drafter_sampler)
     engine = LocalEngine(pair.target, pages, max_running, planner, pair.drafter)
     unstarted = enumerate(replies)
     while True:
@@ -82,12 +82,12 @@ def _write(plan: Plan, pair: Pair, replies: list[Reply], advance: Callable[[floa
                 yield int(delta.request_id)
 
 
-def _planner(pair: Pair, pages: int, make_sampler: Callable[[Request], Sampler]) -> Planner:
+def _planner(pair: Pair, pages: int, max_running: int, make_sampler: Callable[[Request], Sampler]) -> Planner:
     """A planner whose proposals all come from the drafter that is measured. A server's mixes a model with lookup."""
     if pair.drafter is None:
         return Planner(PagePool(0), None, sys.maxsize, make_sampler, make_sources=lambda _: [Repetition()])
-    context_length = pair.drafter.shape.context_length
-    return Planner(PagePool(pages), DRAFTER_COSTS, context_length, make_sampler, make_sources=lambda _: [])
+    pool, context_length = empty_cache(pair.drafter, pages, max_running), pair.drafter.shape.context_length
+    return Planner(pool, DRAFTER_COSTS, context_length, make_sampler, make_sources=lambda _: [])
 
 
 def _capacity(plan: Plan, pair: Pair, prompts: list[tuple[int, ...]], num_replies: int) -> tuple[int, int]:
@@ -97,7 +97,7 @@ def _capacity(plan: Plan, pair: Pair, prompts: list[tuple[int, ...]], num_replie
     """
     longest = max(prompts, key=len)
     pages_each = pages_for(len(longest) + plan.max_tokens) + 1  # Admission wants a spare page for each request.
-    budget = min(target_pages(runner, pair.device, MAX_RUNNING, None) for runner in pair.runners)
+    budget = min(target_cache(runner, pair.device, MAX_RUNNING, None).pages for runner in pair.runners)
     max_running = min(budget // pages_each, MAX_RUNNING, num_replies)
     if not max_running:
         raise ForedraftError(f"free memory does not hold prompt {prompts.index(longest) + 1} and one reply")
