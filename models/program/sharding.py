@@ -44,10 +44,14 @@ def shard(name: str, program: Program, rank: int, ranks: int) -> Program:
         except _IndivisibleError:
             if isinstance(op, ops.Recurrent):
                 continue
-            raise StartupError(f"{refusal}: its {type(op).__name__} does not stand alone between two matrix products") from None
+            raise StartupError(
+                f"{refusal}: its {type(op).__name__} does not stand alone between two matrix products"
+            ) from None
         if blocks:
             cut |= blocks[rank].cut
             partial_inputs |= blocks[rank].partial_inputs
+    if cut.keys() & partial_inputs.keys():
+        raise StartupError(f"{refusal}: one matrix product ends a block and begins the next")
 
     def substitute(old: Operation, inputs: tuple[Operation, ...]) -> Sequence[Operation]:
         new = replace(cut.get(old, old), inputs=inputs)

@@ -100,6 +100,38 @@ def test_the_shards_give_the_logits_of_the_whole(on_ranks, family, overrides, he
     np.testing.assert_array_equal(others, [first] * len(others))
 
 
+MIXED_LAYERS = ["sliding_attention", "full_attention"]
+GROUPED_MAMBA = {"mamba_n_groups": 2, "mamba_proj_bias": True}
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "size", "divides_state"),
+    [
+        ("gpt_oss", {}, 3, False),
+        ("glm4_moe", {}, 2, False),
+        ("gemma4_text", {"num_hidden_layers": 4, "layer_types": MIXED_LAYERS * 2, "num_kv_shared_layers": 2}, 2, False),
+        ("lfm2", {"conv_bias": True}, 2, True),
+        ("qwen3_5_moe_text", {}, 2, True),
+        ("qwen3_next", {}, 3, True),  # More ranks than key heads.
+        ("granitemoehybrid", GROUPED_MAMBA, 2, True),
+        ("granitemoehybrid", {"mamba_n_groups": 1}, 2, False),  # Its norm spans all heads.
+        ("nemotron_h", {"moe_latent_size": 48, "n_groups": 2}, 2, True),
+    ],
+)
+def test_so_do_those_of_experts_and_recurrent_layers(on_ranks, family, overrides, size, divides_state):
+    model = tiny.model(family, **overrides)
+    whole = tiny.program(model)
+
+    def compute(ranks):
+        program = shard("a tiny model", whole, ranks.rank, ranks.size)
+        assert (program.state_bytes < whole.state_bytes) == divides_state
+        return operations.in_pieces(CpuRunner(program, 1, group=ranks), seed=0, tokens=TOKENS)
+
+    first, *others = on_ranks(size, compute)
+    np.testing.assert_allclose(first, tiny.logits(model, TOKENS), atol=2e-4)
+    np.testing.assert_array_equal(others, [first] * len(others))
+
+
 def test_a_sum_is_taken_in_the_order_of_the_ranks_and_rounded_once(on_ranks):
     parts = torch.randn(3, 500, 64, generator=torch.Generator().manual_seed(0))
     for each in (parts, parts.bfloat16()):
