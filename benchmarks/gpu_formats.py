@@ -1,14 +1,17 @@
 """Programs of real shapes with random quantised weights, for the GPU's checks and timings."""
 
+import re
 import sys
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import torch
 
 from foredraft.models.families.registry import build_program
 from foredraft.models.weights.matrix import QuantizedMatrix
+from foredraft.models.weights.names import is_large
 from foredraft.models.weights.tensors import Tensors
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -20,6 +23,7 @@ MIXES = {name: (name, {}) for name in FORMATS} | {
     "UNLIKE_GATES": ("IQ4_XS", {"up_proj": "Q5_K"}),
 }
 _DRAWN_ROWS = 61  # A matrix repeats so many, since drawing billions of codes would take minutes.
+_STACK = re.compile(r"\.experts\.(gate_up|up|down)_proj$")
 
 
 def quantized_program(model, mix):
@@ -28,11 +32,23 @@ def quantized_program(model, mix):
     stored = model.state_dict()
     if model.config.tie_word_embeddings:
         del stored["lm_head.weight"]
-    for name, tensor in stored.items():
-        if tensor.ndim == 2:
-            chosen = next((other for word, other in others.items() if word in name), usual)
-            stored[name] = _repeated(_drawn(chosen, tensor.shape[1]), *tensor.shape)
+    for name, (outputs, inputs) in list(_matrices(stored, model.config)):
+        chosen = next((other for word, other in others.items() if word in name), usual)
+        stored[name] = _repeated(_drawn(chosen, inputs), outputs, inputs)
+    stored = {name: value for name, value in stored.items() if not _STACK.search(name)}
     return build_program(model.config, Tensors("a random model", stored, model.dtype))
+
+
+def _matrices(stored, config):
+    """The name and shape of each large matrix. Stacks of experts are taken apart, as in a quantised checkpoint."""
+    for name, tensor in stored.items():
+        if stack := _STACK.search(name):
+            count, outputs, inputs = (tensor.mT if config.model_type == "gpt_oss" else tensor).shape
+            kinds = stack[1].split("_")
+            for number, kind in product(range(count), kinds):
+                yield f"{name[: stack.start()]}.experts.{number}.{kind}_proj.weight", (outputs // len(kinds), inputs)
+        elif is_large(name, tensor.ndim):
+            yield name, tensor.shape
 
 
 @cache

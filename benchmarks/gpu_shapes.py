@@ -6,6 +6,7 @@ saves one as a checkpoint that a server can load. Its text is nonsense, and no d
 """
 
 import argparse
+import copy
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -33,11 +34,31 @@ SHAPES = {
     "gpt2": {"model_type": "gpt2"},
 }
 
+_DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 16}
+_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"]}
+# Models with experts, recurrent layers or unlike heads, cut down to one layer of each kind.
+EXCERPTS = {
+    "qwen3.5-2b": _shape("qwen3_5_text", 2, 2048, 6144, 8, 2, 256, 248320, **_DELTA_NET, linear_num_value_heads=16),
+    "qwen3.5-35b-a3b": _shape("qwen3_5_moe_text", 2, 2048, 512, 16, 2, 256, 248320, **_DELTA_NET)
+    | {"linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512},
+    "qwen3-30b-a3b": _shape("qwen3_moe", 1, 2048, 6144, 32, 4, 128, 151936, norm_topk_prob=True)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "gpt-oss-20b": _shape("gpt_oss", 2, 2880, 2880, 64, 8, 64, 201088, **_WINDOWS, sliding_window=128)
+    | {"num_local_experts": 32, "num_experts_per_tok": 4},
+    "nemotron3-30b-a3b": _shape("nemotron_h", 3, 2688, 1856, 32, 2, 128, 131072, hybrid_override_pattern="M*E")
+    | {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128, "n_routed_experts": 128}
+    | {"num_experts_per_tok": 6, "moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712},
+    "gemma4-26b-a4b": _shape("gemma4_text", 2, 2816, 2112, 16, 8, 256, 262144, **_WINDOWS, sliding_window=1024)
+    | {"global_head_dim": 512, "attention_k_eq_v": True, "num_global_key_value_heads": 2, "enable_moe_block": True}
+    | {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704, "hidden_size_per_layer_input": 0},
+}
+
 
 def random_model(shape, device, dtype=torch.bfloat16, **changes):
     torch.manual_seed(0)
+    config = AutoConfig.for_model(**copy.deepcopy((SHAPES | EXCERPTS)[shape] | changes))
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape] | changes), dtype=dtype)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     return model.eval().requires_grad_(False)
 
 

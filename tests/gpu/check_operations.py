@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from rig import DEVICE, ON_CARD
+from rig import DEVICE, NARROW, ON_CARD
 
 from foredraft.models.backends.gpu.runner import GpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
@@ -50,3 +50,10 @@ def test_it_computes_what_torch_does(name):
     np.testing.assert_allclose(two_texts(runner, length), two_texts(TorchRunner(program), length), atol=2e-4)
     if ON_CARD and name in CASES:
         np.testing.assert_array_equal(in_pieces(runner, seed=0), at_once(runner))
+
+
+def test_a_float32_matrix_keeps_its_bits_beside_one_of_16():
+    b, fine = Builder(SHAPE, NARROW), 1 + 2.0**-13
+    x = b.wanted(b.embed(FloatMatrix(torch.ones(SHAPE.vocab_size, 1), NARROW)))
+    b.multiply(x, FloatMatrix(torch.ones(49, 1), NARROW), FloatMatrix(torch.tensor([[fine]]), torch.float32))
+    assert at_once(GpuRunner(b.finish(), str(DEVICE), use_graphs=False), [0])[0, -2:].tolist() == [1, fine]

@@ -32,10 +32,11 @@ from foredraft.models.backends.gpu.stages import Stages
 from foredraft.models.group import Group
 from foredraft.models.program.operations import Embed, Experts, Linear
 from foredraft.models.program.sharding import shard
+from foredraft.models.weights.matrix import FloatMatrix
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 from gpu_formats import quantized_program
-from gpu_shapes import program_of, random_model
+from gpu_shapes import EXCERPTS, program_of, random_model
 
 SHARED_BYTES = 99 * 1024
 # Anything on float64, and conversions between floats and 64-bit integers.
@@ -57,10 +58,11 @@ class Silent(Group):
 
 
 def launches(name, ranks, dtype, mix, capability, buckets):
-    """(kernel, arguments, options) of every launch in `buckets`, for a model of one layer."""
-    model = random_model(
-        name, "meta", dtype, num_hidden_layers=1, max_position_embeddings=64, tie_word_embeddings=False
-    )
+    """(kernel, arguments, options) of every launch in `buckets`, for a model with one layer of each kind."""
+    layers = {} if name in EXCERPTS else {"num_hidden_layers": 1}
+    model = random_model(name, "meta", dtype, **layers, max_position_embeddings=64, tie_word_embeddings=False)
+    small = {key: torch.full_like(x, 0.5, device="cpu") for key, x in model.state_dict().items() if x.ndim == 1}
+    model.load_state_dict(small, strict=False, assign=True)  # A family may look at their values.
     program, seen = quantized_program(model, mix) if mix else program_of(model), []
     if ranks > 1:
         program = shard(name, program, 0, ranks)
@@ -93,7 +95,11 @@ def without_reading(program):
     experts = [expert for op in program.operations if isinstance(op, Experts) for expert in op.experts]
     matrices += [matrix for expert in experts for matrix in (*expert.up, expert.down)]
     storages = {matrix: placement.Placement(CARD)._storage(matrix) for matrix in matrices}
-    with patch.object(placement.Placement, "_storage", storages.get), patch.object(placement, "_fill"):
+
+    def storage(_placement, matrix):
+        return placement._Storage() if isinstance(matrix, FloatMatrix) else storages[matrix]
+
+    with patch.object(placement.Placement, "_storage", storage), patch.object(placement, "_fill"):
         yield
 
 

@@ -131,19 +131,22 @@ class Lowering:
         return Launch(lambda p, *inputs: function(p, *map(_floats, inputs)), op.inputs, [op])
 
     def _linear(self, op: ops.Linear, activate: ops.Activate | None = None) -> Launch:
-        multiply, dtype, (x,) = self._multiply, op.matrices[0].dtype, op.inputs
-        inputs = [self._unrounded.get(x, x) if self._needs_float32(op) else x]
+        inputs, matrices = op.inputs, op.matrices
+        if self._needs_float32(op):  # One launch has one type, so any 16-bit matrices beside them are widened.
+            inputs = tuple(self._unrounded.get(x, x) for x in inputs)
+            matrices = tuple(matrix.served_in(torch.float32) for matrix in matrices)
+        multiply, dtype = self._multiply, matrices[0].dtype
         bias = None if op.bias is None else op.bias.to(self._device, dtype)
         if activate is None:
-            plain = LinearWeights(self._matrices.stacks(op.matrices), bias)
+            plain = LinearWeights(self._matrices.stacks(matrices), bias)
             return Launch(lambda _, x: multiply(summed(x), plain), inputs, [op])
         activation = Activation.of(activate.function)
         if not activate.gated:
-            fused = LinearWeights(self._matrices.stacks(op.matrices), bias, activation)
-        elif pairs := self._matrices.interleaved(op.matrices):
+            fused = LinearWeights(self._matrices.stacks(matrices), bias, activation)
+        elif pairs := self._matrices.interleaved(matrices):
             fused = LinearWeights((pairs,), None if bias is None else interleave(*bias.chunk(2)), activation, True)
         else:
-            apart = LinearWeights(self._matrices.stacks(op.matrices), bias)
+            apart = LinearWeights(self._matrices.stacks(matrices), bias)
             return Launch(
                 lambda _, x: activate_parts(multiply(summed(x), apart), activation, True, dtype), inputs, [activate]
             )
@@ -211,8 +214,9 @@ class Lowering:
         return None if constant is None else self._place(constant)
 
     def _needs_float32(self, op: ops.Operation) -> bool:
-        """Whether it is a product in float32 within a narrower program, as a router is."""
-        return isinstance(op, ops.Linear) and op.matrices[0].dtype == torch.float32 != self._dtype
+        """Whether it is a product with float32 matrices in a 16-bit program, as a router is."""
+        types = {matrix.dtype for matrix in op.matrices} if isinstance(op, ops.Linear) else set()
+        return torch.float32 in types and self._dtype != torch.float32
 
     def _rounds_its_input(self, op: ops.Operation) -> bool:
         """Whether it begins by rounding to the program's type, so that the kernel before it may as well."""

@@ -50,11 +50,11 @@ def scan(qkv: torch.Tensor, raw: torch.Tensor, weights: ScanWeights, walks: Walk
         len(qkv), len(raw), weights.delta_rule, *heads, floats, height, padded_key, padded_value, **options,
     )  # fmt: skip
     columns = min(max(_STATE_VALUES // padded_key, 1), padded_value)
-    for phase in PHASES:
+    for phase in PHASES:  # On Ada ptxas spills, unless it is told to use all registers.
         _scan[(triton.cdiv(heads.value_size, columns), heads.values, walks.at_once(rows))](
             queries, entries, plane.log, plane.slots, weights.skip, out,
             walks.bounds, walks.walks, walks.replayed, phase,
-            weights.delta_rule, *heads, floats, columns, padded_key, num_warps=1, **options,
+            weights.delta_rule, *heads, floats, columns, padded_key, num_warps=1, maxnreg=255, **options,
         )  # fmt: skip
     return out
 
