@@ -4,7 +4,7 @@ Only transformers knows its architectures and their defaults. It takes seconds t
 turns out to have no family. What a config cannot tell is found by models/generic/check.py.
 """
 
-import copy
+import json
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -44,7 +44,7 @@ def check_model(name: str, settings: Settings) -> None:
     _check_code(name, settings)
     transformers.logging.set_verbosity_error()
     try:
-        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(copy.deepcopy(dict(settings)))
+        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(_decoded(settings))
         cause = _obstacle(config)
     except Exception as error:  # Each config has validators of its own.
         raise refusal(name, f"transformers rejects its config ({first_line(error)})") from error
@@ -80,12 +80,17 @@ def _check_code(name: str, settings: Settings) -> None:
         raise refusal(name, f"it has the architecture {model_type!r}, {lacked}")
 
 
+def _decoded(settings: Settings) -> dict[str, Any]:
+    """A copy, with numbers for the objects in which transformers saves those that JSON lacks, such as infinity."""
+    return json.loads(json.dumps(settings), object_hook=lambda it: float(it["__float__"]) if "__float__" in it else it)
+
+
 def _obstacle(config: Any) -> str | None:
     """What rules out a model, in a config with transformers' defaults filled in."""
     import transformers
 
     kind = repr(config.model_type)
-    if config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+    if config.is_encoder_decoder:
         return f"{kind} is an encoder-decoder"
     text = config.get_text_config()
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(text, "is_decoder", False):
@@ -95,7 +100,7 @@ def _obstacle(config: Any) -> str | None:
     if any(getattr(part, "quantization_config", None) for part in (config, text)):
         return "it sets quantization_config, and only a family reads quantised weights"
     for option in ("use_bidirectional_attention", "prefix_lm", "add_cross_attention"):
-        if getattr(text, option, None) not in (None, False, "vision"):  # Images are never served.
+        if getattr(text, option, None):
             return f"it sets {option}, but only causal decoders are supported"
     if not getattr(text, "is_causal", True):
         return "it turns is_causal off, but only causal decoders are supported"

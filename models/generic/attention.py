@@ -101,6 +101,15 @@ class _Mask:
         rule: dict[str, Any] = {"mask_function": self.rule, "use_vmap": self.use_vmap, "allow_is_causal_skip": False}
         return cast(torch.Tensor, sdpa_mask(1, len(rows), keys, q_offset=rows.start, device=device, **rule))
 
+    def check(self, device: torch.device) -> None:
+        """Refuses a rule that is not causal, or that goes by more than positions."""
+        try:
+            looks_ahead = self.visible(range(1), 2, device)[0, 0, 0, 1]
+        except IndexError as error:  # It looks a position up in a table of the model's text, which has one token.
+            raise UnpageableError("its mask depends on the tokens, as a prefix's or an image's does") from error
+        if looks_ahead:
+            raise UnpageableError("its mask lets a token see later ones")
+
     def _divide(self, span: Span, heads: int) -> Iterator[_Block]:
         length, to_row = len(span.slots), span.rows.start - span.start
         height = max(_MOST_SCORES // (heads * length), 1)
@@ -130,8 +139,8 @@ def _record_mask(
     **_: Any,
 ) -> _Mask:
     mask = _Mask(mask_function, use_vmap, local_size)
-    if current_pass.get().adds_planes and mask.visible(range(1), 2, device)[0, 0, 0, 1]:
-        raise UnpageableError("its mask lets a token see later ones")
+    if current_pass.get().adds_planes:
+        mask.check(device)
     return mask
 
 

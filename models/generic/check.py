@@ -6,6 +6,7 @@ and a second text is placed at the end of the context, in the same passes as the
 
 import inspect
 import random
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -31,7 +32,7 @@ _TRIES = 3
 
 def check(model: PreTrainedModel, context_length: int, rope_anchor: int | None) -> None:
     """Raises `UnpageableError` unless a runner of this model gives stock transformers' logits."""
-    with _in_float32(model), _narrow_windows(model.config.get_text_config()):
+    with _in_float32(model), _narrow_windows(model.config.get_text_config(), context_length):
         for seed in range(_TRIES):
             if not (fault := _first_fault(model, context_length, rope_anchor, seed)):
                 return
@@ -40,7 +41,7 @@ def check(model: PreTrainedModel, context_length: int, rope_anchor: int | None) 
 
 def _first_fault(model: PreTrainedModel, context_length: int, rope_anchor: int | None, seed: int) -> str | None:
     runner = GenericRunner(model, context_length, rope_anchor)
-    tokens = _probe(model.config.get_text_config(), runner.shape.vocab_size, seed)[: context_length - _REJECTED]
+    tokens = _probe(model.config, runner.shape.vocab_size, seed)[: context_length - _REJECTED]
     shift = context_length - _REJECTED - len(tokens)
     runner.reserve(1)
     alone = forward(runner, [Segment(tokens[:PAGE_SIZE], 0, [0], len(tokens[:PAGE_SIZE]))])
@@ -48,15 +49,15 @@ def _first_fault(model: PreTrainedModel, context_length: int, rope_anchor: int |
     early, late = _in_pieces(runner, tokens, shift)
 
     model.set_attn_implementation("eager")
-    stock = _stock_logits(model, tokens, 0, rope_anchor)
+    stock = _stock_early(model, tokens, rope_anchor)
     if not _agree(alone, stock[:PAGE_SIZE]):
-        return "its logits differ from stock transformers', as when a layer besides attention reads earlier tokens"
+        return "its logits differ from stock transformers', as when it mixes or counts tokens outside attention"
     if not _agree(crowd, stock[:1]):
         return "its logits depend on how many rows a pass has, as when experts have a capacity"
     if not _agree(early, stock):
         return "its logits change when a text is read in pieces, beside one at the end of the context"
-    if not _agree(late, _stock_logits(model, tokens, shift, rope_anchor)):
-        return "its logits differ from stock transformers' at the end of the context"
+    if not _agree(late, _stock_late(model, tokens, shift)):
+        return "its logits differ from those that stock transformers decodes at the end of the context"
     return None
 
 
@@ -65,12 +66,12 @@ def _agree(logits: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def _probe(config: Any, vocab_size: int, seed: int) -> list[int]:
-    """Random tokens, with those among them that a model may treat apart: the last one, and the padding."""
+    """Random tokens, and among them those that a model may treat apart: the last, and all that its config names."""
+    settings = config.get_text_config().to_dict() | config.to_dict()
+    named = {value for key, value in settings.items() if re.search("_token_(id|index)$", key) and type(value) is int}
+    special = [token for token in (vocab_size - 1, *sorted(named)) if 0 <= token < vocab_size]
     tokens = random.Random(seed).choices(range(vocab_size), k=sum(_PIECES))
-    tokens[5] = vocab_size - 1
-    if isinstance(padding := getattr(config, "pad_token_id", None), int) and 0 <= padding < vocab_size:
-        tokens[7] = padding
-    return tokens
+    return [*tokens[:5], *special, *tokens[5:]][: len(tokens)]
 
 
 def _in_pieces(runner: GenericRunner, tokens: list[int], shift: int) -> tuple[np.ndarray, np.ndarray]:
@@ -90,41 +91,50 @@ def _in_pieces(runner: GenericRunner, tokens: list[int], shift: int) -> tuple[np
 
 
 class _LateCache(DynamicCache):
-    """An empty cache that claims to hold `length` tokens, for a layer that takes its positions from that."""
+    """A cache that claims `shift` more tokens than it holds, for a layer that takes its positions from that."""
 
-    def __init__(self, length: int) -> None:
-        super().__init__()
-        self._claimed = length
+    def __init__(self, config: Any, shift: int) -> None:
+        super().__init__(config=config)
+        self._shift = shift
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._claimed
+        return super().get_seq_length(layer_idx) + self._shift
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
-        return 0  # Masks go by this, and they must fit the keys that are really there.
+        return super().get_seq_length(layer_idx)  # Masks go by this, and must fit the keys that are really there.
+
+
+def _stock_early(model: PreTrainedModel, tokens: list[int], rope_anchor: int | None) -> np.ndarray:
+    """transformers' logits for the text in one pass. If it can, it numbers the tokens itself: not all start at 0."""
+    if rope_anchor is None:
+        return _stock_pass(model, tokens, use_cache=False)
+    positions = torch.tensor([[*range(len(tokens)), rope_anchor]], device=model.device)
+    unpadded = torch.ones_like(positions)  # Without it, the gap would begin another text.
+    return _stock_pass(model, [*tokens, 0], position_ids=positions, attention_mask=unpadded, use_cache=False)[:-1]
+
+
+def _stock_late(model: PreTrainedModel, tokens: list[int], shift: int) -> np.ndarray:
+    """transformers' logits for the text from the position `shift` on, in two passes over its own cache."""
+    argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cached = {argument: _LateCache(model.config, shift), "use_cache": True}
+    positions = torch.arange(shift, shift + len(tokens), device=model.device)[None]
+    halves = slice(len(tokens) // 2), slice(len(tokens) // 2, None)
+    return np.concatenate(
+        [_stock_pass(model, tokens[half], position_ids=positions[:, half], **cached) for half in halves]
+    )
 
 
 @torch.no_grad()
-def _stock_logits(model: PreTrainedModel, tokens: Sequence[int], shift: int, rope_anchor: int | None) -> np.ndarray:
-    """transformers' logits for a whole text that begins at the position `shift`."""
-    ids, positions = list(tokens), list(range(shift, shift + len(tokens)))
-    if rope_anchor is not None:
-        ids, positions = [*ids, 0], [*positions, rope_anchor]
-    inputs: dict[str, Any] = {"input_ids": torch.tensor([ids], device=model.device), "use_cache": bool(shift)}
-    if shift or rope_anchor is not None:  # Else the model numbers them itself, which need not be from 0.
-        inputs["position_ids"] = torch.tensor([positions], device=model.device)
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])  # Else a gap would begin another text.
-    if shift:
-        parameters = inspect.signature(model.forward).parameters
-        inputs["cache" if "cache" in parameters else "past_key_values"] = _LateCache(shift)
-    return model(**inputs).logits[0, : len(tokens)].float().cpu().numpy()
+def _stock_pass(model: PreTrainedModel, tokens: list[int], **inputs: Any) -> np.ndarray:
+    return model(input_ids=torch.tensor([tokens], device=model.device), **inputs).logits[0].float().cpu().numpy()
 
 
 @contextmanager
-def _narrow_windows(config: Any) -> Iterator[None]:
+def _narrow_windows(config: Any, context_length: int) -> Iterator[None]:
     """Has the masks' windows and chunks end within the probe. transformers reads them anew for each pass."""
     with ExitStack() as originals:
         for setting in _WINDOW_SETTINGS:
-            if (size := getattr(config, setting, None)) and size > _WINDOW:
+            if (size := getattr(config, setting, None)) and _WINDOW < size < context_length:
                 originals.callback(setattr, config, setting, size)
                 setattr(config, setting, _WINDOW)
         yield

@@ -21,6 +21,13 @@ from foredraft.text.generic import auto_class, refusal
 logger = logging.getLogger(__name__)
 
 
+def read_generic_config(checkpoint: Checkpoint) -> Any:
+    """transformers' config, without the kernels that config.json may name: those can be code on the hub."""
+    return transformers.AutoConfig.from_pretrained(
+        checkpoint.folder, trust_remote_code=False, attn_implementation="eager", experts_implementation=None
+    )
+
+
 def load_generic(
     checkpoint: Checkpoint, config: Any, dtype: torch.dtype, device: str, context_length: int | None = None
 ) -> GenericRunner:
@@ -61,13 +68,7 @@ def _read_model(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> PreT
     if mismatched := sorted(report["mismatched_keys"]):
         weight, found, needed = mismatched[0]
         raise StartupError(f"{weight} of {name} is {list(found)}, but its config needs {list(needed)}")
-    if unread := sorted(report["unexpected_keys"]):
+    is_text_alone = config is config.get_text_config()  # Else the parts for images may well be left out.
+    if is_text_alone and (unread := sorted(report["unexpected_keys"])):
         logger.warning("%s has %d weights that are not used, such as %s", name, len(unread), unread[0])
     return model.eval()
-
-
-def read_generic_config(checkpoint: Checkpoint) -> Any:
-    """transformers' config, without the kernels that config.json may name: those can be code on the hub."""
-    return transformers.AutoConfig.from_pretrained(
-        checkpoint.folder, trust_remote_code=False, attn_implementation="eager", experts_implementation=None
-    )

@@ -6,19 +6,25 @@ import re
 
 import numpy as np
 import torch
-from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+)
 
 from foredraft.decoding.batch import Segment, StateSizes, StateUse
 from foredraft.models.runner import forward
-from foredraft.text.generic import auto_class
 from support import tiny
 from support.operations import in_pieces
 
-TOKENS = random.Random(1).choices(range(tiny.VOCAB_SIZE), k=120)
+NAMED_TOKENS = 7  # The ids that a config names, such as an image's placeholder, are all below this.
+TOKENS = random.Random(1).choices(range(NAMED_TOKENS, tiny.VOCAB_SIZE), k=120)
 LAYERS = 4
 # Where windows, chunks and the like begin to matter: past the probes of the checks at load, and well within TOKENS.
 THRESHOLD = 56
-MOST_PARAMETERS = 30_000_000
+MOST_PARAMETERS = 100_000_000
 
 # By the pattern of a setting's name, its value in a tiny model. The first match counts.
 _SIZES = {
@@ -39,12 +45,43 @@ _SIZES = {
     r"mamba_d_state|ssm_state_size|state_size|(mamba_)?chunk_size": 16,
     r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts": 2,
     r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 8,
-    r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
+    r"n_groups?|num_expert_group|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
+    r"encoder_hash_byte_group_vocab|hidden_size_global": 64,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
+# Some configs have no default for these.
+_NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")
 _MLA = {"num_key_value_heads": 4}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 4}
+_QWEN4 = _INDEXER | {"indexer_budget": THRESHOLD}
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+_MROPE = {"text_config": {"rope_parameters": _SECTIONS}}
+_NO_WINDOW = {"text_config": {"sliding_window": None}}
 # What an architecture needs besides, for its sizes to fit together or for its own features to be on.
-_SPECIAL = {}
+_SPECIAL = {
+    **dict.fromkeys(("glm46v", "glm4v", "glm_ocr", "glmga", "paddleocr_vl", "qwen2_5_vl", "qwen2_vl"), _MROPE),
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _SECTIONS}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 1.0}},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dots1": {"n_shared_experts": 1},
+    "dots3_note": {
+        "vision_config": {"adapter_in_dim": 64, "adapter_out_dim": 64},
+        "audio_config": {"adapter_out_dim": 64, "adapter_input_size": 64, "downsample_hidden_size": 16},
+    },
+    "emu3": {"vocabulary_map": {"<image>": 2, "<|extra_200|>": 3}, "vq_config": {"base_channels": 32, "embed_dim": 4}},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "kolibri1_1": {"index_layers": [3], "kv_source_layers": [0, 1, 2, 3], "index_num_heads": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8, "num_layers": 2},
+    "mamba2": {"num_heads": 8},
+    "qwen4_exp": {"text_config": _QWEN4},
+    "qwen4_exp_text": _QWEN4,
+    **dict.fromkeys(("qwen3_omni_moe_thinker", "qwen3_vl_moe"), _NO_WINDOW),
+    "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [16, 32]},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def config(model_type, **overrides):
@@ -62,12 +99,18 @@ def _shrunk(default):
             arguments[name] = _shrunk(part) | ({"model_type": part.model_type} if part.model_type else {})
         elif type(value) is int and size is not None:
             arguments[name] = size if value else 0
+        elif value is None and name in _NEEDED:
+            arguments[name] = size
+        elif name == "is_decoder":
+            arguments[name] = True
         elif type(value) is int and re.fullmatch(r".*_token_(id|index)", name):
-            arguments[name] = value % 7
+            arguments[name] = value % NAMED_TOKENS
         elif isinstance(value, list) and len(value) == layers:
             arguments[name] = _with_every_kind(value)
         elif name == "rope_parameters" and value and "original_max_position_embeddings" in value:
             arguments[name] = value | {"original_max_position_embeddings": THRESHOLD}
+    if "mrope_section" in (rope := settings.get("rope_parameters") or {}):
+        arguments["rope_parameters"] = rope | {"mrope_section": _SECTIONS["mrope_section"]}
     if "sliding_window" in settings and "layer_types" not in settings:
         arguments["sliding_window"] = THRESHOLD
     if "kv_lora_rank" in settings:  # Latent attention has a key for each head, and derives the sizes of a head.
@@ -92,12 +135,14 @@ def _merged(settings, changes):
 def model(model_type, **overrides):
     """Every weight is random, and so is every buffer that a checkpoint holds, such as a router's bias."""
     made = config(model_type, **overrides)
+    has_images = type(made) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING  # Then a real checkpoint holds both parts.
+    loader = AutoModelForImageTextToText if has_images else AutoModelForCausalLM
     with torch.device("meta"):
-        count = auto_class(made).from_config(copy.deepcopy(made)).num_parameters()
+        count = loader.from_config(copy.deepcopy(made)).num_parameters()
     if count > MOST_PARAMETERS:
         raise ValueError(f"it still has {count} parameters")
     torch.manual_seed(0)
-    built = tiny.randomize(auto_class(made).from_config(made, attn_implementation="eager", dtype=torch.float32))
+    built = tiny.randomize(loader.from_config(made, attn_implementation="eager", dtype=torch.float32))
     saved = built.state_dict()
     for name, buffer in built.named_buffers():
         if name in saved and buffer.is_floating_point() and buffer.ndim < 2:
