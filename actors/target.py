@@ -20,14 +20,13 @@ from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.errors import first_line
 from foredraft.decoding.output import Delta, Stats
 from foredraft.decoding.request import Request, Submission
-from foredraft.decoding.states import make_pool
 from foredraft.decoding.target.channel import ReadFeatures
 from foredraft.decoding.target.job import Job
 from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.drafters.block.features import FeatureStore
 from foredraft.models.drafters.kinds import taps_of
 from foredraft.models.loading import load_target
-from foredraft.models.memory import CacheSize, DraftingBytes, target_cache
+from foredraft.models.memory import CacheSize, DraftingBytes, empty_cache, target_cache
 from foredraft.models.ranks.mirror import Leader
 from foredraft.models.ranks.ranks import Ranks
 from foredraft.models.ranks.rendezvous import open_store
@@ -81,10 +80,9 @@ class Target:
         model, runner = self._model, self._model.runner
         controller = Controller(CostTable(time_passes(runner)), shares_device)
         drafting = DraftingBytes(self._feature_page_bytes, drafter_page_bytes if shares_device else 0)
-        pages, states = self._size_cache(self._device, max_running, kv_cache_tokens, drafting)
-        runner.reserve(pages, states)
+        pool = empty_cache(runner, self._size_cache(self._device, max_running, kv_cache_tokens, drafting))
         self._scheduler = Scheduler(
-            make_pool(pages, states),
+            pool,
             controller,
             max_running,
             runner.shape.vocab_size,
@@ -95,8 +93,8 @@ class Target:
         self._loop.start()
         return TargetInfo(
             vocab_size=runner.shape.vocab_size,
-            context_length=min(runner.shape.context_length, pages * PAGE_SIZE),
-            pages=pages,
+            context_length=min(runner.shape.context_length, pool.size * PAGE_SIZE),
+            pages=pool.size,
             fingerprint=model.fingerprint,
             sampler_version=SAMPLER_VERSION,
             invariant=model.invariant,

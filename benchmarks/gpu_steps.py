@@ -72,7 +72,7 @@ def bytes_read(program, step):
         return stack.values.nbytes
 
     matrices = [matrix for op in program.operations if isinstance(op, Linear) for matrix in op.matrices]
-    cached = program.values_per_page * step.requests * pages_for(step.context) * program.dtype.itemsize
+    cached = program.page_bytes * step.requests * pages_for(step.context)
     return sum(matrix.outputs * row_bytes(matrix) for matrix in matrices) + cached
 
 

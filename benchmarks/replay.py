@@ -13,7 +13,7 @@ from emulation import Pace, Trace
 
 from foredraft.decoding.batch import NO_STATE, ONE_STATE, PAGE_SIZE, Segment, StateSizes
 from foredraft.models.backends.gpu.layout import Layout, pieces
-from foredraft.models.runner import Batch, Result, Shape, TopTokens
+from foredraft.models.runner import NO_SLIDING, Batch, Result, Shape, TopTokens
 
 VOCAB_SIZE = 4096
 LAUNCH_SECONDS = 0.0001  # For the calls into CUDA, which no table shows: two uploads, three graphs and a download.
@@ -30,6 +30,7 @@ class ReplayRunner:
 
     kernels = "replay"
     state_bytes = NO_STATE
+    sliding = NO_SLIDING
     page_bytes = 1024
 
     def __init__(self, traces: list[Trace] | None, pace: Pace) -> None:
@@ -38,7 +39,7 @@ class ReplayRunner:
         self._traces, self._pace = traces, pace
         self._layout = Layout(torch.device("cpu"), self.shape.context_length, rows_per_run=16)
 
-    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:
         self._cache: list[list[Slot]] = [[(0, 0)] * PAGE_SIZE for _ in range(pages)]
 
     def run(self, batch: Batch) -> Result:

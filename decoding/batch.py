@@ -1,7 +1,7 @@
 """The one operation that a model runner offers. Prefill chunks, plain steps and verify windows are all segments."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 PAGE_SIZE = 16
@@ -41,6 +41,13 @@ class StateUse(NamedTuple):
     log: Sequence[int] = ()  # The entries for the segment's last rows.
 
 
+class SlidingPages(NamedTuple):
+    """A segment's `pages` and `fork` for the sliding layers, where those have pages of their own."""
+
+    pages: Sequence[int]  # Before the window it may name any full page, whose keys then get no weight.
+    fork: int | None = None
+
+
 @dataclass(slots=True)  # Never changed, but not frozen: that would treble the time to make one.
 class Segment:
     """Run `tokens` at the positions from `start` on, and return the logits of the last `outputs` of them.
@@ -58,6 +65,7 @@ class Segment:
     outputs: int
     fork: int | None = None
     state: StateUse | None = None  # A model with recurrent layers needs it, and any other ignores it.
+    sliding: SlidingPages | None = None  # With None, the sliding layers go by `pages` and `fork` too.
 
     @property
     def end(self) -> int:
@@ -68,6 +76,11 @@ class Segment:
         room = min(context_length, len(self.pages) * PAGE_SIZE)
         if self.start < 0 or self.end > room or self.outputs > len(self.tokens):
             raise ValueError(f"a segment from {self.start} to {self.end} does not fit its pages or the context")
+
+    def in_sliding_layers(self) -> "Segment":
+        if self.sliding is None:
+            return self
+        return Segment(self.tokens, self.start, self.sliding.pages, self.outputs, self.sliding.fork)
 
     def checked_state(self, reserved: StateSizes) -> StateUse:
         """Its `state`, for a runner that needs one and has this much memory for it."""
@@ -97,8 +110,9 @@ class Segment:
             if state.target is not None:
                 unsaved = middle - state.saved_length
                 late = late._replace(source=state.target, replay=late.replay[len(late.replay) - unsaved :])
-        first = Segment(self.tokens[:rows], self.start, self.pages, max(self.outputs - rest, 0), self.fork, early)
-        return first, Segment(self.tokens[rows:], middle, self.pages, min(self.outputs, rest), state=late)
+        first = replace(self, tokens=self.tokens[:rows], outputs=max(self.outputs - rest, 0), state=early)
+        sliding = self.sliding and SlidingPages(self.sliding.pages)
+        return first, Segment(self.tokens[rows:], middle, self.pages, min(self.outputs, rest), None, late, sliding)
 
 
 def whole_text(tokens: Sequence[int], outputs: int) -> Segment:

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from foredraft.decoding.batch import PAGE_SIZE, Segment, StateUse, pages_for
+from foredraft.decoding.batch import PAGE_SIZE, Segment, pages_for
 from foredraft.decoding.sharing import Shared
 
 
@@ -36,8 +36,8 @@ class PagePool:
         return len(self._free) + len(self._idle)
 
     @property
-    def available_slots(self) -> int:
-        """For how many more texts it has a recurrent state."""
+    def available_besides(self) -> int:
+        """How much it has of what else a text needs in order to run: slots for its state, or sliding layers' pages."""
         return sys.maxsize
 
     def table(self, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> "PageTable":
@@ -107,7 +107,10 @@ _PROMPT_DIGESTS = Shared(_PromptDigests)
 
 
 class PageTable:
-    """The pages of one growing text: its block table. `HybridTable` adds the state of a model with recurrent layers."""
+    """The pages of one growing text: its block table.
+
+    `HybridTable` adds the state of recurrent layers, and `SlidingTable` the pages of sliding ones.
+    """
 
     def __init__(self, pool: PagePool, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> None:
         """`tokens` start with `prompt`, which is hashed once for all the tables that have it."""
@@ -147,23 +150,28 @@ class PageTable:
         """How many more drafts could be rolled back, pages aside."""
         return sys.maxsize
 
+    @property
+    def room_for_branches(self) -> int:
+        """The same for drafts that each need a page of their own."""
+        return min(self._pool.available, self.room_for_drafts)
+
     def segment(self, known: Sequence[int], outputs: int, drafts: Sequence[int] = ()) -> Segment:
         """The segment that reads the next tokens of the text, and then some `drafts`. `advance` follows its pass."""
         return Segment([*known, *drafts], self.computed, self.pages, outputs)
 
-    def branch(self, path: Iterable[StateUse | None] = (), depth: int = 0) -> StateUse | None:
-        """The state for one draft off the text, which `adopt_branch` or `drop_branch` must be given in the end.
+    def branch(self, draft: Segment, path: Iterable[Segment | None] = ()) -> Segment:
+        """Completes the segment of one draft off the text, which holds its last page. It ends adopted or dropped.
 
-        It follows the first `depth` drafts of this pass's `segment`, or else the `path` of earlier branches.
+        It follows the `path` of earlier branches, or else the drafts of this pass's `segment` up to its position.
         """
-        return None
+        return draft
 
-    def adopt_branch(self, position: int, page: int, state: StateUse | None) -> None:
-        """Take over what a branch holds, whose draft has become the text's token at `position`."""
-        self._adopt(position // PAGE_SIZE, page)
+    def adopt_branch(self, branch: Segment) -> None:
+        """Take over what a branch holds, whose draft has become the text's token."""
+        self._adopt(len(branch.pages) - 1, branch.pages[-1])
 
-    def drop_branch(self, page: int, state: StateUse | None) -> None:
-        self._pool.release(page)
+    def drop_branch(self, branch: Segment) -> None:
+        self._pool.release(branch.pages[-1])
 
     def advance(self, computed: int) -> None:
         """Note that the first `computed` tokens are computed, and publish the pages that this fills."""

@@ -18,6 +18,7 @@ boundary, and the next segment goes on from the snapshot. That takes no copy and
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from foredraft.decoding.batch import MAX_REPLAYED, PAGE_SIZE, Segment, StateSizes, StateUse
 from foredraft.decoding.pages import PagePool, PageTable
@@ -28,10 +29,6 @@ MAX_LOGGED_TEXT = PAGE_SIZE + PROMPT_MARGIN  # How far a segment's known text ma
 MIN_SHARED_PAGES = 4  # Fewer are not worth ending a chunk for.
 
 
-def make_pool(pages: int, states: StateSizes) -> PagePool:
-    return HybridPool(pages, states) if states.slots else PagePool(pages)
-
-
 class HybridPool(PagePool):
     """Slots and entries are counted as pages are, and snapshots are found and evicted as cached pages are."""
 
@@ -40,7 +37,7 @@ class HybridPool(PagePool):
         self.slots, self.entries = PagePool(states.slots), PagePool(states.entries)
 
     @property
-    def available_slots(self) -> int:
+    def available_besides(self) -> int:
         return self.slots.available
 
     def table(self, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> PageTable:
@@ -57,7 +54,6 @@ class HybridTable(PageTable):
         )
         self._saved = 0  # How many tokens that state has read.
         self._log: list[int] = []  # The entries from there on: up to `computed`, and during a pass beyond it.
-        self._first_draft = 0  # The position of the last segment's.
         self._is_saving = False  # Whether a segment that saves has been planned, and its pass is not over.
         self._spent: list[tuple[PagePool, int]] = []  # What that pass still reads, and nothing after it.
         # These three are lengths of the text, in whole pages.
@@ -106,33 +102,30 @@ class HybridTable(PageTable):
         return self._entries.available
 
     def segment(self, known: Sequence[int], outputs: int, drafts: Sequence[int] = ()) -> Segment:
-        self._first_draft = end = self.computed + len(known)
+        end = self.computed + len(known)
         state = self._save(end, reserved_entries=len(drafts))
         log = [self._entries.take() for _ in range(end - max(self._saved, self.computed) + len(drafts))]
         self._log += log
         return Segment([*known, *drafts], self.computed, self.pages, outputs, state=state._replace(log=log))
 
-    def branch(self, path: Iterable[StateUse | None] = (), depth: int = 0) -> StateUse:
+    def branch(self, draft: Segment, path: Iterable[Segment | None] = ()) -> Segment:
         """Where no segment does so, the first branch of a pass also saves what has been accepted since the last."""
         if self._log and not self._is_saving:
             state = self._save(self.computed, reserved_entries=1)
         else:
-            certain = max(self._first_draft, self.computed) - self._saved
-            state = StateUse(self._source, self._log[: certain + depth])
-        replay = [*state.replay, *(earlier.log[0] for earlier in path if earlier)]
+            state = StateUse(self._source, self._log[: draft.start - self._saved])
+        replay = [*state.replay, *map(_entry, path)]
         assert len(replay) < MAX_REPLAYED
-        return state._replace(replay=replay, log=[self._entries.take()])
+        return replace(draft, state=state._replace(replay=replay, log=[self._entries.take()]))
 
-    def adopt_branch(self, position: int, page: int, state: StateUse | None) -> None:
-        assert state is not None
-        super().adopt_branch(position, page, state)
-        self._drop_entries(position)
-        self._log += state.log
+    def adopt_branch(self, branch: Segment) -> None:
+        super().adopt_branch(branch)
+        self._drop_entries(branch.start)
+        self._log.append(_entry(branch))
 
-    def drop_branch(self, page: int, state: StateUse | None) -> None:
-        assert state is not None
-        super().drop_branch(page, state)
-        self._entries.release(state.log[0])
+    def drop_branch(self, branch: Segment) -> None:
+        super().drop_branch(branch)
+        self._entries.release(_entry(branch))
 
     def advance(self, computed: int) -> None:
         assert self._saved <= computed <= self._saved + len(self._log), "a state cannot be rolled back"
@@ -209,4 +202,9 @@ class HybridTable(PageTable):
         """Lets go of what only the last pass needed."""
         for pool, spent in self._spent:
             pool.release(spent)
-        self._spent, self._is_saving, self._first_draft = [], False, 0
+        self._spent, self._is_saving = [], False
+
+
+def _entry(branch: Segment | None) -> int:
+    assert branch and branch.state
+    return branch.state.log[0]

@@ -8,6 +8,9 @@ import torch
 
 from foredraft.decoding.batch import NO_STATE, PAGE_SIZE, StateSizes, pages_for
 from foredraft.decoding.errors import StartupError
+from foredraft.decoding.pages import PagePool
+from foredraft.decoding.sliding import SlidingPool, most_pages
+from foredraft.decoding.states import HybridPool
 from foredraft.models.runner import Runner
 
 
@@ -30,6 +33,17 @@ _LEAST_ENTRIES = 48  # For one request: a whole window with runners-up, and the 
 class CacheSize(NamedTuple):
     pages: int
     states: StateSizes = NO_STATE
+    sliding_pages: int | None = None  # Given only if the sliding layers have fewer than the others.
+
+
+def empty_cache(runner: Runner, size: CacheSize) -> PagePool:
+    """Gives the runner a new cache, and returns the pool that shares it out."""
+    runner.reserve(*size)
+    if size.states.slots:
+        return HybridPool(size.pages, size.states)
+    if size.sliding_pages:
+        return SlidingPool(size.pages, size.sliding_pages, runner.sliding.window)
+    return PagePool(size.pages)
 
 
 class DraftingBytes(NamedTuple):
@@ -64,13 +78,32 @@ def target_cache(
     context, state_bytes = pages_for(runner.shape.context_length), _bytes_of(runner, states)
     if state_bytes > free_bytes(device) * _SHARES[device].most:
         raise StartupError("the target's weights leave no memory for its recurrent state")
-    if device == "cpu":  # Here the target leaves most of the memory anyway, and so enough for a drafter.
-        pages = _pages_in(device, runner.page_bytes + drafting.features, context, tokens, state_bytes)
-    else:
-        pages = _pages_in(device, runner.page_bytes, context, tokens, state_bytes, drafting.drafter)
-        if drafting.features:
-            pages = min(pages, _pages_in("cpu", drafting.features, context, tokens))
-    return CacheSize(min(pages, max_running * context) if tokens is None else pages, states)
+
+    def count_pages(page_bytes: int, set_aside: int) -> int:
+        if device == "cpu":  # Here the target leaves most of the memory anyway, and so enough for a drafter.
+            pages = _pages_in(device, page_bytes + drafting.features, context, tokens, set_aside)
+        else:
+            pages = _pages_in(device, page_bytes, context, tokens, set_aside, drafting.drafter)
+            if drafting.features:
+                pages = min(pages, _pages_in("cpu", drafting.features, context, tokens))
+        return min(pages, max_running * context) if tokens is None else pages
+
+    if not states.slots and (sliding_pages := _sliding_pages(runner, device, max_running, drafting)):
+        own_bytes = runner.sliding.page_bytes
+        with suppress(StartupError):  # The `tokens` may be so few that they fit with the sliding layers' share of them.
+            pages = count_pages(max(runner.page_bytes - own_bytes, 1), sliding_pages * own_bytes)
+            if sliding_pages < pages:
+                return CacheSize(pages, sliding_pages=sliding_pages)
+    return CacheSize(count_pages(runner.page_bytes, state_bytes), states)
+
+
+def _sliding_pages(runner: Runner, device: str, max_running: int, drafting: DraftingBytes) -> int | None:
+    """A window for each request, but no more than they would get beside as many pages of the other layers."""
+    if not runner.sliding.page_bytes:
+        return None
+    each = most_pages(runner.sliding.window)
+    usual = int(free_bytes(device) * _SHARES[device].usual) // (runner.page_bytes + drafting.drafter)
+    return min(max_running * (each + 1), usual) if usual >= each else None
 
 
 def drafter_cache(runner: Runner, device: str, pages_of_target: int) -> CacheSize:

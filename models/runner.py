@@ -19,6 +19,16 @@ class Shape(NamedTuple):
     context_length: int
 
 
+class Sliding(NamedTuple):
+    """A model's sliding layers, if its runner can give them pages of their own."""
+
+    window: int = 0  # The widest.
+    page_bytes: int = 0  # Their part of `Runner.page_bytes`.
+
+
+NO_SLIDING = Sliding()
+
+
 class RowEdits(NamedTuple):
     """The steps of docs/sampler.md before the shift, in their order, as tables of little-endian 32-bit words.
 
@@ -118,9 +128,13 @@ class Runner(Protocol):
     kernels: str  # A name for the code that computes the logits.
     page_bytes: int
     state_bytes: StateSizes  # Zeros for a model with no recurrent layers.
+    sliding: Sliding
 
-    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
-        """Replaces the KV cache, and any recurrent state, by an empty one."""
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:
+        """Replaces the KV cache, and any recurrent state, by an empty one.
+
+        The sliding layers get `sliding_pages`, and with None as many as the others.
+        """
 
     def run(self, batch: Batch) -> Result: ...
 
@@ -142,10 +156,10 @@ class Wrapper:
     def __init__(self, inner: Runner) -> None:
         self.inner = inner
         self.shape, self.kernels, self.page_bytes = inner.shape, inner.kernels, inner.page_bytes
-        self.state_bytes = inner.state_bytes
+        self.state_bytes, self.sliding = inner.state_bytes, inner.sliding
 
-    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
-        self.inner.reserve(pages, states)
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:
+        self.inner.reserve(pages, states, sliding_pages)
 
     def run(self, batch: Batch) -> Result:
         return self.inner.run(batch)

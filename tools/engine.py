@@ -15,10 +15,9 @@ from foredraft.decoding.output import Delta
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import DrafterCosts, Guess, Sync
 from foredraft.decoding.request import Request
-from foredraft.decoding.states import make_pool
 from foredraft.decoding.target.job import Job
 from foredraft.decoding.target.scheduler import Scheduler
-from foredraft.models.memory import states_for
+from foredraft.models.memory import CacheSize, empty_cache, states_for
 from foredraft.models.runner import Runner
 from foredraft.models.sampling.propose import propose
 from foredraft.models.sampling.sampler import ProcessedLogits, Sampler
@@ -38,11 +37,9 @@ class Progress(NamedTuple):
     delta: Delta
 
 
-def empty_cache(runner: Runner, pages: int, max_running: int) -> PagePool:
+def cache_for(runner: Runner, pages: int, max_running: int) -> PagePool:
     """Gives the runner a new cache, and returns its pool."""
-    states = states_for(runner, max_running)
-    runner.reserve(pages, states)
-    return make_pool(pages, states)
+    return empty_cache(runner, CacheSize(pages, states_for(runner, max_running)))
 
 
 class LocalEngine:
@@ -56,11 +53,11 @@ class LocalEngine:
         planner: Planner | None = None,
         drafter: Runner | None = None,
     ) -> None:
-        """A `planner` with no `drafter` gives only hints. Its pool is from `empty_cache`."""
+        """A `planner` with no `drafter` gives only hints. Its pool is from `cache_for`."""
         self._target, self._planner, self._drafter = target, planner, drafter
         controller = Controller(CostTable({1: ROW_SECONDS, 2: 2 * ROW_SECONDS}), shares_device=True)
         self._scheduler = Scheduler(
-            empty_cache(target, pages, max_running), controller, max_running, target.shape.vocab_size
+            cache_for(target, pages, max_running), controller, max_running, target.shape.vocab_size
         )
         if planner:
             self._scheduler.channel.reconnect(incarnation=0, context_length=planner.context_length)

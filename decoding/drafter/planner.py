@@ -267,7 +267,7 @@ class Planner:
         """Add as much of the frontier to the step as fits. Returns False if a node that is surely needed did not."""
         for tip in frontier:
             path, is_branch = tip.path, tip.chance < 1
-            if is_branch and min(self.pool.available, tree.table.room_for_drafts) <= len(self.trees):
+            if is_branch and tree.table.room_for_branches <= len(self.trees):
                 break  # Branches leave room for each request's main line.
             fits_context = len(tree.tokens) + len(path) <= self.context_length
             segment = tree.allocate(path) if fits_context else None

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from foredraft.decoding.batch import PAGE_SIZE, Segment, StateUse
+from foredraft.decoding.batch import PAGE_SIZE, Segment
 from foredraft.decoding.decay import DecayingMean
 from foredraft.decoding.drafter.lookup import Source
 from foredraft.decoding.pages import PagePool
@@ -35,7 +35,7 @@ class Node:
     agrees_with_hint: bool = False  # A source's hint gave it, or would have.
     children: list["Node"] | None = None  # None until it is expanded; empty at a dead end. The first is the proposal.
     page: int | None = None  # A reference that it holds, if the model expanded it. The root's has gone to the text.
-    state: StateUse | None = None  # Goes with its page, if the model has recurrent layers.
+    segment: Segment | None = None  # That expanded it, for as long as it has its page.
     packed: tuple[PackedGuess, ...] | None = None  # What `pack` gave, until something below changes.
     hints: list["Node"] | None = None  # At what follows it, the most confident first. None until they are looked up.
 
@@ -100,10 +100,10 @@ class DraftTree:
                 self._release_pages(child)
         self.tokens.append(token)
         self.root, self._tips = new_root, None
-        if new_root.page is not None:
-            self.table.adopt_branch(len(self.tokens) - 1, new_root.page, new_root.state)
+        if new_root.segment:
+            self.table.adopt_branch(new_root.segment)
             self.table.advance(len(self.tokens))
-            new_root.page = None
+            new_root.page = new_root.segment = None
 
     def drop_guesses_if_behind(self) -> None:
         """Forget the guesses if the model has not read the whole text, so that it reads on and guesses afresh."""
@@ -171,8 +171,9 @@ class DraftTree:
         else:
             return None
         pages.append(node.page)
-        node.state = self.table.branch(ancestor.state for ancestor in path[:-1])
-        return Segment([node.token], position, pages, outputs=1, fork=fork, state=node.state)
+        draft = Segment([node.token], position, pages, outputs=1, fork=fork)
+        node.segment = self.table.branch(draft, (ancestor.segment for ancestor in path[:-1]))
+        return node.segment
 
     def _find_tips(
         self,
@@ -215,8 +216,8 @@ class DraftTree:
 
     def _release_pages(self, node: Node) -> None:
         """Those of the node and all below it. Below one that has none, none has any."""
-        if node.page is not None:
-            self.table.drop_branch(node.page, node.state)
+        if node.segment:
+            self.table.drop_branch(node.segment)
         for child in node.children or ():
             if child.page is not None:
                 self._release_pages(child)

@@ -21,13 +21,13 @@ class _Load(NamedTuple):
     running: int
     candidates: int
     available_pages: int
-    available_slots: int
+    available_besides: int
 
     def is_no_better_than(self, earlier: "_Load") -> bool:
         """Whether the same requests compete, for at most one more page. That is too little to try again for."""
         same_requests = self.running == earlier.running and self.candidates == earlier.candidates
-        no_more_slots = self.available_slots <= earlier.available_slots
-        return same_requests and no_more_slots and self.available_pages <= earlier.available_pages + 1
+        no_more_besides = self.available_besides <= earlier.available_besides
+        return same_requests and no_more_besides and self.available_pages <= earlier.available_pages + 1
 
 
 class Admission:
@@ -65,7 +65,7 @@ class Admission:
         while self.waiting and len(self.running) < self._max_running and pages < MAX_PAGES_PER_STEP:
             # Trying costs a walk over the prompts, so a refusal stands until something has changed in their favour.
             pool = self._pool
-            load = _Load(len(self.running), min(len(self.waiting), LOOKAHEAD), pool.available, pool.available_slots)
+            load = _Load(len(self.running), min(len(self.waiting), LOOKAHEAD), pool.available, pool.available_besides)
             if self._refused_at and load.is_no_better_than(self._refused_at):
                 return
             may_overtake = self._overtakes < MAX_OVERTAKES

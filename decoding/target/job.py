@@ -43,9 +43,9 @@ class Job:
             # A runner-up that was picked is followed by exactly one token, from its own row.
             was_picked = index == len(tokens) - 2 and tokens[index].id == token
             if was_picked:
-                self.sequence.table.adopt_branch(segment.start, segment.pages[-1], segment.state)
+                self.sequence.table.adopt_branch(segment)
             else:
-                self.sequence.table.drop_branch(segment.pages[-1], segment.state)
+                self.sequence.table.drop_branch(segment)
 
 
 def prefill_job(sequence: Sequence, budget: int) -> Job:
@@ -80,14 +80,11 @@ def verify_job(sequence: Sequence, window: Window, pool: PagePool) -> Job:
         fed.pop()  # No token would be taken from its row.
     segment = table.segment(sequence.tokens[-1:], outputs=len(fed) + 1, drafts=fed)
 
-    room = min(pool.available, table.room_for_drafts)
-    runners_up = [(index, guess) for index, guess in window.runners_up if index < len(fed)][:room]
+    runners_up = [(index, guess) for index, guess in window.runners_up if index < len(fed)][: table.room_for_branches]
     forks = {}
     for index, guess in runners_up:
         page, slot = divmod(length + index, PAGE_SIZE)
         pages = [*table.pages[:page], pool.take()]
         copied_page = table.pages[page] if slot else None
-        forks[index, guess.token] = Segment(
-            [guess.token], length + index, pages, 1, copied_page, table.branch(depth=index)
-        )
+        forks[index, guess.token] = table.branch(Segment([guess.token], length + index, pages, 1, copied_page))
     return Job(sequence, segment, Window(proposals, runners_up), forks)

@@ -10,14 +10,13 @@ from foredraft.decoding.drafter.planner import Planner, Step
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import DrafterCosts
 from foredraft.decoding.request import Request
-from foredraft.decoding.states import make_pool
 from foredraft.models.backends.choice import drafter_backends
 from foredraft.models.drafters.block.checkpoint import BlockCheckpoint
 from foredraft.models.drafters.block.loading import load_block_model, time_blocks
 from foredraft.models.drafters.block.model import BlockModel
 from foredraft.models.drafters.block.propose import propose_blocks
 from foredraft.models.loading import load_drafter
-from foredraft.models.memory import drafter_cache
+from foredraft.models.memory import drafter_cache, empty_cache
 from foredraft.models.program.taps import Taps
 from foredraft.models.runner import Runner
 from foredraft.models.sampling.propose import propose
@@ -88,6 +87,4 @@ def taps_of(drafter: str | None, target: str) -> Taps | None:
 
 
 def _reserve(runner: Runner, device: str, setting: Setting) -> PagePool:
-    size = drafter_cache(runner, device, setting.pages_of_target)
-    runner.reserve(*size)
-    return make_pool(*size)
+    return empty_cache(runner, drafter_cache(runner, device, setting.pages_of_target))

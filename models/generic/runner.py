@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from foredraft.decoding.batch import NO_STATE, ONE_STATE, PAGE_SIZE, Segment, StateSizes, whole_text
 from foredraft.models.backends.torch.runner import locate
 from foredraft.models.generic.attention import IMPLEMENTATION, Pass, Plane, UnpageableError, current_pass
-from foredraft.models.runner import Batch, PackedRows, Result, Shape
+from foredraft.models.runner import NO_SLIDING, Batch, PackedRows, Result, Shape
 
 
 class GenericRunner:
@@ -23,6 +23,7 @@ class GenericRunner:
 
     kernels = "transformers"
     state_bytes = NO_STATE
+    sliding = NO_SLIDING
 
     def __init__(self, model: PreTrainedModel, context_length: int, rope_anchor: int | None = None) -> None:
         model.set_attn_implementation(IMPLEMENTATION)
@@ -34,7 +35,7 @@ class GenericRunner:
         self.shape = Shape(logits.shape[1], context_length)
         self.page_bytes = PAGE_SIZE * sum(plane.keys[0].nbytes + plane.values[0].nbytes for plane in self._planes)
 
-    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:
         for size in (0, pages):  # Never two caches at once.
             self._planes = [plane.resized(size) for plane in self._planes]
 

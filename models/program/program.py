@@ -8,7 +8,7 @@ import torch
 
 from foredraft.decoding.batch import PAGE_SIZE, StateSizes
 from foredraft.models.program.operations import Attention, Operation, Recurrent, Wanted
-from foredraft.models.runner import Shape
+from foredraft.models.runner import Shape, Sliding
 
 
 class Plane(NamedTuple):
@@ -16,6 +16,11 @@ class Plane(NamedTuple):
 
     kv_heads: int
     head_size: int
+    slides: bool  # Whether no row looks further back in it than the program's `window`.
+
+    @property
+    def values_per_page(self) -> int:
+        return 2 * self.kv_heads * PAGE_SIZE * self.head_size
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,23 @@ class Program:
     @property
     def planes(self) -> list[Plane]:
         by_number = {attention.plane: attention.heads for attention in self.attentions}
-        return [Plane(heads.kv, heads.size) for _, heads in sorted(by_number.items())]
+        whole = {attention.plane for attention in self.attentions if not (attention.window and attention.causal)}
+        return [Plane(heads.kv, heads.size, number not in whole) for number, heads in sorted(by_number.items())]
 
     @property
-    def values_per_page(self) -> int:
-        return sum(2 * plane.kv_heads * PAGE_SIZE * plane.head_size for plane in self.planes)
+    def window(self) -> int:
+        """The widest of its sliding windows, or 0."""
+        return max((attention.window or 0 for attention in self.attentions), default=0)
+
+    @property
+    def page_bytes(self) -> int:
+        """With keys and values in `dtype`, as for `sliding`."""
+        return sum(plane.values_per_page for plane in self.planes) * self.dtype.itemsize
+
+    @property
+    def sliding(self) -> Sliding:
+        values = sum(plane.values_per_page for plane in self.planes if plane.slides)
+        return Sliding(self.window, values * self.dtype.itemsize)
 
     @property
     def state_planes(self) -> list[StateSizes]:

@@ -21,9 +21,9 @@ class Leader(Wrapper):
         self._ranks.send(("pass", batch.segments))
         return self.inner.run(batch)
 
-    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
-        self._ranks.send(("reserve", pages, states))
-        self.inner.reserve(pages, states)
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:
+        self._ranks.send(("reserve", pages, states, sliding_pages))
+        self.inner.reserve(pages, states, sliding_pages)
 
     def target_cache(
         self, device: str, max_running: int, tokens: int | None, drafting: DraftingBytes = NO_DRAFTING
@@ -39,8 +39,8 @@ def obey(runner: Runner, ranks: Ranks) -> NoReturn:
         match ranks.receive():
             case "pass", segments:
                 runner.run(Batch(segments, discard=True))
-            case "reserve", pages, states:
-                runner.reserve(pages, states)
+            case "reserve", pages, states, sliding_pages:
+                runner.reserve(pages, states, sliding_pages)
             case "budget", device, max_running, tokens:
                 _smallest_cache(runner, ranks, device, max_running, tokens, NO_DRAFTING)
 
@@ -50,8 +50,10 @@ def _smallest_cache(
 ) -> CacheSize:
     if device == "cpu":  # These ranks draw on one machine's memory, where a page costs what it does on all of them.
         runner = Wrapper(runner)
-        page, slot, entry = ranks.gather(torch.tensor([runner.page_bytes, *runner.state_bytes])).sum(0).tolist()
-        runner.page_bytes, runner.state_bytes = page, StateSizes(slot, entry)
+        own_bytes = torch.tensor([runner.page_bytes, runner.sliding.page_bytes, *runner.state_bytes])
+        runner.page_bytes, sliding_bytes, *state_bytes = ranks.gather(own_bytes).sum(0).tolist()
+        runner.sliding, runner.state_bytes = runner.sliding._replace(page_bytes=sliding_bytes), StateSizes(*state_bytes)
     own = target_cache(runner, device, max_running, tokens, drafting)
-    pages, slots, entries = ranks.gather(torch.tensor([own.pages, *own.states])).amin(0).tolist()
-    return CacheSize(pages, StateSizes(slots, entries))
+    counts = torch.tensor([own.pages, own.sliding_pages or own.pages, *own.states])
+    pages, sliding_pages, *states = ranks.gather(counts).amin(0).tolist()
+    return CacheSize(pages, StateSizes(*states), sliding_pages if sliding_pages < pages else None)

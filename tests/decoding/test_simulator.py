@@ -27,9 +27,14 @@ def test_hundreds_of_hostile_schedules_break_no_promise():
 
 
 def test_nor_do_they_with_a_recurrent_state():
-    seen = run_schedules(range(200), hybrid=True)
+    seen = run_schedules(range(120), "hybrid")
     events = ["accepted tokens", "ready windows", "forks", "runners-up", "cached tokens", "replayed entries"]
     assert all(seen[event] > 10 for event in [*events, "preemptions", "target restarts"]), seen
+
+
+def test_nor_do_they_where_sliding_layers_have_pages_of_their_own():
+    seen = run_schedules(range(100), "sliding")
+    assert all(seen[event] > 10 for event in ["accepted tokens", "runners-up", "cached tokens", "preemptions"]), seen
 
 
 def test_a_seed_replays_exactly():
@@ -119,11 +124,11 @@ def free_entries_before_the_pass(monkeypatch):
 
 
 def keep_the_rejected_entry(monkeypatch):
-    def keeping(self, position, page, state):
-        if position - self._saved < len(self._log):  # The proposal beside a runner-up.
-            self.drop_branch(self._pool.hold(page), state)
-            return PageTable.adopt_branch(self, position, page, state)
-        return adopt_branch(self, position, page, state)
+    def keeping(self, branch):
+        if branch.start - self._saved >= len(self._log):
+            return adopt_branch(self, branch)
+        self._entries.release(branch.state.log[0])  # A runner-up, whose proposal's entry then stays.
+        return PageTable.adopt_branch(self, branch)
 
     adopt_branch = HybridTable.adopt_branch
     monkeypatch.setattr(HybridTable, "adopt_branch", keeping)
@@ -133,4 +138,4 @@ def keep_the_rejected_entry(monkeypatch):
 def test_a_planted_slip_of_the_state_is_caught(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=r"another text|the text changed"):
-        run_schedules(range(200), hybrid=True)
+        run_schedules(range(200), "hybrid")

@@ -5,10 +5,12 @@ import pytest
 import torch
 from rig import DEVICE, NARROW, ON_CARD
 
+from foredraft.decoding.batch import Segment, SlidingPages
 from foredraft.models.backends.gpu.runner import GpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import Heads
+from foredraft.models.runner import forward
 from foredraft.models.weights.matrix import FloatMatrix
 from support import operations
 from support.operations import BY_SEGMENT, CASES, SHAPE, at_once, in_pieces, matrix, noise, two_texts
@@ -57,3 +59,13 @@ def test_a_float32_matrix_keeps_its_bits_beside_one_of_16():
     x = b.wanted(b.embed(FloatMatrix(torch.ones(SHAPE.vocab_size, 1), NARROW)))
     b.multiply(x, FloatMatrix(torch.ones(49, 1), NARROW), FloatMatrix(torch.tensor([[fine]]), torch.float32))
     assert at_once(GpuRunner(b.finish(), str(DEVICE), use_graphs=False), [0])[0, -2:].tolist() == [1, fine]
+
+
+def test_sliding_layers_go_by_pages_of_their_own():
+    runner, tokens = GpuRunner(operations.program("attention with sinks"), str(DEVICE)), operations.TOKENS[:35]
+    whole = at_once(runner, tokens)
+    runner.reserve(4, sliding_pages=3)
+    forward(runner, [Segment(tokens[:32], 0, [3, 1], 0, sliding=SlidingPages([2, 0]))])
+    text = Segment(tokens[32:34], 32, [3, 1, 0], 2, sliding=SlidingPages([0, 0, 2]))  # Its first page is used again.
+    branch = Segment(tokens[34:], 34, [3, 1, 2], 1, fork=0, sliding=SlidingPages([0, 0, 1], fork=2))
+    np.testing.assert_allclose(forward(runner, [text, branch]), whole[32:], atol=0 if ON_CARD else 1e-5)

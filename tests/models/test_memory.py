@@ -9,15 +9,20 @@ from foredraft.decoding.errors import StartupError
 from foredraft.models import memory
 from foredraft.models.drafters.block.features import FeatureStore
 from foredraft.models.memory import DraftingBytes, drafter_cache, target_cache
-from foredraft.models.runner import Shape
+from foredraft.models.runner import NO_SLIDING, Shape, Sliding
 
 GIB = 2**30
 
 
-def model(kib_per_token, context=40960, state_bytes=NO_STATE):
+def model(kib_per_token, context=40960, state_bytes=NO_STATE, sliding=NO_SLIDING):
     page_bytes = PAGE_SIZE * 1024 * kib_per_token
     return SimpleNamespace(
-        shape=Shape(9, context), page_bytes=page_bytes, state_bytes=state_bytes, kernels="", reserve=lambda *_: None
+        shape=Shape(9, context),
+        page_bytes=page_bytes,
+        state_bytes=state_bytes,
+        sliding=sliding,
+        kernels="",
+        reserve=lambda *_: None,
     )
 
 
@@ -66,7 +71,7 @@ def test_recurrent_state_counts_against_the_same_memory(free):
     hybrid = model(64, state_bytes=StateSizes(slots=151 * 2**20, entries=4 * 2**20))
 
     def bytes_taken(max_running, tokens=None):
-        pages, (slots, entries) = target_cache(hybrid, "cuda", max_running, tokens)
+        pages, (slots, entries), _ = target_cache(hybrid, "cuda", max_running, tokens)
         assert slots <= 3 * max_running
         return pages * hybrid.page_bytes + slots * hybrid.state_bytes.slots + entries * hybrid.state_bytes.entries
 
@@ -76,3 +81,15 @@ def test_recurrent_state_counts_against_the_same_memory(free):
     free["cuda"] = GIB // 4
     with pytest.raises(StartupError, match="no memory for its recurrent state"):
         bytes_taken(64)
+
+
+def test_sliding_layers_take_only_their_windows_so_that_a_longer_context_fits(free):
+    whole = model(960, context=131072)
+    gemma = model(960, context=131072, sliding=Sliding(1024, PAGE_SIZE * 1024 * 800))
+    assert target_cache(whole, "cuda", 8, None).pages * PAGE_SIZE < 60_000
+    pages, _, sliding_pages = size = target_cache(gemma, "cuda", 8, None)
+    assert pages * PAGE_SIZE > 131072 and 8 * 1024 < sliding_pages * PAGE_SIZE < 8 * 1600
+    taken = pages * (gemma.page_bytes - gemma.sliding.page_bytes) + sliding_pages * gemma.sliding.page_bytes
+    assert round(taken / free["cuda"], 2) == 0.75
+    assert target_cache(gemma, "cuda", 8, pages * PAGE_SIZE) == size  # As after a restart.
+    assert target_cache(gemma, "cuda", 8, 4096) == (256, NO_STATE, None)

@@ -49,6 +49,7 @@ def test_what_another_request_left_in_a_page_cannot_leak():
     runner = CpuRunner(tiny.program(tiny.model()), threads=1)
     clean = at_once(runner)
     runner._cache.kv.fill(np.nan)
+    runner._cache.sliding_kv.fill(np.nan)
     np.testing.assert_array_equal(forward(runner, [Segment(TOKENS[:19], 0, [3, 1], 19)]), clean[:19])
 
 

@@ -12,7 +12,7 @@ from foredraft.decoding.output import Logprobs, Token
 from foredraft.decoding.protocol import Distribution
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Request, Speculation, TopK
 from foredraft.models.sampling.sampler import Sampler
-from foredraft.tools.engine import DRAFTER_COSTS, LocalEngine, RecordingSampler, empty_cache
+from foredraft.tools.engine import DRAFTER_COSTS, LocalEngine, RecordingSampler, cache_for
 from foredraft.tools.pair import speed, theory
 from foredraft.tools.pair.code import is_python
 from foredraft.tools.pair.figures import summarize
@@ -67,7 +67,7 @@ def test_the_replay_has_the_passes_of_the_real_scheduler(rule, monkeypatch):
 
     def run(request):
         target, drafter = toy.ToyRunner(toy.target()), toy.ToyRunner(toy.blurred(toy.target(), 1))
-        planner = Planner(empty_cache(drafter, 20, 1), DRAFTER_COSTS, 4096, Sampler, make_sources=lambda _: [])
+        planner = Planner(cache_for(drafter, 20, 1), DRAFTER_COSTS, 4096, Sampler, make_sources=lambda _: [])
         engine = LocalEngine(target, 20, 1, planner, drafter)
         engine.submit(request, Sampler(request))
         while engine.busy:

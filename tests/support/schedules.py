@@ -1,9 +1,13 @@
-"""Random schedules for the simulator. In tests/, `python -m support.schedules FIRST COUNT [hybrid]` runs any seeds."""
+"""Random schedules for the simulator.
+
+In tests/, `python -m support.schedules FIRST COUNT [hybrid|sliding]` runs any seeds.
+"""
 
 import random
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 from foredraft.decoding.batch import PAGE_SIZE, StateSizes
 from foredraft.decoding.output import Finish, Origin
@@ -28,8 +32,8 @@ def _request(rng, number, stems, context):
     )
 
 
-def run_schedule(seed, hybrid=False):
-    """Raises on any violation, and else returns counts of what happened. A `hybrid` target has a recurrent state."""
+def run_schedule(seed, layers="attention"):
+    """Raises on any violation, and else returns counts of what happened. `layers` may be hybrid or sliding too."""
     rng = random.Random(seed)
     world = replace(
         rng.choice([World(), CPU]),
@@ -42,7 +46,10 @@ def run_schedule(seed, hybrid=False):
     )
     model = toy.target()
     target = make_drafter = toy.ToyRunner
-    if hybrid:
+    if layers == "sliding":  # Each text fits, but not all at once.
+        target = partial(toy.SlidingToyRunner, window=rng.choice([1, 9, 17, 40]))
+        world = replace(world, sliding_pages=rng.choice([6, 7, 12, 100]))
+    if layers == "hybrid":
         target, make_drafter = toy.HybridToyRunner, rng.choice([toy.ToyRunner, *[toy.HybridToyRunner] * 3])
         sizes = [StateSizes(rng.choice([1, 2, 3, 30, 30]), rng.choice([0, 3, 20, 200, 200])) for _ in range(2)]
         world = replace(world, target_states=sizes[0], drafter_states=sizes[1])
@@ -95,13 +102,13 @@ def _check(model, request, stream, seen):
     seen["accepted tokens"] += sum(token.origin == Origin.ACCEPTED for token in stream.tokens)
 
 
-def run_schedules(seeds, hybrid=False):
+def run_schedules(seeds, layers="attention"):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += run_schedule(seed, hybrid)
+            seen += run_schedule(seed, layers)
         except Exception as error:
-            error.add_note(f"replay in tests/ with: python -m support.schedules {seed} 1{' hybrid' * hybrid}")
+            error.add_note(f"replay in tests/ with: python -m support.schedules {seed} 1 {layers}")
             raise
     return seen
 
@@ -110,5 +117,5 @@ if __name__ == "__main__":
     first, count = map(int, sys.argv[1:3])
     print(
         f"{count} schedules, no violation:",
-        dict(run_schedules(range(first, first + count), sys.argv[3:] == ["hybrid"])),
+        dict(run_schedules(range(first, first + count), *sys.argv[3:])),
     )

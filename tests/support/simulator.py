@@ -17,10 +17,11 @@ from foredraft.decoding.control.controller import Controller
 from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.drafter.block_planner import BlockPlanner
 from foredraft.decoding.drafter.planner import Planner
+from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import DrafterCosts
-from foredraft.decoding.states import make_pool
 from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.drafters.block.propose import propose_blocks
+from foredraft.models.memory import CacheSize, empty_cache
 from foredraft.models.sampling.propose import propose
 from foredraft.models.sampling.sampler import Sampler
 from foredraft.models.sampling.verify import verify
@@ -51,6 +52,7 @@ class World:
     drafter_pages: int = 768
     target_states: StateSizes = AMPLE_STATES  # These two only for a model that has a state.
     drafter_states: StateSizes = AMPLE_STATES
+    sliding_pages: int | None = None
     max_running: int = 64
     delay: float = 0.0005
     jitter: float = 0.0  # Up to this much more delay, which also reorders.
@@ -62,16 +64,14 @@ CPU = World(Cost(0.075, 0.02), Cost(0.003, 0.0008), shares_device=True)
 HINTS_ONLY = "ngram"  # In place of the drafter's runner.
 
 
-def _empty_cache(runner, pages, states):
+def _empty_cache(runner, pages, states, sliding_pages=None):
     if runner == HINTS_ONLY:
-        return make_pool(pages, NO_STATE)
-    states = states if any(runner.state_bytes) else NO_STATE
-    runner.reserve(pages, states)
-    return make_pool(pages, states)
+        return PagePool(pages)
+    return empty_cache(runner, CacheSize(pages, states if any(runner.state_bytes) else NO_STATE, sliding_pages))
 
 
 def _holds_nothing(pool):
-    parts = [pool, *([pool.slots, pool.entries] if hasattr(pool, "slots") else [])]
+    parts = [pool, *(part for part in vars(pool).values() if isinstance(part, PagePool))]
     return all(part.used == 0 and part.available == part.size for part in parts)
 
 
@@ -125,7 +125,7 @@ class TargetHost(_Host):
     def __init__(self, simulation, incarnation):
         super().__init__(simulation, incarnation)
         self.runner = simulation.target_runner
-        pool = _empty_cache(self.runner, self.world.target_pages, self.world.target_states)
+        pool = _empty_cache(self.runner, self.world.target_pages, self.world.target_states, self.world.sliding_pages)
         controller = Controller(self.world.target_cost.table(), self.world.shares_device)
         read_features = getattr(self.runner, "read", None)
         vocab_size = self.runner.shape.vocab_size

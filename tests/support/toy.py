@@ -11,7 +11,7 @@ from foredraft.decoding.batch import NO_STATE, ONE_STATE, PAGE_SIZE, StateSizes
 from foredraft.decoding.drafter.block_planner import BlockShape
 from foredraft.models.drafters.block.features import FeatureStore
 from foredraft.models.drafters.block.model import Slots
-from foredraft.models.runner import PackedRows, Result, Shape, Wrapper
+from foredraft.models.runner import NO_SLIDING, PackedRows, Result, Shape, Sliding, Wrapper
 from foredraft.models.sampling.sampler import Sampler
 
 VOCAB_SIZE = 12
@@ -50,6 +50,7 @@ def right_with_chance(model, chance):
 class ToyRunner:
     kernels = "toy"
     state_bytes = NO_STATE
+    sliding = NO_SLIDING
     page_bytes = 1
 
     def __init__(self, model, context_length=4096):
@@ -57,7 +58,7 @@ class ToyRunner:
         self.shape = Shape(len(model([0])), context_length)
         self.contexts = []  # What each segment of the last pass saw, up to its end.
 
-    def reserve(self, pages, states=ONE_STATE):
+    def reserve(self, pages, states=ONE_STATE, sliding_pages=None):
         self.kv = np.full((pages, PAGE_SIZE), -1, np.int64)
 
     def run(self, batch):
@@ -92,7 +93,7 @@ class HybridToyRunner(ToyRunner):
 
     state_bytes = StateSizes(1, 1)
 
-    def reserve(self, pages, states=ONE_STATE):
+    def reserve(self, pages, states=ONE_STATE, sliding_pages=None):
         super().reserve(pages)
         self.reserved, self.slots, self.log = states, {}, {}
 
@@ -111,6 +112,26 @@ class HybridToyRunner(ToyRunner):
                 self.slots[use.target] = self.contexts[index][: use.saved_length].tolist()
         self.agrees_with_its_pages = all(map(np.array_equal, in_pages, self.contexts))
         return Result(self.logits(batch.segments))
+
+
+class SlidingToyRunner(ToyRunner):
+    """It has sliding layers too, whose pages must show each row the same window of the text as the others do."""
+
+    def __init__(self, model, window):
+        super().__init__(model)
+        self.sliding, self._layers = Sliding(window, 1), ToyRunner(model)
+
+    def reserve(self, pages, states=ONE_STATE, sliding_pages=None):
+        super().reserve(pages)
+        self._layers.reserve(sliding_pages or pages)
+
+    def run(self, batch):
+        result = super().run(batch)
+        self._layers.forward([replace(segment.in_sliding_layers(), outputs=0) for segment in batch.segments])
+        for segment, whole, seen in zip(batch.segments, self.contexts, self._layers.contexts, strict=True):
+            first = max(segment.start + 1 - self.sliding.window, 0)
+            assert np.array_equal(seen[first:], whole[first:]), "a sliding layer read another text"
+        return result
 
 
 class _Tapped(Wrapper):

@@ -16,7 +16,7 @@ from foredraft.decoding.pages import PagePool
 from foredraft.decoding.request import Request
 from foredraft.models.memory import target_cache
 from foredraft.models.sampling.sampler import Sampler
-from foredraft.tools.engine import DRAFTER_COSTS, LocalEngine, empty_cache
+from foredraft.tools.engine import DRAFTER_COSTS, LocalEngine, cache_for
 from foredraft.tools.pair.code import OPENING
 from foredraft.tools.pair.models import Pair
 from foredraft.tools.pair.plan import Plan
@@ -86,7 +86,7 @@ def _planner(pair: Pair, pages: int, max_running: int, make_sampler: Callable[[R
     """A planner whose proposals all come from the drafter that is measured. A server's mixes a model with lookup."""
     if pair.drafter is None:
         return Planner(PagePool(0), None, sys.maxsize, make_sampler, make_sources=lambda _: [Repetition()])
-    pool, context_length = empty_cache(pair.drafter, pages, max_running), pair.drafter.shape.context_length
+    pool, context_length = cache_for(pair.drafter, pages, max_running), pair.drafter.shape.context_length
     return Planner(pool, DRAFTER_COSTS, context_length, make_sampler, make_sources=lambda _: [])
 
 

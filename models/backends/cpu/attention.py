@@ -46,6 +46,7 @@ class PackedAttention(NamedTuple):
     causal: bool
     sinks: Floats  # Empty in a model without them.
     norms_values: bool
+    slides: bool  # Whether its plane is among the sliding ones.
     stores: bool  # False if it shares another's plane.
 
 

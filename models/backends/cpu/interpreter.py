@@ -152,6 +152,8 @@ def run_steps(
     visits: Visits,
     workspace: Workspace,
     kv: np.ndarray,
+    sliding_rows: Rows,
+    sliding_kv: np.ndarray,
     walks: Walks,
 ) -> None:
     """Runs the steps from `first` to `end`. `rounded` is room for the input of any matrix product, rounded."""
@@ -171,8 +173,10 @@ def run_steps(
         elif step.kind == Kind.QUANTIZED:
             project_quantized(member, tables.quantized[step.first], x, rounded, out)
         elif step.kind == Kind.ATTENTION:
-            store(member, tables.attentions[step.first], rows, x, kv)
-            attend(member, tables.attentions[step.first], rows, x, kv, workspace, out)
+            attention = tables.attentions[step.first]
+            places, memory = (sliding_rows, sliding_kv) if attention.slides else (rows, kv)
+            store(member, attention, places, x, memory)
+            attend(member, attention, places, x, memory, workspace, out)
         elif step.kind == Kind.SORT_VISITS:
             for _ in share(member, 1):
                 sort_visits(visits, x[: count // step.visits], step.visits, step.end)

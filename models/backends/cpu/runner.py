@@ -38,6 +38,7 @@ class CpuRunner:
         self._team, self._cache = Team(threads), Cache(program, threads, float16_cache)
         self._states = States(program, threads)
         self.page_bytes, self.state_bytes = self._cache.page_bytes, self._states.bytes
+        self.sliding = self._cache.sliding
         weights = PackedWeights(program, arithmetic)
         self._weights = weights.memory
         settings = (weights, Settings(self._cache, self._states), group)
@@ -45,8 +46,8 @@ class CpuRunner:
         self._ingest = _Pass(Lowering(*settings).lower(program.ingest))
         self._windows = [attention.window for attention in program.attentions]
 
-    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
-        self._cache.reserve(pages)
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:
+        self._cache.reserve(pages, sliding_pages)
         self._states.reserve(states)
 
     def narrow_windows(self, by: int) -> None:
@@ -83,7 +84,7 @@ class _Pass:
     def run(self, batch: Batch, team: Team, cache: Cache, states: States) -> list[np.ndarray | None]:
         """Returns the outputs. One that is for all rows is valid only until the next pass."""
         lowered, packed = self._lowered, PackedRows.of(batch.segments)
-        rows, walks = cache.locate(batch.segments, packed), states.locate(batch.segments)
+        (rows, sliding_rows), walks = cache.locate(batch.segments, packed), states.locate(batch.segments)
         self._make_room(len(packed.tokens), len(packed.wanted))
 
         def view(number: int) -> np.ndarray:
@@ -91,7 +92,16 @@ class _Pass:
 
         for stage in lowered.stages:
             if isinstance(stage, range):
-                memory = (self._table, self._rounded, self._visits, cache.workspace, cache.kv, walks)
+                memory = (
+                    self._table,
+                    self._rounded,
+                    self._visits,
+                    cache.workspace,
+                    cache.kv,
+                    sliding_rows,
+                    cache.sliding_kv,
+                    walks,
+                )
                 team.run(run_steps, lowered.tables, stage.start, stage.stop, rows, *memory, alone=batch.background)
             elif len(target := view(stage.target)):
                 target[:] = stage.function(batch, packed, *map(view, stage.sources))

@@ -48,6 +48,7 @@ class Settings:
             causal=op.causal,
             sinks=self.keep(op.sinks),
             norms_values=norms_values,
+            slides=self._cache.planes[op.plane].slides,
             stores=not op.shares,
         )
 

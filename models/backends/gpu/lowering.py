@@ -52,6 +52,7 @@ class Pass(NamedTuple):
     features: torch.Tensor
     layout: Layout
     planes: Sequence[torch.Tensor]
+    layouts: Sequence[Layout]  # Of each plane. Those of sliding layers have other pages.
     narrowing: int  # How many positions are taken off each sliding window.
     walks: Walks
     states: Sequence[StatePlane]
@@ -199,11 +200,11 @@ class Lowering:
         scale, window, causal, cap = op.scale, op.window, op.causal, op.cap
 
         def launch(p: Pass, qkv: torch.Tensor) -> torch.Tensor:
-            queries = store(qkv, p.planes[plane], p.layout, rope, norms, only_queries=shares)
+            queries = store(qkv, p.planes[plane], p.layouts[plane], rope, norms, only_queries=shares)
             if only_stores:
                 return queries
             narrowed = ops.narrowed(window, p.narrowing)
-            return attend(queries, p.planes[plane], p.layout, scale, narrowed, causal, cap, sinks)
+            return attend(queries, p.planes[plane], p.layouts[plane], scale, narrowed, causal, cap, sinks)
 
         return _on_parts(op, launch)
 

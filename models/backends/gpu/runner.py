@@ -27,7 +27,7 @@ class GpuRunner:
     ) -> None:
         self.shape = program.shape
         self.kernels = "triton-cublas" if vendor else "triton"
-        self.page_bytes = program.values_per_page * program.dtype.itemsize
+        self.page_bytes, self.sliding = program.page_bytes, program.sliding
         self.state_bytes = program.state_bytes
         self.device = torch.empty(0, device=device).device  # With its index, which other threads need.
         self._stream = torch.cuda.Stream(self.device) if use_graphs and self.device.type == "cuda" else None
@@ -43,13 +43,13 @@ class GpuRunner:
     def warning(self) -> str | None:
         return self._recorder.warning
 
-    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:
         """Graphs hold the addresses of the cache and the state, so this records them anew, on all ranks together."""
         self._replays = graphs.eager(self._recorded)
         self._stages.reserve(0)  # Never two caches at once.
         with self._on_card():
             torch.cuda.empty_cache()
-            self._stages.reserve(pages, states)
+            self._stages.reserve(pages, states, sliding_pages)
             if self._stream:
                 self._stages.fill([])
                 self._sampler.clear()

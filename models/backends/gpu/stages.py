@@ -27,6 +27,9 @@ class Stages:
         self._planes, self._device, self._dtype = program.planes, device, program.dtype
         run = min((rows_per_run(attention.heads, program.dtype) for attention in program.attentions), default=MAX_ROWS)
         self.layout = layout = Layout(device, program.shape.context_length, run)
+        has_sliding = any(plane.slides for plane in self._planes)
+        self._sliding_layout = Layout(device, program.shape.context_length, run) if has_sliding else None
+        self._layouts = [(self._sliding_layout if plane.slides else None) or layout for plane in self._planes]
         self._state_planes, self._walks = program.state_planes, Walks(device)
         self.given_features = buffer(program.ingest[0].width if program.ingest else 0)
         self.features = None if program.features is None else buffer(program.features.width)
@@ -43,12 +46,13 @@ class Stages:
         self.narrowing = 0
         self.reserve(0)
 
-    def reserve(self, pages: int, states: StateSizes = NO_STATE) -> None:
+    def reserve(self, pages: int, states: StateSizes = NO_STATE, sliding_pages: int | None = None) -> None:
         """Planes of one shape share a tensor, so that one launch copies a fork's page in all of them."""
-        self._pages, self._reserved = pages, states
+        self._pages, self._sliding_pages, self._reserved = pages, sliding_pages or pages, states
+        counts = {False: pages, True: self._sliding_pages}
         self._caches = {
             plane: torch.empty(
-                (self._planes.count(plane), 2, pages, plane.kv_heads, PAGE_SIZE, plane.head_size),
+                (self._planes.count(plane), 2, counts[plane.slides], plane.kv_heads, PAGE_SIZE, plane.head_size),
                 dtype=self._dtype,
                 device=self._device,
             )
@@ -65,6 +69,8 @@ class Stages:
     def fill(self, segments: Sequence[Segment]) -> tuple[int, int]:
         """Describes the next pass to the kernels. Returns its number of rows and of outputs."""
         counts = self.layout.fill(segments, self._pages)
+        if self._sliding_layout:
+            self._sliding_layout.fill([segment.in_sliding_layers() for segment in segments], self._sliding_pages)
         if self._states:
             self._walks.fill(segments, self._reserved)
         return counts
@@ -85,12 +91,20 @@ class Stages:
         self._ingest.run(self._pass(rows))
 
     def _copy_forks(self) -> None:
-        for cache in self._caches.values():
-            copy_forks(cache, self.layout)
+        for plane, cache in self._caches.items():
+            copy_forks(cache, self._layouts[self._planes.index(plane)])
 
     def _pass(self, rows: int) -> Pass:
         layout = self.layout
         by_row = (layout.tokens, layout.positions, layout.offsets, self.given_features)
         return Pass._make(
-            [*(table[:rows] for table in by_row), layout, self._views, self.narrowing, self._walks, self._states]
+            [
+                *(table[:rows] for table in by_row),
+                layout,
+                self._views,
+                self._layouts,
+                self.narrowing,
+                self._walks,
+                self._states,
+            ]
         )

@@ -26,7 +26,7 @@ class _Pass(NamedTuple):
     offsets: torch.Tensor
     wanted: torch.Tensor
     features: torch.Tensor | None
-    spans: list[functions.Span]
+    spans: list[list[functions.Span]]  # For each plane.
     planes: list[torch.Tensor]
     narrowing: int  # How many positions are taken off each sliding window.
     walks: list[recurrence.Walk]
@@ -40,7 +40,7 @@ class TorchRunner:
     def __init__(self, program: Program, device: str = "cpu", group: Group | None = None) -> None:
         self.shape, self._planes = program.shape, program.planes
         self._device, self._dtype = torch.device(device), program.dtype
-        self.page_bytes = program.values_per_page * program.dtype.itemsize
+        self.page_bytes, self.sliding = program.page_bytes, program.sliding
         self.state_bytes, self._state_planes = program.state_bytes, program.state_planes
         # What several operations share, such as a tied table, is placed once.
         place = cache(lambda x: x.to(device) if isinstance(x, torch.Tensor) else _dense_on(self._device, x))
@@ -56,10 +56,11 @@ class TorchRunner:
         self._narrowing = 0
         self.reserve(1)
 
-    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:
         self._cache: list[torch.Tensor] = []  # Never two at once.
         self._states: list[recurrence.StatePlane] = []
-        sizes = [(2, plane.kv_heads, pages * PAGE_SIZE, plane.head_size) for plane in self._planes]
+        counts = {False: pages, True: sliding_pages or pages}
+        sizes = [(2, plane.kv_heads, counts[plane.slides] * PAGE_SIZE, plane.head_size) for plane in self._planes]
         self._cache = [torch.empty(size, dtype=self._dtype, device=self._device) for size in sizes]
         self._reserved = states
         for floats in self._state_planes:
@@ -73,13 +74,20 @@ class TorchRunner:
         batch.meanwhile()
         rows = (torch.from_numpy(column).to(self._device) for column in PackedRows.of(batch.segments))
         features = None if batch.features is None else torch.from_numpy(batch.features).to(self._device).float()
-        attention = (locate(batch.segments, self._device), self._cache, self._narrowing)
+        attention = (self._spans(batch.segments), self._cache, self._narrowing)
         this_pass = _Pass._make([*rows, features, *attention, self._walks(batch.segments), self._states])
         if features is not None:
             self._ingest.run(this_pass)
             return Result(())
         output, tapped = self._pass.run(this_pass)
         return Result(output.cpu().numpy(), None if tapped is None else tapped.cpu().numpy())
+
+    def _spans(self, segments: Sequence[Segment]) -> list[list[functions.Span]]:
+        sliding = [segment.in_sliding_layers() for segment in segments]
+        by_kind = {
+            slides: locate(sliding if slides else segments, self._device) for slides in {p.slides for p in self._planes}
+        }
+        return [by_kind[plane.slides] for plane in self._planes]
 
     def _walks(self, segments: Sequence[Segment]) -> list[recurrence.Walk]:
         walks, row = [], 0
@@ -152,7 +160,9 @@ def torch_function(
             norms = op.norms and op.norms._replace(query=place(op.norms.query), key=place(op.norms.key))
             placed = replace(op, inputs=(), rope=optional(op.rope), norms=norms, sinks=optional(op.sinks))
             narrow = cache(lambda by: replace(placed, window=ops.narrowed(placed.window, by)))
-            return lambda p, qkv: functions.attention(qkv, narrow(p.narrowing), p.positions, p.spans, p.planes[plane])
+            return lambda p, qkv: functions.attention(
+                qkv, narrow(p.narrowing), p.positions, p.spans[plane], p.planes[plane]
+            )
         case ops.Route():
             routing = op.routing._replace(scales=optional(op.routing.scales), bias=optional(op.routing.bias))
             return lambda _, logits: experts.route(logits, routing)

@@ -22,8 +22,8 @@ class FeatureStore(Wrapper):
         self._width = width
         self.feature_page_bytes = PAGE_SIZE * width * _STORED.itemsize
 
-    def reserve(self, pages: int, states: StateSizes = ONE_STATE) -> None:
-        super().reserve(pages, states)
+    def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:
+        super().reserve(pages, states, sliding_pages)
         self._pages = np.zeros((pages, PAGE_SIZE, self._width), _STORED)
 
     def run(self, batch: Batch) -> Result:
