@@ -4,8 +4,9 @@ Rounding may rightly decide such a tie either way, and then that row differs by 
 Whether that happens in transformers' own rounded pass is chance. So there it is made to happen.
 """
 
+from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -16,31 +17,42 @@ _ROWS_PER_TIE = 16  # A wrong rule changes most rows. So few changed ones cannot
 
 
 class NearTies(TorchFunctionMode):
-    """While it is active, a router takes the runner-up for its last choice in the few rows where they are closest.
+    """While it is active, routers choose as ever for an exact copy of a text, and are overturned for a rounded one.
 
-    That is in the batch's last text, of `length` rows, and only where the two lie within `reach`.
+    In the few rows where the exact copy's last choice is closest to its runner-up, and within `reach`, the rounded
+    copy gets that runner-up. The exact copy comes first: in the same batch, or in a pass of its own.
     """
 
     def __init__(self, length: int, reach: float) -> None:
         super().__init__()
         self._length, self._reach = length, reach
+        self._exact_merits: deque[torch.Tensor] = deque()  # One for each choice that the rounded copy has yet to make.
+        self._has_exact = self._has_rounded = False
+
+    def for_pass(self, has_exact: bool, has_rounded: bool) -> Self:
+        """Says which copies the next pass has."""
+        self._has_exact, self._has_rounded = has_exact, has_rounded
+        return self
 
     def __torch_function__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         is_choice = function in (torch.topk, torch.Tensor.topk) and args[0].ndim == 2  # Of experts, or of their groups.
         if is_choice and result.indices.shape[1] < args[0].shape[1]:
-            self._overturn(*(tensor[-self._length :] for tensor in (args[0], *result)))
+            if self._has_exact:
+                self._exact_merits.append(args[0][: self._length].clone())
+            if self._has_rounded:
+                self._overturn(*(tensor[-self._length :] for tensor in (args[0], *result)))
         return result
 
     def _overturn(self, merits: torch.Tensor, values: torch.Tensor, chosen: torch.Tensor) -> None:
-        """Edits `values` and `chosen`, which are the highest `merits` of each row and their columns, in any order."""
-        last_places = values.argmin(1, keepdim=True)
-        last, runner_up = chosen.gather(1, last_places), merits.scatter(1, chosen, -torch.inf).argmax(1, keepdim=True)
-        scores = _standardized(merits)
-        margins = (scores.gather(1, last) - scores.gather(1, runner_up))[:, 0]
-        closest = margins.argsort()[: -(-len(merits) // _ROWS_PER_TIE)]
+        """Edits `values` and `chosen`, which are the highest `merits` of each row and their columns."""
+        exact, count = self._exact_merits.popleft(), chosen.shape[1]
+        best = exact.topk(count + 1).indices
+        last, runner_up = _standardized(exact).gather(1, best[:, -2:]).unbind(1)
+        margins = last - runner_up
+        closest = margins.argsort()[: -(-self._length // _ROWS_PER_TIE)]
         rows = closest[margins[closest] < self._reach]
-        chosen[rows, last_places[rows, 0]] = runner_up[rows, 0]
+        chosen[rows] = best[rows][:, [*range(count - 1), count]]
         values[rows] = merits[rows].gather(1, chosen[rows])
 
 

@@ -51,25 +51,26 @@ class Reference(NamedTuple):
         The last two arguments are the roundings of `Substitution`.
         """
         has_routers = any(map(holds_experts, model.modules()))
+        is_narrow = rounds and dtype != torch.float32  # That is coarser than a cache in float16.
+        ties = NearTies(len(tokens), ROUNDED_REACH if is_narrow or int8_inputs or float16_cache else FLOAT32_REACH)
 
-        def run(arithmetic: torch.dtype, copies: int = 1, reach: float = 0.0, **roundings: bool) -> np.ndarray:
-            batch = torch.tensor([tokens] * copies, device=device)
+        def run(arithmetic: torch.dtype, exact: bool = False, rounded: bool = False, **roundings: bool) -> np.ndarray:
+            """The logits of an `exact` copy of the text, of a `rounded` one, or of both in one batch."""
+            batch = torch.tensor([tokens] * (exact + rounded), device=device)
             with (
                 torch.no_grad(),
                 _computing_in(model, dtype, arithmetic, device),
                 Substitution(arithmetic, **roundings),
-                NearTies(len(tokens), reach) if reach and has_routers else nullcontext(),
+                ties.for_pass(exact, rounded) if has_routers else nullcontext(),
             ):
                 return model(batch, use_cache=False).logits.float().cpu().numpy()
 
-        if rounds and dtype != torch.float32:  # That is coarser than a cache in float16.
-            (logits,), (rounded,) = run(torch.float32), run(dtype, reach=ROUNDED_REACH)
-        elif int8_inputs or float16_cache:
-            logits, rounded = run(torch.float32, 2, ROUNDED_REACH, int8_inputs=int8_inputs, float16_cache=float16_cache)
-        elif has_routers:
-            logits, rounded = run(torch.float32, 2, FLOAT32_REACH)
+        if is_narrow:
+            (logits,), (rounded,) = run(torch.float32, exact=True), run(dtype, rounded=True)
+        elif int8_inputs or float16_cache or has_routers:
+            logits, rounded = run(torch.float32, True, True, int8_inputs=int8_inputs, float16_cache=float16_cache)
         else:
-            return cls(run(torch.float32)[0], None)
+            return cls(run(torch.float32, exact=True)[0], None)
         return cls(logits, _row_errors(rounded, logits))
 
     def agrees_with(self, logits: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from foredraft.decoding.batch import Segment
+from foredraft.decoding.batch import whole_text
 from foredraft.decoding.errors import StartupError
 from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
@@ -73,8 +73,8 @@ ARCHITECTURES = {
     "exaone4": ("exaone4", {"sliding_window": 9, "layer_types": MIXED_LAYERS}),
     "exaone4, no window": ("exaone4", {"sliding_window": None, "layer_types": ["full_attention"] * 2}),
     "granitemoe": ("granitemoe", GRANITE),
-    "granite 4, hybrid with experts": ("granitemoehybrid", GRANITE),
     "granite 4, Mamba's options": ("granitemoehybrid", MAMBA_OPTIONS | {"num_local_experts": 0}),
+    "granite 4, hybrid with experts": ("granitemoehybrid", GRANITE),
     "mixtral": ("mixtral", {"sliding_window": 21}),
     "qwen3_moe, not renormalised": ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2}),
     "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1], **QWEN_WINDOW}),
@@ -106,6 +106,7 @@ def test_every_family_has_a_case():
     assert {family for family, _ in ARCHITECTURES.values()} == set(registry.FAMILIES)
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")  # GLM's empty shared expert.
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_logits_match_stock_transformers(name):
     model = build(name)
@@ -123,7 +124,7 @@ def test_a_drafter_taps_transformers_hidden_states(name):
         tap(tiny.program(model), Taps(tuple(layers), FloatMatrix(torch.eye(width), torch.float32), 0.0))
     )
     runner.reserve(5)
-    features = runner.run(Batch([Segment(TOKENS, 0, range(5), 1)])).features
+    features = runner.run(Batch([whole_text(TOKENS, 1)])).features
     np.testing.assert_allclose(features, torch.rms_norm(expected, [width]), atol=1e-4)
 
 
