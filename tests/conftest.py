@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 # `make test` passes --no-loadscope-reorder, without which xdist would put the groups with the most tests first.
 SLOWEST_FIRST = (
     *("test_real_pair", "block", "shared-server", "models", "gpu"),
-    *("decoding", "audit", "pair", "compatibility", "test_lifecycle"),
+    *("decoding", "audit", "pair", "compatibility", "test_hybrid", "test_lifecycle"),
 )
 
 
