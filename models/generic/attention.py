@@ -50,6 +50,10 @@ class Plane(NamedTuple):
                 pages[target] = pages[source]
             stored[span.slots[span.start :]] = new[span.rows]
 
+    def read(self, slots: torch.Tensor) -> list[torch.Tensor]:
+        """The keys and the values there, each as float32 [1, heads, slots, size]."""
+        return [stored.index_select(0, slots).float().transpose(0, 1)[None] for stored in (self.keys, self.values)]
+
 
 @dataclass
 class Pass:
@@ -157,16 +161,16 @@ def _attend(
     mask, eager = _checked_mask(attention_mask, arguments), _eager_function(module)
     if any((len(each), each.shape[2]) != (len(this_pass.positions), 1) for each in (query, key, value)):
         raise UnpageableError("its attention does not take one query, key and value for each token")
-    queries = _tuned_by_position(module, query, this_pass.positions).transpose(0, 2)  # [1, heads, rows, size]
+    # Eager attention keeps its scores in the type of its inputs. In 16 bits they are coarse, and Pythia's overflow.
+    queries = _tuned_by_position(module, query.float(), this_pass.positions).transpose(0, 2)  # [1, heads, rows, size]
     keys, values, heads = key[:, :, 0], value[:, :, 0], query.shape[1]
     plane = this_pass.next_plane(module, keys, values)
     result = query.new_zeros(len(query), 1, heads, value.shape[3])
     for span in this_pass.spans:
         plane.write(span, keys, values)
         for rows, slots, visible in mask.blocks(span, heads):
-            context = (stored.index_select(0, slots).transpose(0, 1)[None] for stored in (plane.keys, plane.values))
-            bias = query.new_zeros(visible.shape).masked_fill_(~visible, torch.finfo(query.dtype).min)
-            result[rows, 0] = eager(module, queries[:, :, rows], *context, bias, **arguments)[0][0]
+            bias = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+            result[rows, 0] = eager(module, queries[:, :, rows], *plane.read(slots), bias, **arguments)[0][0]
     return result, None
 
 
@@ -193,7 +197,7 @@ def _tuned_by_position(module: Any, query: torch.Tensor, positions: torch.Tensor
     if not getattr(module, "attn_temperature_tuning", False) or module.use_rope:
         return query
     scales = torch.log1p(torch.floor((positions.float() + 1) / module.floor_scale)) * module.attn_scale + 1
-    return (query * scales[:, None, None, None]).to(query.dtype)
+    return query * scales[:, None, None, None]
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

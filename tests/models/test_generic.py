@@ -114,6 +114,18 @@ def test_the_fingerprint_covers_the_type_and_the_code_of_the_layers(folder, targ
     assert load_target(folder).fingerprint != target.fingerprint
 
 
+def test_scores_beyond_float16_are_served_and_activations_beyond_it_are_refused(tmp_path):
+    made = architectures.model("olmo")
+    layer = made.model.layers[0]
+    for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj):
+        projection.weight.data *= 300
+    assert load_target(tiny.save(made, tmp_path), dtype="float16").dtype == "float16"
+    for projection in (layer.mlp.gate_proj, layer.mlp.up_proj):
+        projection.weight.data *= 300
+    with pytest.raises(StartupError, match=r"not finite in torch\.float16"):
+        load_target(tiny.save(made, tmp_path / "larger"), dtype="float16")
+
+
 def mixes_neighbours(hidden, **_):
     return {"hidden_states": hidden + 0.02 * torch.nn.functional.pad(hidden, (0, 0, 1, -1))}
 
