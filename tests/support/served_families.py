@@ -1,4 +1,7 @@
-"""A tiny model of a family through a real server. In tests/, `python -m support.served_families [TYPE ...]` runs any."""
+"""A tiny model of a family through a real server.
+
+In tests/, `python -m support.served_families [MODEL_TYPE ...]` runs some or all of them.
+"""
 
 import sys
 import tempfile
