@@ -66,6 +66,14 @@ def test_the_unpacking_compiles_too_for_each_kind_of_code(tmp_path):
     assert status == 0 and "8 variants compiled" in output, output
 
 
+def test_experts_and_recurrent_layers_compile_too(tmp_path):
+    kernels = "route|assign|experts|log_inputs|conv|write_entries|scan|norm_groups|apply_gates"
+    options = ["--sm", "90", "--rows", "4", "--kernels", kernels]
+    command = (sys.executable, HERE / "compile_ahead.py", "qwen3.5-35b-a3b", *options)
+    status, output = run(*command, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+    assert status == 0 and all(f"sm_90 _{kernel}" in output for kernel in kernels.split("|")), output
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_make_test_gpu_fails_without_a_card():
     status, output = run("make", "test-gpu", f"GPU_PYTHON={sys.executable}")
