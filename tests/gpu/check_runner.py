@@ -7,7 +7,7 @@ import torch
 from gpu_shapes import program_of, random_model
 from rig import DEVICE, NARROW, ON_CARD, sized
 
-from foredraft.decoding.batch import Segment, pages_for
+from foredraft.decoding.batch import Segment, SlidingPages, pages_for
 from foredraft.models import selfcheck
 from foredraft.models.backends.choice import target_backends
 from foredraft.models.backends.gpu import attention
@@ -63,6 +63,16 @@ def test_a_window_can_be_narrowed_and_restored():
         np.testing.assert_allclose(logits, tiny.logits(model, TOKENS)[-1:], atol=5e-4)
 
 
+def test_sliding_layers_may_have_few_pages_of_their_own():
+    model = tiny.model("gemma3_text", **FAMILIES["gemma3_text"])
+    runner = GpuRunner(tiny.program(model), str(DEVICE), use_graphs=False)
+    runner.reserve(9, sliding_pages=3)
+    trunk = Segment(TOKENS[:19], 0, [8, 7], 0, sliding=SlidingPages([2, 0]))
+    forward(runner, [trunk])
+    branch = Segment(TOKENS[19:], 19, [8, 6], 1, fork=7, sliding=SlidingPages([2, 1], fork=0))
+    np.testing.assert_allclose(forward(runner, [branch]), tiny.logits(model, TOKENS)[-1:], atol=5e-4)
+
+
 def real(shape, *more, gib, marks=()):
     """A case with two layers of a real model. The card holds their weights about three times, and the logits."""
     return pytest.param(shape, *more, marks=[pytest.mark.gib(gib), *marks])
@@ -114,6 +124,10 @@ def launches_in_a_layer(monkeypatch, family, dtype=torch.float32, group=None):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "granite"])
 def test_a_layer_is_nine_launches(family, monkeypatch):
     assert launches_in_a_layer(monkeypatch, family) == 9
+
+
+def test_a_layer_with_experts_is_twelve_launches(monkeypatch):
+    assert launches_in_a_layer(monkeypatch, "qwen3_moe", NARROW) == 12
 
 
 @pytest.mark.parametrize(
