@@ -3,17 +3,20 @@
 import numpy as np
 import pytest
 from gpu_shapes import random_model
-from rig import DEVICE, NARROW, ON_CARD
+from rig import DEVICE, NARROW, ON_CARD, sized
 
 from foredraft.models import selfcheck
 from foredraft.models.backends.choice import gpu_backend
 from foredraft.models.backends.gpu.runner import GpuRunner
+from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.families.registry import build_program
+from foredraft.models.program.sharding import shard
 from foredraft.models.reference import Reference, load_transformers_model
 from foredraft.models.trial import try_checked
 from foredraft.models.weights.tensors import Tensors
 from support import tiny
 from support.operations import TOKENS, at_once, in_pieces
+from support.ranks import Echo
 
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 FAMILIES = {"qwen3_5_moe_text": {}, "nemotron_h": {}, "gemma4_text": GEMMA_EXPERTS}
@@ -54,3 +57,10 @@ def test_the_checks_at_load_pass_on_real_shapes(shape):
     runner = try_checked(gpu_backend(str(DEVICE)), program, len(probe), reference, None)
     assert isinstance(runner, GpuRunner), runner
     assert runner.warning is None
+
+
+@pytest.mark.parametrize("family", sized(["qwen3_next"], ["gpt_oss", "nemotron_h"]))
+def test_a_rank_agrees_with_torch(family):
+    program = shard("", tiny.program(tiny.model(family)), 1, 2)
+    runners = GpuRunner(program, str(DEVICE), Echo(2)), TorchRunner(program, group=Echo(2))
+    np.testing.assert_allclose(*(at_once(runner, TOKENS[:3]) for runner in runners), atol=5e-4)

@@ -118,7 +118,7 @@ def launches_in_a_layer(monkeypatch, family, dtype=torch.float32, group=None):
         in_torch = [event for event in profile.events() if event.name in names and not event.cpu_parent]
         return len(in_torch) + sum(launched.pop() for _ in launched.copy())
 
-    return count(2) - count(1)
+    return count(3) - count(2)  # Forks are copied once for each kind of layer, and two layers have every kind.
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "granite"])
