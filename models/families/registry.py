@@ -10,6 +10,7 @@ import transformers
 from foredraft.decoding.errors import StartupError
 from foredraft.models.families.blocks import Config, Family
 from foredraft.models.program.builder import Builder
+from foredraft.models.program.operations import Operation, Route, Scan
 from foredraft.models.program.program import Program
 from foredraft.models.runner import Shape
 from foredraft.models.weights.checkpoint import Checkpoint
@@ -46,7 +47,23 @@ def build_program(config: Config, tensors: Tensors, context_length: int | None =
         refuse_unread(tensors)
     elif unread := tensors.unread:
         logger.warning("%s has %d weights that are not used, such as %s", tensors.model_name, len(unread), unread[0])
-    return builder.finish(text.num_hidden_layers)
+    program = builder.finish(text.num_hidden_layers)
+    if fault := next(filter(None, map(_impossible_sizes, program.operations)), None):
+        raise StartupError(f"the config of {tensors.model_name} has {fault}")
+    return program
+
+
+def _impossible_sizes(operation: Operation) -> str | None:
+    """What is wrong with sizes that no weight's shape checks. A drafter's would reach the kernels untried."""
+    if isinstance(operation, Scan) and operation.heads.values % operation.heads.keys:
+        return f"{operation.heads.values} recurrent heads, which cannot form {operation.heads.keys} equal groups"
+    if isinstance(operation, Route):
+        routing, experts = operation.routing, operation.inputs[0].width
+        if not 0 < routing.kept_groups <= routing.groups or experts % routing.groups or routing.groups == experts > 1:
+            return f"{experts} experts, which cannot be chosen from {routing.kept_groups} of {routing.groups} groups"
+        if not 0 < routing.top_k <= (eligible := experts // routing.groups * routing.kept_groups):
+            return f"{routing.top_k} experts for each row, out of {eligible} to choose from"
+    return None
 
 
 def served_context(name: str, text: Config, context_length: int | None) -> int:

@@ -138,7 +138,7 @@ def test_a_family_that_forgets_a_call_is_told(forgotten, monkeypatch):
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_saved_model_passes_the_checks_at_load(name, tmp_path):
     family, overrides = ARCHITECTURES[name]
-    window = WIDE_WINDOW if overrides.get("sliding_window") else {}
+    window = WIDE_WINDOW if (tiny.SIZES.get(family, {}) | overrides).get("sliding_window") else {}
     tiny.model(family, **overrides | window).bfloat16().save_pretrained(tmp_path)
     target = load_target(str(tmp_path), threads=2)
     assert (target.invariant, target.dtype, target.warning) == (True, "bfloat16", None)
@@ -242,3 +242,17 @@ def test_tied_tables_and_names_are_read_as_transformers_reads_them(change, tmp_p
     build("llama, biased and tied").save_pretrained(tmp_path)
     edit_weights(tmp_path, change)
     assert load_target(str(tmp_path)).invariant  # The check at load compares the two.
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "told"),
+    [
+        ("mixtral", {"num_experts_per_tok": 9}, "9 experts for each row, out of 8"),
+        ("glm4_moe", {"n_group": 4, "topk_group": 1}, "3 experts for each row, out of 2"),
+        ("glm4_moe", {"n_group": 3}, "8 experts, which cannot be chosen from 1 of 3 groups"),
+        ("qwen3_5_text", {"linear_num_key_heads": 3}, "4 recurrent heads, which cannot form 3 equal groups"),
+    ],
+)
+def test_sizes_that_no_weight_contradicts_are_refused_too(family, settings, told):
+    with pytest.raises(StartupError, match=told):
+        tiny.program(tiny.model(family, **settings))
