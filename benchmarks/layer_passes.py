@@ -65,9 +65,7 @@ def main() -> None:
             random_model("qwen3.5-2b", "cpu", tie_word_embeddings=True, **QWEN_2B).save_pretrained(folder)
         target = load_target(options.target or folder, threads=options.threads, quantization=options.quantization)
     runner = target.runner
-    print(
-        f"kernels {runner.kernels}; a slot has {runner.state_bytes.slots:,} bytes, and an entry {runner.state_bytes.entries:,}"
-    )
+    print("kernels {}; a slot has {:,} bytes, and an entry {:,}".format(runner.kernels, *runner.state_bytes))
 
     runner.reserve(pages_for(SHORT + max(ROWS)), StateSizes(slots=1, entries=2 * max(ROWS)))
     forward(runner, [whole_text(some_tokens(runner, SHORT), 0)])

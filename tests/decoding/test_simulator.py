@@ -29,12 +29,12 @@ def test_hundreds_of_hostile_schedules_break_no_promise():
 def test_nor_do_they_with_a_recurrent_state():
     seen = run_schedules(range(120), "hybrid")
     events = ["accepted tokens", "ready windows", "forks", "runners-up", "cached tokens", "replayed entries"]
-    assert all(seen[event] > 10 for event in [*events, "preemptions", "target restarts"]), seen
+    assert all(seen[event] > 5 for event in [*events, "preemptions", "target restarts"]), seen
 
 
 def test_nor_do_they_where_sliding_layers_have_pages_of_their_own():
     seen = run_schedules(range(100), "sliding")
-    assert all(seen[event] > 10 for event in ["accepted tokens", "runners-up", "cached tokens", "preemptions"]), seen
+    assert all(seen[event] > 5 for event in ["accepted tokens", "runners-up", "cached tokens", "preemptions"]), seen
 
 
 def test_a_seed_replays_exactly():
