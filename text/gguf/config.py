@@ -166,6 +166,11 @@ def _granite(keys: _Keys) -> Settings:
     }
 
 
+def _granite_moe(keys: _Keys) -> Settings:
+    experts = {"num_local_experts": keys.size("expert_count"), "num_experts_per_tok": keys.size("expert_used_count")}
+    return _granite(keys) | experts
+
+
 def _gemma(keys: _Keys, layers_of_27b: int) -> Settings:
     """The file lacks the scale of the scores. It follows the head's size in all models but those of 27B."""
     settings = _decoder(keys)
@@ -225,6 +230,7 @@ _ARCHITECTURES = {
     "gemma3": _Architecture("gemma3_text", _gemma3),
     "gpt2": _Architecture("gpt2", _gpt2),
     "granite": _Architecture("granite", _granite),
+    "granitemoe": _Architecture("granitemoe", _granite_moe),
     "llama": _Architecture("llama", _llama),
     "mistral3": _Architecture("llama", _llama),
     "phi3": _Architecture("phi3", _phi3),

@@ -42,6 +42,12 @@ _POST_NORMS = _LLAMA | {
     "post_ffw_norm": "model.layers.{}.post_feedforward_layernorm",
 }
 _PHI3 = _LLAMA | {"attn_qkv": "model.layers.{}.self_attn.qkv_proj", "ffn_up": "model.layers.{}.mlp.gate_up_proj"}
+_GRANITE_MOE = _LLAMA | {
+    "ffn_gate_inp": "model.layers.{}.block_sparse_moe.router",
+    "ffn_gate_exps": "model.layers.{}.block_sparse_moe.experts.#.gate_proj",
+    "ffn_up_exps": "model.layers.{}.block_sparse_moe.experts.#.up_proj",
+    "ffn_down_exps": "model.layers.{}.block_sparse_moe.experts.#.down_proj",
+}
 _GPT2 = {
     "token_embd": "transformer.wte",
     "position_embd": "transformer.wpe",
@@ -55,9 +61,16 @@ _GPT2 = {
     "ffn_down": "transformer.h.{}.mlp.c_proj",
 }
 # By `model_type`, here and below. The others have Llama's.
-_MODULES = {"exaone4": _POST_NORMS, "gemma2": _POST_NORMS, "gemma3_text": _POST_NORMS, "gpt2": _GPT2, "phi3": _PHI3}
+_MODULES = {
+    "exaone4": _POST_NORMS,
+    "gemma2": _POST_NORMS,
+    "gemma3_text": _POST_NORMS,
+    "gpt2": _GPT2,
+    "phi3": _PHI3,
+    "granitemoe": _GRANITE_MOE,
+}
 # The converter puts the two rows that RoPE turns together side by side. transformers has them half a head apart.
-_PAIRS_ROWS = ("granite", "llama", "smollm3")
+_PAIRS_ROWS = ("granite", "granitemoe", "llama", "smollm3")
 _ADDS_ONE_TO_NORMS = ("gemma2", "gemma3_text")
 
 
@@ -68,6 +81,12 @@ def map_gguf_tensors(model: GgufModel, settings: Settings) -> dict[str, Stored]:
     stored: dict[str, Stored] = {}
     for name, info in model.tensors.items():
         if name in ROPE_TENSORS:
+            continue
+        if len(info.shape) == 3 and "#" in (original := _original_name(name, _MODULES.get(family, _LLAMA))):
+            for expert, data in enumerate(mapped[info.file][info.start : info.end].chunk(info.shape[0])):
+                stored[original.replace("#", str(expert))] = _read(
+                    name, info._replace(shape=info.shape[1:]), data, None
+                )
             continue
         has_paired_rows = family in _PAIRS_ROWS and (".attn_q." in name or ".attn_k." in name)
         order = _unpaired(name, info, settings["head_dim"]) if has_paired_rows else None
