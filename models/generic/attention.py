@@ -136,16 +136,9 @@ class _Mask:
 
 
 def _record_mask(
-    mask_function: Callable[..., Any],
-    device: torch.device,
-    use_vmap: bool = False,
-    local_size: int | None = None,
-    **_: Any,
+    mask_function: Callable[..., Any], use_vmap: bool = False, local_size: int | None = None, **_: Any
 ) -> _Mask:
-    mask = _Mask(mask_function, use_vmap, local_size)
-    if current_pass.get().adds_planes:
-        mask.check(device)
-    return mask
+    return _Mask(mask_function, use_vmap, local_size)
 
 
 def _attend(
@@ -159,6 +152,8 @@ def _attend(
     """Takes [rows, heads, 1, size] three times, and returns [rows, 1, heads, value size]."""
     this_pass = current_pass.get()
     mask, eager = _checked_mask(attention_mask, arguments), _eager_function(module)
+    if this_pass.adds_planes:
+        mask.check(query.device)
     if any((len(each), each.shape[2]) != (len(this_pass.positions), 1) for each in (query, key, value)):
         raise UnpageableError("its attention does not take one query, key and value for each token")
     # Eager attention keeps its scores in the type of its inputs. In 16 bits they are coarse, and Pythia's overflow.

@@ -168,6 +168,12 @@ def test_layers_that_pages_cannot_follow_are_refused_with_the_cause(folder, monk
         load_target(folder, dtype="bfloat16")
 
 
+def test_a_mask_that_looks_ahead_is_refused(folder, monkeypatch):
+    monkeypatch.setattr(modeling_olmo3, "create_causal_mask", transformers.masking_utils.create_bidirectional_mask)
+    with pytest.raises(StartupError, match="lets a token see later ones"):
+        load_target(folder)
+
+
 def test_the_check_reaches_past_a_window_that_is_longer_than_its_text(folder, monkeypatch):
     def causal_only(*sizes, mask_function, **others):
         return transformers.masking_utils.sdpa_mask(*sizes, **others)

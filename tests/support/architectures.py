@@ -70,6 +70,7 @@ _SPECIAL = {
     },
     "emu3": {"vocabulary_map": {"<image>": 2, "<|extra_200|>": 3}, "vq_config": {"base_channels": 32, "embed_dim": 4}},
     "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "kolibri1_1": {"index_layers": [3], "kv_source_layers": [0, 1, 2, 3], "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8, "num_layers": 2},
