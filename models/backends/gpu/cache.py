@@ -45,7 +45,8 @@ def store(
         qkv, queries if heads else cache, cache[0], cache[1],
         layout.counts, layout.positions, layout.slot_bounds, layout.slots,
         rope, *(norms or (None, None, 0.0, False)), rows, parts, qkv.stride(1),
-        heads, kv_heads, size, PAGE_SIZE, height, half, 0 if rope is None else rope.shape[2], **early_launch(qkv.device),
+        heads, kv_heads, size, PAGE_SIZE, height, half, 0 if rope is None else rope.shape[2],
+        **early_launch(qkv.device),
     )  # fmt: skip
     return queries
 
