@@ -25,7 +25,7 @@ def granite_hybrid(b: Builder, c: Config, w: Weights) -> None:
     """Every layer has a shared MLP, whose gate and up are one matrix. Experts, if there are any, are added to it."""
 
     def mlp(layer: Weights, x: Operation) -> Operation:
-        raised = b.linear(x, (layer.shared_mlp.input_linear, 2 * c.shared_intermediate_size))
+        raised = b.multiply(x, *layer.shared_mlp.input_linear.weight.halves(2 * c.shared_intermediate_size, x.width))
         shared = b.linear(b.activate(raised, c.hidden_act, gated=True), (layer.shared_mlp.output_linear, x.width))
         return b.add(_experts(b, c, layer.block_sparse_moe, x), shared) if c.num_local_experts else shared
 

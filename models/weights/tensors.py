@@ -79,6 +79,13 @@ class Tensors:
             self._matrices[name] = [matrix.rows(range(others)), unrounded]
         return self._matrices[name]
 
+    def halves(self, name: str, outputs: int, inputs: int) -> list[Matrix]:
+        """The pieces of a matrix that is stored whole, or as its upper and lower half in `name.0` and `name.1`."""
+        if f"{name}.0" not in self:
+            return [self.matrix(name, outputs, inputs)]
+        self._matrices[name] = [self.matrix(f"{name}.{half}", outputs // 2, inputs) for half in range(2)]
+        return self._matrices[name]
+
     def served(self, name: str, stored: torch.Tensor) -> Matrix:
         """The matrix that is served for [outputs, inputs] floats of the tensor `name`.
 
@@ -164,6 +171,10 @@ class Weights:
     def matrix_with_gates(self, outputs: int, inputs: int, gates: int) -> list[Matrix]:
         """The tensor at this path, in pieces of rows. The last `gates` rows are never rounded to fewer bits."""
         return self._tensors.matrix_with_gates(self._path, outputs, inputs, gates)
+
+    def halves(self, outputs: int, inputs: int) -> list[Matrix]:
+        """The tensor at this path, in two pieces of rows if its format has cut it."""
+        return self._tensors.halves(self._path, outputs, inputs)
 
     def stack(
         self, count: int, outputs: int, inputs: int, transposed: bool = False, rows: slice = slice(None)

@@ -34,7 +34,7 @@ def test_the_sizes_of_blocks_are_the_librarys():
         ({"tensors": Q2_K}, "stores output.weight as Q2_K; supported are F32"),
         ({"keys": {"general.architecture": "mamba"}}, "architecture 'mamba'; .*llama"),
         ({"keys": {"general.type": "adapter"}}, "'adapter', and not a model"),
-        ({"keys": {".expert_count": 8}}, "'llama.expert_count' to 8"),
+        ({"keys": {".expert_shared_count": 8}}, "'llama.expert_shared_count' to 8"),
         ({"keys": {".attention.causal": False}}, "attention.causal"),
         ({"keys": {".attention.head_count_kv": [2, 0]}}, "head_count_kv"),
         ({"keys": {".rope.dimension_count": 8}}, "dimension_count"),

@@ -34,12 +34,13 @@ TENSOR_TYPES = {
     14: TensorType("Q6_K", 256, 210),
     20: TensorType("IQ4_NL", 32, 18),
     23: TensorType("IQ4_XS", 256, 136),
+    39: TensorType("MXFP4", 32, 17),
 }
 SUPPORTED_TYPES = ", ".join(kind.name for kind in TENSOR_TYPES.values())
 _REFUSED_TYPES = {
     **{9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S"},
     **{21: "IQ3_S", 22: "IQ2_S", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M"},
-    **{31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4"},
+    **{31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0", 40: "NVFP4"},
     **{41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3"},
 }
 

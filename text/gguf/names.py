@@ -9,6 +9,7 @@ from foredraft.decoding.errors import StartupError
 from foredraft.text.gguf.model import parts_of, stem_of
 
 _USUAL_TAG = re.compile(r"(?<![a-z0-9])(?:(?:UD-)?[IT]?Q\d\w*|B?FP?16|FP?32|[MN][XV]FP4\w*)$", re.IGNORECASE)
+_PART_OF_A_MODEL = re.compile(r"mmproj|^mtp-", re.IGNORECASE)
 
 
 def local_path(name: str) -> Path:
@@ -42,9 +43,9 @@ def files_in(folder: Path) -> list[str]:
 
 
 def models_among(files: Iterable[str]) -> list[str]:
-    """The first file of each model. An mmproj file holds only the part of one that reads images."""
+    """The first file of each model. Others hold only a part of one: what reads images, or the layers that draft."""
     kept = (file for file in files if file.lower().endswith(".gguf"))
-    return sorted({parts_of(file)[0] for file in kept if "mmproj" not in PurePosixPath(file).name.lower()})
+    return sorted({parts_of(file)[0] for file in kept if not _PART_OF_A_MODEL.search(PurePosixPath(file).name)})
 
 
 def matching(tag: str, models: list[str]) -> list[str]:

@@ -18,7 +18,7 @@ from foredraft.text.gguf.model import GgufModel, parts_of
 from foredraft.text.gguf.splitting import read_splitting
 from foredraft.text.hub_errors import explaining_hub_errors
 
-_REFUSED_TAG = re.compile(r"(?<![a-z0-9])([IT]?Q[123]_|[MN][XV]FP4|Q4_0_\d)", re.IGNORECASE)
+_REFUSED_TAG = re.compile(r"(?<![a-z0-9])([IT]?Q[123]_|NVFP4|Q4_0_\d)", re.IGNORECASE)
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,13 @@ _PADDING = re.compile(r"\[PAD\d+\]")
 # The converter keeps only one of a model's stop tokens, and often not the one that ends a turn. Those go by spelling.
 _STOPS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
-    *("<eos>", "<end_of_turn>", "[|endofturn|]"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "[|endofturn|]", "<|return|>", "<|call|>"),
 )
-_GEMMA_TURNS = ("<start_of_turn>", "<end_of_turn>")  # Some files mark them as plain text.
+# Files mark these as text, although they are special in the original.
+_GEMMA_CONTROLS = (
+    *("<start_of_turn>", "<end_of_turn>", "<|channel>", "<channel|>", '<|"|>'),
+    *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+)
 # By the name in generation_config.json, the key under `general.sampling`.
 _SAMPLING = {
     "temperature": "temp",
@@ -51,7 +55,7 @@ class Vocabulary:
         if len(self._ids) < len(kept):
             raise StartupError(f"{model.name} is damaged: its vocabulary has a token twice")
         if self._architecture.startswith("gemma"):
-            self._types |= {token: _Type.CONTROL for token in _GEMMA_TURNS if token in self._ids}
+            self._types |= {token: _Type.CONTROL for token in _GEMMA_CONTROLS if token in self._ids}
 
     def tokenizer_arguments(self) -> dict[str, Any]:
         """The arguments of transformers' `PreTrainedTokenizerFast`."""
@@ -66,13 +70,14 @@ class Vocabulary:
     def generation(self) -> dict[str, Any]:
         """What generation_config.json had."""
         stops = [self._token(role) for role in ("eos", "eot", "eom")]
-        stops += [token for token in _STOPS if self._types.get(token) == _Type.CONTROL]
+        spelled = [token for token in _STOPS if self._types.get(token) == _Type.CONTROL]
+        if "<|return|>" in spelled:  # In gpt-oss, <|end|> only ends the reasoning, and the answer follows.
+            stops, spelled = stops[:1], [token for token in spelled if token != "<|end|>"]
         sampling = {name: self._model.get(f"general.sampling.{key}", float, None) for name, key in _SAMPLING.items()}
-        return sampling | {"eos_token_id": [self._ids[token] for token in stops if token]}
+        return sampling | {"eos_token_id": [self._ids[token] for token in stops + spelled if token]}
 
     def _byte_level(self, splitting: Splitting) -> Any:
-        merges = [tuple(merge.split(" ")) for merge in self._get("merges", list)]
-        backend = Tokenizer(models.BPE(self._ids, merges, ignore_merges=splitting.takes_whole_words))
+        backend = Tokenizer(models.BPE(self._ids, self._listed_merges(), ignore_merges=splitting.takes_whole_words))
         if self._get("normalizer.nfc", bool, splitting.composes_accents):
             backend.normalizer = normalizers.NFC()
         steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if splitting.isolates_digits else []
@@ -85,11 +90,12 @@ class Vocabulary:
 
     def _sentencepiece(self) -> Any:
         unknown = next((token for token, kind in self._types.items() if kind == _Type.UNKNOWN), self._token("unknown"))
-        pieces = models.BPE(self._ids, self._implied_merges(), unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        backend = Tokenizer(pieces)
+        is_gemma4 = self._get("model", str) == "gemma4"  # The same pieces, but with a list of merges and no scores.
+        merges = self._listed_merges() if is_gemma4 else self._implied_merges()
+        backend = Tokenizer(models.BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
         # A file names a scheme if its tokenizer.json did. Otherwise every stretch between special tokens gets a space.
         scheme = self._get("metaspace.prepend_scheme", str, None)
-        adds_space = self._get("add_space_prefix", bool, True) and scheme != "never"
+        adds_space = self._get("add_space_prefix", bool, not is_gemma4) and scheme != "never"
         if adds_space and scheme:
             backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
         else:
@@ -98,6 +104,9 @@ class Vocabulary:
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if adds_space else steps)
         return backend
+
+    def _listed_merges(self) -> list[Any]:
+        return [tuple(merge.split(" ")) for merge in self._get("merges", list)]
 
     def _implied_merges(self) -> list[tuple[str, str]]:
         """Every way to join two pieces into a third. SentencePiece makes the piece with the best score first."""

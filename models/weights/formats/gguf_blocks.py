@@ -6,9 +6,9 @@ Each takes uint8 [rows, blocks, bytes of a block]. No result is a view of that.
 from collections.abc import Callable
 
 import numpy as np
-from torch import Tensor, from_numpy
+from torch import Tensor, float8_e8m0fnu, from_numpy
 
-from foredraft.models.weights.quantized import INT4, INT8, Codebook, Factor, Quantized
+from foredraft.models.weights.quantized import E2M1, INT4, INT8, Codebook, Factor, Quantized
 
 _IQ4 = Codebook(4, table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 
@@ -66,6 +66,12 @@ def _iq4_xs(blocks: np.ndarray) -> Quantized:
     return Quantized(_IQ4, from_numpy(_unpack(codes, 4, run=16)), (_float16(scale, 256), _int8(small_scales, 32)))
 
 
+def _mxfp4(blocks: np.ndarray) -> Quantized:
+    exponent, codes = _fields(blocks, 1, 16)
+    scale = Factor(from_numpy(exponent).view(float8_e8m0fnu), 32)
+    return Quantized(E2M1, from_numpy(_unpack(codes, 4, run=16)), (scale,))
+
+
 READERS: dict[str, Callable[[np.ndarray], Quantized]] = {
     "Q8_0": _q8_0,
     "Q4_0": _q4_0,
@@ -77,6 +83,7 @@ READERS: dict[str, Callable[[np.ndarray], Quantized]] = {
     "Q6_K": _q6_k,
     "IQ4_NL": _iq4_nl,
     "IQ4_XS": _iq4_xs,
+    "MXFP4": _mxfp4,
 }
 
 
