@@ -10,6 +10,7 @@ from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.families.registry import build_program, read_config
 from foredraft.models.weights.checkpoint import Checkpoint
 from support import gguf_files, tiny
+from support.gguf_converter import converted
 from support.gguf_files import Type, random_blocks, write
 
 LENGTH = 40
@@ -36,10 +37,22 @@ def test_each_type_equals_the_formats_own_library(tmp_path, kind):
     assert [(factor.values.dtype, factor.span) for factor in matrix.read().scales] == factors
 
 
+def test_mxfp4_equals_the_formats_own_library_and_a_nan_is_refused(tmp_path):
+    def read(blocks):
+        name = write(tmp_path / "m.gguf", tensors={"output.weight": (blocks, Type.MXFP4)})
+        return Checkpoint(name).tensors(torch.float32).matrix("lm_head.weight", len(blocks), 32).dense()
+
+    blocks = np.random.default_rng(0).integers(0, 256, (256, 17), dtype=np.uint8)
+    blocks[:, 0] = range(256)
+    assert np.array_equal(read(blocks[:253]), gguf.quants.dequantize(blocks[:253], Type.MXFP4))  # The next overflow.
+    with pytest.raises(StartupError, match="has a scale that is not a finite number"):
+        read(blocks)
+
+
 @pytest.mark.parametrize(("kind", "dtype"), [(Type.F16, torch.float16), (Type.BF16, torch.bfloat16)])
 def test_sixteen_bit_matrices_are_served_as_they_are(tmp_path, kind, dtype):
     made = tiny.model().to(dtype).float()
-    matrices = {name: each for name, each in gguf_files.converted(made, "llama").items() if each.ndim == 2}
+    matrices = {name: each for name, each in converted(made, "llama").items() if each.ndim == 2}
     stored = {name: (gguf.quants.quantize(each, kind), kind) for name, each in matrices.items()}
     tensors = Checkpoint(write(tmp_path / "m.gguf", made, tensors=stored)).tensors()
     assert (tensors.dtype, tensors.is_quantized) == (dtype, False)
@@ -117,7 +130,7 @@ def test_a_converted_model_gives_the_originals_logits(tmp_path, variant):
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_mixed_types_are_their_dequantised_weights_in_the_originals_order(tmp_path, architecture):
     made = tiny.model(architecture, intermediate_size=128)
-    matrices = {name: each for name, each in gguf_files.converted(made, architecture).items() if each.ndim == 2}
+    matrices = {name: each for name, each in converted(made, architecture).items() if each.ndim == 2}
     kinds = [Type.Q8_0, Type.Q4_0, Type.Q5_1] * len(matrices)
     packed = {
         name: (gguf.quants.quantize(matrices[name], kind), kind) for name, kind in zip(matrices, kinds, strict=False)

@@ -4,9 +4,9 @@ import json
 
 import gguf
 import numpy as np
-import torch
 
 from support import tiny
+from support.gguf_converter import converted
 
 Type = gguf.GGMLQuantizationType
 # Where a block has its float16 fields.
@@ -15,6 +15,7 @@ FLOAT16_FIELDS = {
     **dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], slice(0, 4)),
     "Q6_K": slice(208, 210),
 }
+EPSILONS = ("rms_norm_eps", "norm_eps", "layer_norm_epsilon")
 
 
 def random_blocks(kind, rows, inputs):
@@ -44,26 +45,8 @@ def vocabulary(size=tiny.VOCAB_SIZE):
     }
 
 
-def converted(made, architecture):
-    """The tensors of a transformers model, as float32 arrays under GGUF's names."""
-    (number,) = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(number, made.config.num_hidden_layers)
-    tensors = {}
-    for name, weight in made.named_parameters():
-        weight = weight.detach()
-        if architecture in ("llama", "granite", "smollm3") and ("q_proj" in name or "k_proj" in name):
-            halves = [head.chunk(2) for head in weight.split(made.config.head_dim)]
-            weight = torch.cat([torch.stack(pair, 1).flatten(0, 1) for pair in halves])
-        if architecture.startswith("gemma") and "norm" in name:
-            weight = weight + 1
-        if architecture == "gpt2" and ".c_" in name and weight.ndim == 2:
-            weight = weight.T
-        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = weight.contiguous().numpy()
-    return tensors
-
-
 def write(path, made=None, architecture="llama", keys=None, tensors=None, **writer_options):
-    """Writes `made`, with other `keys` and `tensors` if given. A key that is None is left out.
+    """Writes `made`, with other `keys` and `tensors` if given. A key or tensor that is None is left out.
 
     A key with a dot in front is the architecture's. A quantised tensor is a pair of its bytes and its type.
     """
@@ -78,12 +61,15 @@ def write(path, made=None, architecture="llama", keys=None, tensors=None, **writ
     if architecture == "gpt2":
         shape |= {".feed_forward_length": 4 * config.n_embd, ".attention.layer_norm_epsilon": config.layer_norm_epsilon}
     else:
+        first_layer = config.per_layer_config[0] if architecture == "gemma4" else config
+        rope = getattr(config, "rope_parameters", None) or {}
+        epsilon, *_ = filter(None, (getattr(config, name, 0) for name in EPSILONS))
         shape |= {
             ".feed_forward_length": config.intermediate_size,
-            ".attention.head_count_kv": config.num_key_value_heads,
-            ".attention.key_length": config.head_dim,
-            ".attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-            ".rope.freq_base": config.rope_parameters.get("full_attention", config.rope_parameters)["rope_theta"],
+            ".attention.head_count_kv": first_layer.num_key_value_heads,
+            ".attention.key_length": first_layer.head_dim,
+            ".attention.layer_norm_rms_epsilon": epsilon,
+            ".rope.freq_base": rope.get("full_attention", rope).get("rope_theta"),
         }
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
@@ -94,7 +80,8 @@ def write(path, made=None, architecture="llama", keys=None, tensors=None, **writ
             )
     for name, tensor in (converted(made, architecture) | (tensors or {})).items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
-        writer.add_tensor(name, data, raw_dtype=kind)
+        if data is not None:
+            writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

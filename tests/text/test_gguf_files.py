@@ -34,6 +34,11 @@ def test_the_sizes_of_blocks_are_the_librarys():
         ({"tensors": Q2_K}, "stores output.weight as Q2_K; supported are F32"),
         ({"keys": {"general.architecture": "mamba"}}, "architecture 'mamba'; .*llama"),
         ({"keys": {"general.type": "adapter"}}, "'adapter', and not a model"),
+        ({"keys": {"general.type": "mmproj"}}, "an mmproj file"),
+        ({"keys": {"general.architecture": "clip"}}, "an mmproj file"),
+        ({"keys": {"prism.hadamard.version": 1}}, "prism.hadamard.version"),
+        ({"tensors": {"blk.1.attn_qkv.weight": np.ones((128, 64), np.float32)}}, "--fuse-qkv"),
+        ({"keys": {"tokenizer.ggml.suppress_tokens": [5]}}, "suppress_tokens"),
         ({"keys": {".expert_shared_count": 8}}, "'llama.expert_shared_count' to 8"),
         ({"keys": {".attention.causal": False}}, "attention.causal"),
         ({"keys": {".attention.head_count_kv": [2, 0]}}, "head_count_kv"),
@@ -90,7 +95,7 @@ def test_a_missing_or_renamed_part_is_named(tmp_path):
 PARTS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 LISTING = [
     *("README.md", "m-Q4_K_M.gguf", "m.q4_k.gguf", "m-BF16.gguf", "m-f16.gguf", "mmproj-F16.gguf", *PARTS),
-    *("m-UD-Q6_K.gguf", "m-Q6_K.gguf"),
+    *("m-UD-Q6_K.gguf", "m-Q6_K.gguf", "mtp-m-Q4_K_M.gguf"),
 ]
 
 

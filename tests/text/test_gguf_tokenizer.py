@@ -14,7 +14,8 @@ def load(tmp_path):
 
     def load(architecture="llama", others=None, **keys):
         keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | (others or {})
-        return Tokenizer.load(gguf_files.write(tmp_path / "m.gguf", tiny.model(architecture), architecture, keys))
+        made = tiny.model(architecture, tie_word_embeddings=True)
+        return Tokenizer.load(gguf_files.write(tmp_path / "m.gguf", made, architecture, keys))
 
     return load
 
@@ -48,6 +49,9 @@ def words(*spellings, kind=1):
         ("smollm", ["aB", "'s", "  ", *"1234"]),
         ("llama-bpe", ["<s>", "aB", "'s", " ", " ", "123", "4"]),
         ("dbrx", ["aB", "'s", " ", " ", "123", "4"]),
+        ("glm4", ["aB", "'s", " ", " ", "123", "4"]),
+        ("lfm2", ["<s>", "aB", "'s", " ", " ", "123", "4"]),
+        ("qwen35", ["aB", "'s", " ", " ", *"1234"]),
         ("qwen2", ["aB", "'s", " ", " ", *"1234"]),
         ("tekken", ["<s>", "a", "B", "'s", " ", " ", *"1234"]),
         ("gpt-4o", ["a", "B's", " ", " ", "123", "4"]),
@@ -63,6 +67,22 @@ def test_accents_are_composed_and_whole_words_taken_only_where_the_original_does
     llama3 = load(pre="llama-bpe", **keys)
     assert spell(llama3, "abc") == ["abc"]
     assert llama3.decode(llama3.encode("e\u0301")) == "e\u0301"
+
+
+def test_qwen35_keeps_a_mark_with_its_letter(load):
+    keys = words("xÌģ")  # An x and an acute accent, which have no composed form.
+    assert [len(load(pre=rule, **keys).encode("x\u0301")) for rule in ("qwen35", "qwen2")] == [1, 3]
+
+
+def test_granites_experts_do_not_isolate_digits_although_the_file_names_refacts_rule(load):
+    keys, experts = words("ĠĠ"), {".expert_count": 8, ".expert_used_count": 3}
+    assert spell(load(pre="refact", **keys), "  1") == ["  ", "1"]
+    assert spell(load("granitemoe", experts, pre="refact", **keys), "  1") == [" ", " ", "1"]
+
+
+def test_the_end_of_a_message_does_not_stop_gpt_oss(load):
+    assert load(**words("<|end|>", kind=3)).eos_ids == {1, 2}
+    assert load(eot_token_id=2, **words("<|end|>", "<|return|>", "<|call|>", kind=3)).eos_ids == {1, 3, 4}
 
 
 def test_stop_tokens_sampling_and_templates_come_from_the_file(load):
@@ -107,6 +127,14 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(load):
 )
 def test_sentencepieces_variants(load, architecture, keys, text, pieces):
     assert spell(load(architecture, **sentencepiece(**keys)), text) == ["<s>", *pieces]
+
+
+def test_gemma4_merges_by_its_list_and_its_markers_are_special(load):
+    keys = sentencepiece(model="gemma4", pre=None, merges=["a b", "b c"])
+    keys["tokens"][5] = "<|tool_response>"
+    tokenizer = load("gemma2", **keys)
+    assert spell(tokenizer, "abc b") == ["<s>", "ab", "c", " ", "b"]
+    assert (tokenizer.eos_ids, tokenizer.decode([5])) == ({1, 5}, "")
 
 
 @pytest.mark.parametrize(

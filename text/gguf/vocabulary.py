@@ -70,11 +70,11 @@ class Vocabulary:
     def generation(self) -> dict[str, Any]:
         """What generation_config.json had."""
         stops = [self._token(role) for role in ("eos", "eot", "eom")]
-        spelled = [token for token in _STOPS if self._types.get(token) == _Type.CONTROL]
-        if "<|return|>" in spelled:  # In gpt-oss, <|end|> only ends the reasoning, and the answer follows.
-            stops, spelled = stops[:1], [token for token in spelled if token != "<|end|>"]
+        stops += [token for token in _STOPS if self._types.get(token) == _Type.CONTROL]
+        if "<|return|>" in stops:  # In gpt-oss, <|end|> only ends the reasoning, and the answer follows.
+            stops = [token for token in stops if token != "<|end|>"]
         sampling = {name: self._model.get(f"general.sampling.{key}", float, None) for name, key in _SAMPLING.items()}
-        return sampling | {"eos_token_id": [self._ids[token] for token in stops + spelled if token]}
+        return sampling | {"eos_token_id": [self._ids[token] for token in stops if token]}
 
     def _byte_level(self, splitting: Splitting) -> Any:
         backend = Tokenizer(models.BPE(self._ids, self._listed_merges(), ignore_merges=splitting.takes_whole_words))

@@ -77,8 +77,8 @@ def _restore_recurrence(layer: Layer, _settings: Settings) -> None:
 
 def _restore_shared_gate(layer: Layer, _settings: Settings) -> None:
     """It is a matrix of one row, which some files store as a vector."""
-    if "ffn_gate_inp_shexp.weight" in layer:
-        layer["ffn_gate_inp_shexp.weight"] = _floats(layer["ffn_gate_inp_shexp.weight"]).reshape(1, -1)
+    if (gate := layer.get("ffn_gate_inp_shexp.weight")) is not None and len(gate.shape) == 1:
+        layer["ffn_gate_inp_shexp.weight"] = _floats(gate)[None]
 
 
 def _cut_qwen3_5_projections(layer: Layer, settings: Settings) -> None:
