@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from foredraft.decoding.batch import CacheSize
 from foredraft.decoding.output import Delta
 
 
@@ -43,7 +44,7 @@ class Meeting:
 class TargetInfo:
     vocab_size: int
     context_length: int  # The most tokens that one request can have, prompt included.
-    pages: int
+    cache: CacheSize
     fingerprint: str
     sampler_version: int
     invariant: bool
@@ -52,6 +53,10 @@ class TargetInfo:
     kernels: str
     warning: str | None
     advice: str | None = None
+
+    @property
+    def pages(self) -> int:
+        return self.cache.pages
 
 
 class Door(NamedTuple):

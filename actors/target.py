@@ -14,7 +14,7 @@ from foredraft.actors.dialing import Dialer
 from foredraft.actors.loop import Loop, Span
 from foredraft.actors.paced_outbox import PacedOutbox
 from foredraft.actors.reports import DrafterInfo, Meeting, ModelChoice, Report, TargetInfo
-from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.decoding.batch import PAGE_SIZE, CacheSize
 from foredraft.decoding.control.controller import Controller
 from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.errors import first_line
@@ -26,7 +26,7 @@ from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.drafters.block.features import FeatureStore
 from foredraft.models.drafters.kinds import taps_of
 from foredraft.models.loading import load_target
-from foredraft.models.memory import CacheSize, DraftingBytes, empty_cache, target_cache
+from foredraft.models.memory import DraftingBytes, empty_cache, target_cache
 from foredraft.models.ranks.mirror import Leader
 from foredraft.models.ranks.ranks import Ranks
 from foredraft.models.ranks.rendezvous import open_store
@@ -61,7 +61,7 @@ class Target:
         model = load_target(**vars(choice), group=ranks, taps=taps)
 
         runner = model.runner
-        self._size_cache: Callable[[str, int, int | None, DraftingBytes], CacheSize] = partial(target_cache, runner)
+        self._size_cache: Callable[..., CacheSize] = partial(target_cache, runner)
         if ranks:
             runner = Leader(runner, ranks)
             self._size_cache = runner.target_cache
@@ -74,27 +74,24 @@ class Target:
         warm_up()
 
     def start(
-        self, max_running: int, kv_cache_tokens: int | None, shares_device: bool, drafter_page_bytes: int = 0
+        self, max_running: int, cache: int | CacheSize | None, shares_device: bool, drafter_page_bytes: int = 0
     ) -> TargetInfo:
-        """Separate from `load`, so that passes are timed and memory is measured once the drafter has loaded too."""
+        """Separate from `load`, so that passes are timed and memory is measured once the drafter has loaded too.
+
+        `cache` is the setting `kv_cache_tokens`, or after a restart the size that the lost target had.
+        """
         model, runner = self._model, self._model.runner
         controller = Controller(CostTable(time_passes(runner)), shares_device)
         drafting = DraftingBytes(self._feature_page_bytes, drafter_page_bytes if shares_device else 0)
-        pool = empty_cache(runner, self._size_cache(self._device, max_running, kv_cache_tokens, drafting))
-        self._scheduler = Scheduler(
-            pool,
-            controller,
-            max_running,
-            runner.shape.vocab_size,
-            self._incarnation,
-            self._read_features,
-        )
+        size = self._size_cache(self._device, max_running, cache, drafting)
+        pool, vocab_size = empty_cache(runner, size), runner.shape.vocab_size
+        self._scheduler = Scheduler(pool, controller, max_running, vocab_size, self._incarnation, self._read_features)
         gc.freeze()  # Else each full collection walks all of torch and transformers, and stalls a pass.
         self._loop.start()
         return TargetInfo(
-            vocab_size=runner.shape.vocab_size,
+            vocab_size=vocab_size,
             context_length=min(runner.shape.context_length, pool.size * PAGE_SIZE),
-            pages=pool.size,
+            cache=size,
             fingerprint=model.fingerprint,
             sampler_version=SAMPLER_VERSION,
             invariant=model.invariant,
@@ -123,7 +120,7 @@ class Target:
         deltas = self._outbox.take(timeout)
         return Report(
             stuck_seconds=self._loop.stuck_seconds,
-            pages_used=self._scheduler.pool.used,
+            pages_used=self._scheduler.pool.load,
             running=len(self._scheduler.admission.running),
             deltas=deltas,
             busy_seconds=self._loop.busy_seconds,

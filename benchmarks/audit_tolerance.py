@@ -18,7 +18,7 @@ from record_traces import generate
 from transformers import AutoModelForCausalLM
 
 from foredraft.cluster.api.verdicts import DEFAULT_TOLERANCE
-from foredraft.decoding.batch import Segment, pages_for
+from foredraft.decoding.batch import pages_for, whole_text
 from foredraft.decoding.output import Doubt
 from foredraft.decoding.request import Exact, Request, Sampling
 from foredraft.models.loading import load_drafter, load_target
@@ -42,8 +42,8 @@ Model = Callable[[list[int]], np.ndarray]  # From a text to the logits after eac
 
 def of_runner(runner: Runner) -> Model:
     def run(tokens: list[int]) -> np.ndarray:
-        runner.reserve(pages := pages_for(len(tokens)))
-        return forward(runner, [Segment(tokens, 0, range(pages), len(tokens))])
+        runner.reserve(pages_for(len(tokens)))
+        return forward(runner, [whole_text(tokens, len(tokens))])
 
     return run
 

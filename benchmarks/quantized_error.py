@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from foredraft.cluster.placement.hardware import usable_cores
-from foredraft.decoding.batch import Segment, pages_for
+from foredraft.decoding.batch import pages_for, whole_text
 from foredraft.models.families.registry import build_program, read_config
 from foredraft.models.loading import load_target
 from foredraft.models.reference import Reference, load_transformers_model
@@ -43,7 +43,7 @@ def in_float32(model: str, texts: list[list[int]]) -> np.ndarray:
 def ours(model: str, texts: list[list[int]], kv_cache_dtype: str) -> np.ndarray:
     runner = load_target(model, threads=usable_cores(), kv_cache_dtype=kv_cache_dtype, allow_fallback=False).runner
     runner.reserve(pages_for(LENGTH))
-    return np.vstack([forward(runner, [Segment(text, 0, range(pages_for(LENGTH)), LENGTH)]) for text in texts])
+    return np.vstack([forward(runner, [whole_text(text, LENGTH)]) for text in texts])
 
 
 def peers(model: str, texts: list[list[int]]) -> np.ndarray:

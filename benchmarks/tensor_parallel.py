@@ -18,7 +18,7 @@ from foredraft.client import Client, Reply
 from foredraft.cluster.addresses import free_ports
 from foredraft.cluster.config import DEFAULT_DRAFTER, Config
 from foredraft.cluster.launch.embedded import EmbeddedServer
-from foredraft.decoding.batch import Segment, pages_for
+from foredraft.decoding.batch import pages_for, whole_text
 from foredraft.models.loading import load_target
 from foredraft.models.runner import forward
 from foredraft.tools.prompts import read_prompts
@@ -47,8 +47,8 @@ def compare_with_one_rank(target: str, answered: list[tuple[list[int], Reply]]) 
     runner, gaps = load_target(target).runner, []
     for prompt, reply in answered:
         tokens = prompt + reply.token_ids[:-1]
-        runner.reserve(pages := pages_for(len(tokens)))
-        logits = forward(runner, [Segment(tokens, 0, range(pages), len(reply.token_ids))])
+        runner.reserve(pages_for(len(tokens)))
+        logits = forward(runner, [whole_text(tokens, len(reply.token_ids))])
         for row, served in zip(torch.tensor(logits).double().log_softmax(1), reply.logprobs, strict=True):
             gaps += [abs(row[each.token_id].item() - each.logprob) for each in served.top]
     print(f"against one rank: {len(gaps)} logprobs within {max(gaps):.2g}")

@@ -23,6 +23,14 @@ NO_STATE = StateSizes()
 ONE_STATE = StateSizes(slots=1)
 
 
+class CacheSize(NamedTuple):
+    """All the memory that a runner holds for its texts."""
+
+    pages: int
+    states: StateSizes = NO_STATE
+    sliding_pages: int | None = None  # Given only if the sliding layers have fewer than the others.
+
+
 class StateUse(NamedTuple):
     """What a segment does with recurrent state, which cannot be rolled back by position.
 

@@ -19,6 +19,8 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        # What else a text needs in order to run: slots for its state, or pages for sliding layers.
+        self.besides: PagePool | None = None
         self._references: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # Longest unused first.
         self._free = list(reversed(range(size)))
@@ -31,14 +33,16 @@ class PagePool:
         return len(self._references)
 
     @property
+    def load(self) -> int:
+        """How full it is, in pages: `used`, or as large a share as is held of what else a text needs, if more."""
+        if (besides := self.besides) is None:
+            return self.used
+        return max(self.used, besides.used * self.size // besides.size)
+
+    @property
     def available(self) -> int:
         """How many pages `take` can give."""
         return len(self._free) + len(self._idle)
-
-    @property
-    def available_besides(self) -> int:
-        """How much it has of what else a text needs in order to run: slots for its state, or sliding layers' pages."""
-        return sys.maxsize
 
     def table(self, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> "PageTable":
         """A table for a text that has no pages yet."""

@@ -1,4 +1,4 @@
-"""Pages of their own for a target's sliding layers, of which a text holds only those that its next row can see.
+"""Pages of their own for a target's sliding layers, of which a text holds only a window and the next chunk.
 
 Those that it lets go stay in the prefix cache until they are evicted. A text can start from cached pages wherever
 the sliding layers' pages of one window before that place are still there too.
@@ -10,7 +10,7 @@ from dataclasses import replace
 from foredraft.decoding.batch import PAGE_SIZE, Segment, SlidingPages, pages_for
 from foredraft.decoding.pages import PagePool, PageTable
 
-MAX_CHUNK = 512  # For how many tokens of a prompt a text holds pages ahead.
+MAX_CHUNK = 512  # The most rows of one segment. The controller never gives a pass more for prompts and audits.
 
 
 def most_pages(window: int) -> int:
@@ -22,10 +22,7 @@ class SlidingPool(PagePool):
     def __init__(self, size: int, sliding_size: int, window: int) -> None:
         super().__init__(size)
         self.sliding, self.window = PagePool(sliding_size), window
-
-    @property
-    def available_besides(self) -> int:
-        return self.sliding.available
+        self.besides = self.sliding
 
     def table(self, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> PageTable:
         return SlidingTable(self, tokens, salt, prompt)
@@ -42,7 +39,10 @@ class SlidingTable(PageTable):
         return self._missing(length) + spare <= self._sliding.available and super().fits(length, spare)
 
     def reserve(self, length: int) -> bool:
-        """For the sliding layers it reserves no further than one chunk."""
+        """Takes at once the most sliding pages that the text will hold at any time on its way to `length`.
+
+        If they grew with each chunk, long prompts would be admitted only to preempt each other.
+        """
         if reserved := super().reserve(length):
             self._held += [self._sliding.take() for _ in range(self._missing(length))]
         return reserved
@@ -60,17 +60,14 @@ class SlidingTable(PageTable):
         }
         end = self._last_place_to_start(found, start + len(cached))
         first = self._first_seen(end * PAGE_SIZE)
-        ahead = pages_for(min(len(self._tokens) - end * PAGE_SIZE, MAX_CHUNK))
-        if end <= start or end - first + ahead > self._sliding.available:
+        needed, unfilled = self._needed(len(self._tokens), first), self._first + len(self._held) - start
+        if end <= start or needed > self._sliding.available + unfilled:
             return 0
         held, self._held, self._first = self._held, [self._sliding.hold(found[i]) for i in range(first, end)], first
         for page in held:
             self._sliding.release(page)
-        self._held += [self._sliding.take() for _ in range(ahead)]
+        self._held += [self._sliding.take() for _ in range(needed - len(self._held))]
         return self._skip(cached[: end - start])
-
-    def chunk(self, most: int) -> int:
-        return min(most, (self._first + len(self._held)) * PAGE_SIZE - self.computed)
 
     @property
     def room_for_branches(self) -> int:
@@ -124,8 +121,12 @@ class SlidingTable(PageTable):
             index -= 1
         return end
 
+    def _needed(self, length: int, first: int) -> int:
+        """How many pages to hold for `length` tokens, from the text's page `first` on."""
+        return min(pages_for(length) - first, most_pages(self._window))
+
     def _missing(self, length: int) -> int:
-        return pages_for(min(length, self.computed + MAX_CHUNK)) - self._first - len(self._held)
+        return self._needed(length, self._first) - len(self._held)
 
     def _table(self) -> list[int]:
         return self._held[:1] * self._first + self._held

@@ -35,10 +35,7 @@ class HybridPool(PagePool):
     def __init__(self, size: int, states: StateSizes) -> None:
         super().__init__(size)
         self.slots, self.entries = PagePool(states.slots), PagePool(states.entries)
-
-    @property
-    def available_besides(self) -> int:
-        return self.slots.available
+        self.besides = self.slots
 
     def table(self, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> PageTable:
         return HybridTable(self, tokens, salt, prompt)
@@ -49,9 +46,8 @@ class HybridTable(PageTable):
         super().__init__(pool, tokens, salt, prompt)
         self._slots, self._entries = pool.slots, pool.entries
         self._own: int | None = None  # Its slot, for as long as it has pages.
-        self._source: int | None = (
-            None  # Where its state is: in that slot, in a snapshot that it holds, or nowhere yet.
-        )
+        # Where its state is: in that slot, in a snapshot that it holds, or nowhere yet.
+        self._source: int | None = None
         self._saved = 0  # How many tokens that state has read.
         self._log: list[int] = []  # The entries from there on: up to `computed`, and during a pass beyond it.
         self._is_saving = False  # Whether a segment that saves has been planned, and its pass is not over.
@@ -70,7 +66,7 @@ class HybridTable(PageTable):
         return reserved
 
     def reuse(self) -> int:
-        """Only as far as the last snapshot among the cached pages."""
+        """Takes cached pages only as far as the last snapshot among the cached pages."""
         cached, first = self._cached_pages(), self.computed // PAGE_SIZE
         usable = len(cached)
         while usable and self._slots.find(self._digest(first + usable - 1)) is None:
@@ -90,7 +86,7 @@ class HybridTable(PageTable):
         return self._skip(cached[:usable])
 
     def chunk(self, most: int) -> int:
-        """It ends at a place for a snapshot, if too much would follow to log."""
+        """Ends the chunk at a place for a snapshot, if too much would follow to log."""
         end = self.computed + most
         place = self._place_to_keep(self.computed, end)
         if place and self._slots.available and not self._can_log(end - place):
@@ -194,7 +190,7 @@ class HybridTable(PageTable):
         self._source, self._saved, self._log = slot, length, self._log[length - self._saved :]
 
     def _drop_entries(self, position: int) -> None:
-        """Those from this position on."""
+        """Releases the entries from this position on."""
         while len(self._log) > position - self._saved:
             self._entries.release(self._log.pop())
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from foredraft.decoding.batch import NO_STATE, PAGE_SIZE, StateSizes, pages_for
+from foredraft.decoding.batch import NO_STATE, PAGE_SIZE, CacheSize, StateSizes, pages_for
 from foredraft.decoding.errors import StartupError
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.sliding import SlidingPool, most_pages
@@ -25,15 +25,10 @@ _SHARES = {"cpu": _Shares(0.25, 0.6), "cuda": _Shares(0.75, 0.85)}  # A GPU is o
 _GPU_SCRATCH_BYTES = 2**30  # For the passes that run before the graphs are recorded again, around the new cache.
 _TREE_PAGES = 256  # What a drafter's trees need besides the texts.
 _STATE_SHARE = 0.4  # Of a cache's usual share. The rest is for pages.
+SLOTS_HELD_PER_REQUEST = 2  # Between passes: its own, and the snapshot that it goes on from.
 _SLOTS_PER_REQUEST = 3  # Its own, and the snapshots of its prompt and of its reply.
 _ENTRIES_PER_SLOT = 4
 _LEAST_ENTRIES = 48  # For one request: a whole window with runners-up, and the text after a snapshot.
-
-
-class CacheSize(NamedTuple):
-    pages: int
-    states: StateSizes = NO_STATE
-    sliding_pages: int | None = None  # Given only if the sliding layers have fewer than the others.
 
 
 def empty_cache(runner: Runner, size: CacheSize) -> PagePool:
@@ -71,39 +66,70 @@ def free_bytes(device: str) -> int:
 
 
 def target_cache(
-    runner: Runner, device: str, max_running: int, tokens: int | None, drafting: DraftingBytes = NO_DRAFTING
+    runner: Runner, device: str, max_running: int, asked: int | CacheSize | None, drafting: DraftingBytes = NO_DRAFTING
 ) -> CacheSize:
-    """The size of the target's cache: for `tokens` if they are given, and else by the memory that is free."""
+    """The size of the target's cache, by the memory that is free unless a size is `asked` for.
+
+    An operator asks for a number of tokens. A target that restarts asks for the very cache that it had, since the
+    memory that is free now lacks the drafter's cache.
+    """
+    if isinstance(asked, CacheSize):
+        return _with_pages(asked, runner, device, max_running, asked.pages * PAGE_SIZE, drafting)
+    if runner.sliding.page_bytes and not any(runner.state_bytes):
+        with suppress(StartupError):  # Few tokens may fit as whole pages, and yet not beside all those sliding ones.
+            if size := _sliding_cache(runner, device, max_running, asked, drafting):
+                return size
+    return whole_page_cache(runner, device, max_running, asked, drafting)
+
+
+def whole_page_cache(
+    runner: Runner, device: str, max_running: int, tokens: int | None = None, drafting: DraftingBytes = NO_DRAFTING
+) -> CacheSize:
+    """As `target_cache`, with every page in all layers."""
     states = _states(runner, device, _SLOTS_PER_REQUEST * max_running, _LEAST_ENTRIES)
-    context, state_bytes = pages_for(runner.shape.context_length), _bytes_of(runner, states)
-    if state_bytes > free_bytes(device) * _SHARES[device].most:
+    if _bytes_of(runner, states) > free_bytes(device) * _SHARES[device].most:
         raise StartupError("the target's weights leave no memory for its recurrent state")
-
-    def count_pages(page_bytes: int, set_aside: int) -> int:
-        if device == "cpu":  # Here the target leaves most of the memory anyway, and so enough for a drafter.
-            pages = _pages_in(device, page_bytes + drafting.features, context, tokens, set_aside)
-        else:
-            pages = _pages_in(device, page_bytes, context, tokens, set_aside, drafting.drafter)
-            if drafting.features:
-                pages = min(pages, _pages_in("cpu", drafting.features, context, tokens))
-        return min(pages, max_running * context) if tokens is None else pages
-
-    if not states.slots and (sliding_pages := _sliding_pages(runner, device, max_running, drafting)):
-        own_bytes = runner.sliding.page_bytes
-        with suppress(StartupError):  # The `tokens` may be so few that they fit with the sliding layers' share of them.
-            pages = count_pages(max(runner.page_bytes - own_bytes, 1), sliding_pages * own_bytes)
-            if sliding_pages < pages:
-                return CacheSize(pages, sliding_pages=sliding_pages)
-    return CacheSize(count_pages(runner.page_bytes, state_bytes), states)
+    return _with_pages(CacheSize(0, states), runner, device, max_running, tokens, drafting)
 
 
-def _sliding_pages(runner: Runner, device: str, max_running: int, drafting: DraftingBytes) -> int | None:
-    """A window for each request, but no more than they would get beside as many pages of the other layers."""
-    if not runner.sliding.page_bytes:
+def _sliding_cache(
+    runner: Runner, device: str, max_running: int, tokens: int | None, drafting: DraftingBytes
+) -> CacheSize | None:
+    """A cache in which the sliding layers have fewer pages than the others, or None if that gains nothing.
+
+    They get a window for each request, as far as whole pages would give them as many. The prefix cache reaches only as
+    far as their pages do, so they also get at least half of those, and whatever memory the other layers do not need.
+    """
+    whole_bytes = runner.page_bytes + drafting.drafter + (drafting.features if device == "cpu" else 0)
+    own_bytes, usual_bytes = runner.sliding.page_bytes, int(free_bytes(device) * _SHARES[device].usual)
+    whole_pages, each = usual_bytes // whole_bytes, most_pages(runner.sliding.window)
+    if whole_pages < each:
         return None
-    each = most_pages(runner.sliding.window)
-    usual = int(free_bytes(device) * _SHARES[device].usual) // (runner.page_bytes + drafting.drafter)
-    return min(max_running * (each + 1), usual) if usual >= each else None
+    windows = max_running * (each + 1)  # Admission wants a spare page for each request.
+    least = min(max(windows, whole_pages // 2), whole_pages)
+    pages = _with_pages(CacheSize(0, sliding_pages=least), runner, device, max_running, tokens, drafting).pages
+    sliding_pages = max(least, (usual_bytes - pages * (whole_bytes - own_bytes)) // own_bytes)
+    if sliding_pages < pages:
+        return CacheSize(pages, sliding_pages=sliding_pages)
+    return None
+
+
+def _with_pages(
+    size: CacheSize, runner: Runner, device: str, max_running: int, tokens: int | None, drafting: DraftingBytes
+) -> CacheSize:
+    """`size`, with the pages for `tokens`, or else with as many as are due beside its state and its sliding pages."""
+    context, page_bytes = pages_for(runner.shape.context_length), runner.page_bytes
+    set_aside = _bytes_of(runner, size.states)
+    if size.sliding_pages:
+        page_bytes = max(page_bytes - runner.sliding.page_bytes, 1)  # All of Mistral's layers slide.
+        set_aside += size.sliding_pages * runner.sliding.page_bytes
+    if device == "cpu":  # Here the target leaves most of the memory anyway, and so enough for a drafter.
+        pages = _pages_in(device, page_bytes + drafting.features, context, tokens, set_aside)
+    else:
+        pages = _pages_in(device, page_bytes, context, tokens, set_aside, drafting.drafter)
+        if drafting.features:
+            pages = min(pages, _pages_in("cpu", drafting.features, context, tokens))
+    return size._replace(pages=min(pages, max_running * context) if tokens is None else pages)
 
 
 def drafter_cache(runner: Runner, device: str, pages_of_target: int) -> CacheSize:
@@ -116,14 +142,14 @@ def drafter_cache(runner: Runner, device: str, pages_of_target: int) -> CacheSiz
 
 
 def states_for(runner: Runner, requests: int) -> StateSizes:
-    """For a tool that runs so many requests at once, whatever memory is free: a slot each, and one for a snapshot."""
-    return (
-        StateSizes(requests + 1, _LEAST_ENTRIES + _ENTRIES_PER_SLOT * requests) if any(runner.state_bytes) else NO_STATE
-    )
+    """The recurrent state for a tool that runs so many requests at once, whatever memory is free."""
+    if not any(runner.state_bytes):
+        return NO_STATE
+    return StateSizes(SLOTS_HELD_PER_REQUEST * requests, _LEAST_ENTRIES + _ENTRIES_PER_SLOT * requests)
 
 
 def _states(runner: Runner, device: str, most_slots: int, least_entries: int) -> StateSizes:
-    """Each running request needs a slot, so too few of them keep requests waiting. There is always one."""
+    """As many slots as the state's share holds, but at least one, and their entries. Each running request needs one."""
     slot_bytes, entry_bytes = runner.state_bytes
     if not entry_bytes:
         return NO_STATE
@@ -137,23 +163,25 @@ def _bytes_of(runner: Runner, states: StateSizes) -> int:
 
 
 def _pages_in(
-    device: str, page_bytes: int, context: int, tokens: int | None, state_bytes: int = 0, drafter_page_bytes: int = 0
+    device: str, page_bytes: int, context: int, tokens: int | None, set_aside: int = 0, drafter_page_bytes: int = 0
 ) -> int:
     """How many of the target's pages to put in one device's memory. `context` is in pages too.
+
+    The bytes that are `set_aside`, for state or sliding layers, come out of the same shares.
 
     The usual share holds a drafter's page for each. But `tokens` and one whole context come before the drafter, which
     must change only the speed, and whose cache is already there when the target restarts.
     """
     free, shares = free_bytes(device), _SHARES[device]
-    fitting = (free - state_bytes) // page_bytes
     if tokens is not None:
+        fitting = max(free - set_aside, 0) // page_bytes
         if pages_for(tokens) > fitting:
             memory = "free memory" if device == "cpu" else "the GPU's free memory"
             raise StartupError(f"kv_cache_tokens is {tokens}, but {memory} holds only {fitting * PAGE_SIZE}")
         return pages_for(tokens)
-    most = int(fitting * shares.most)
+    most = int((free - int(set_aside / shares.most)) // page_bytes * shares.most)
     if most < 2:
         raise StartupError("the target's weights leave no memory for a KV cache")
-    left = free - int(state_bytes / shares.usual)  # So that the state comes out of the usual share.
+    left = free - int(set_aside / shares.usual)
     pairs = (left - _TREE_PAGES * drafter_page_bytes) // (page_bytes + drafter_page_bytes)
     return max(int(pairs * shares.usual), min(context, most))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foredraft.decoding.batch import CacheSize
 from foredraft.decoding.control.controller import Controller
 from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.drafter.planner import Planner, Step
@@ -17,7 +18,7 @@ from foredraft.decoding.protocol import DrafterCosts, Guess, Sync
 from foredraft.decoding.request import Request
 from foredraft.decoding.target.job import Job
 from foredraft.decoding.target.scheduler import Scheduler
-from foredraft.models.memory import CacheSize, empty_cache, states_for
+from foredraft.models.memory import empty_cache, states_for
 from foredraft.models.runner import Runner
 from foredraft.models.sampling.propose import propose
 from foredraft.models.sampling.sampler import ProcessedLogits, Sampler

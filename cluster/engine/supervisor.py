@@ -14,7 +14,7 @@ from foredraft.cluster.config import NO_DRAFTER, Config
 from foredraft.cluster.engine.child import Child, LostError, UnplacedError
 from foredraft.cluster.engine.launcher import Launcher
 from foredraft.cluster.placement.hardware import choose_device, divide_cores, shares_device, usable_cores
-from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.decoding.batch import CacheSize
 from foredraft.decoding.errors import StartupError
 from foredraft.decoding.output import Delta
 
@@ -134,11 +134,9 @@ class Supervisor:
         call = drafter.remote.load(config.draft_model, device, self._threads.drafter, config.target)
         self._drafter_page_bytes = await drafter.start_step(call)
 
-    async def _start_target(self, kv_cache_tokens: int | None) -> TargetInfo:
+    async def _start_target(self, cache: int | CacheSize | None) -> TargetInfo:
         """Have the loaded target time its passes, make its cache and start its loop."""
-        call = self.target.remote.start(
-            self._config.max_running, kv_cache_tokens, self._shares_device, self._drafter_page_bytes
-        )
+        call = self.target.remote.start(self._config.max_running, cache, self._shares_device, self._drafter_page_bytes)
         return await self.target.start_step(call)
 
     async def _start_drafter(self) -> None:
@@ -198,7 +196,7 @@ class Supervisor:
             try:
                 await self._load_target(self._config.placement_seconds + SPAWN_SECONDS)
                 # The same cache, because requests were accepted on the promise of its size.
-                info = await self._start_target(self.info.pages * PAGE_SIZE)
+                info = await self._start_target(self.info.cache)
                 if info.fingerprint != self.info.fingerprint:  # It would go on with other text.
                     raise StartupError("its files or its hardware have changed")
                 return

@@ -64,8 +64,8 @@ class Admission:
         pages = 0
         while self.waiting and len(self.running) < self._max_running and pages < MAX_PAGES_PER_STEP:
             # Trying costs a walk over the prompts, so a refusal stands until something has changed in their favour.
-            pool = self._pool
-            load = _Load(len(self.running), min(len(self.waiting), LOOKAHEAD), pool.available, pool.available_besides)
+            besides = self._pool.besides.available if self._pool.besides else 0
+            load = _Load(len(self.running), min(len(self.waiting), LOOKAHEAD), self._pool.available, besides)
             if self._refused_at and load.is_no_better_than(self._refused_at):
                 return
             may_overtake = self._overtakes < MAX_OVERTAKES

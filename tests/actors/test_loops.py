@@ -23,7 +23,7 @@ PROMPT = (5, 6, 7)
 def target(tiny_target):
     made = Target(incarnation=0)
     made.load(ModelChoice(tiny_target, "cpu", "auto", 1, "invariant", None, False), meeting=None, drafter=None)
-    made.start(max_running=2, kv_cache_tokens=4 * tiny.CONTEXT, shares_device=False)
+    made.start(max_running=2, cache=4 * tiny.CONTEXT, shares_device=False)
     return made
 
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from foredraft.decoding.control.windows import MAX_ROW_BUDGET
 from foredraft.decoding.output import Origin
-from foredraft.decoding.request import Request, Sampling
-from foredraft.decoding.sliding import most_pages
+from foredraft.decoding.request import Claim, Request, Sampling
+from foredraft.decoding.sliding import MAX_CHUNK, SlidingPool, most_pages
 from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
 from support import tiny, toy
@@ -46,3 +47,25 @@ def test_a_real_model_writes_the_same_as_with_all_of_its_pages(make_runner):
     (stream,) = simulation.run([wanted])
     assert stream.ids == alone.ids and len(set(alone.ids)) > 10
     assert simulation.seen["runners-up"] and any(token.origin is Origin.ACCEPTED for token in stream.tokens)
+
+
+def test_long_prompts_wait_for_their_windows_rather_than_preempt_each_other():
+    world = World(target_pages=2000, sliding_pages=2 * most_pages(1000) + 4)
+    simulation = Simulation(toy.SlidingToyRunner(MODEL, 1000), world=world)
+    simulation.run([request(str(n), text(n, 1800), max_tokens=5) for n in range(5)])
+    assert sum(job.rows for _, jobs in simulation.passes for job in jobs) == 5 * (1800 + 4)
+
+
+def test_an_audit_reads_its_claim_in_the_longest_chunks():
+    assert MAX_CHUNK >= MAX_ROW_BUDGET
+    prompt, greedy = text(1, 1010), Sampling(temperature=0)
+    claim = Claim(tuple(toy.alone(MODEL, request("", prompt, 100))), greedy)
+    simulation = Simulation(toy.SlidingToyRunner(MODEL, WINDOW), world=ROOM_FOR_ONE)
+    (stream,) = simulation.run([replace(request("audit", prompt, 100), claim=claim)])
+    assert [token.doubt for token in stream.tokens] == [None] * 100
+
+
+def test_the_load_is_that_of_the_sliding_pages_if_they_are_scarcer():
+    pool = SlidingPool(1000, sliding_size=20, window=WINDOW)
+    assert pool.table(text(1, 160), salt="").reserve(160)
+    assert (pool.used, pool.load) == (10, 500)

@@ -1,5 +1,6 @@
 """How a GPU's memory and the host's are divided between the two caches and a block drafter's features."""
 
+from operator import mul
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ from foredraft.decoding.batch import NO_STATE, PAGE_SIZE, StateSizes
 from foredraft.decoding.errors import StartupError
 from foredraft.models import memory
 from foredraft.models.drafters.block.features import FeatureStore
-from foredraft.models.memory import DraftingBytes, drafter_cache, target_cache
+from foredraft.models.memory import DraftingBytes, drafter_cache, target_cache, whole_page_cache
 from foredraft.models.runner import NO_SLIDING, Shape, Sliding
 
 GIB = 2**30
@@ -87,9 +88,43 @@ def test_sliding_layers_take_only_their_windows_so_that_a_longer_context_fits(fr
     whole = model(960, context=131072)
     gemma = model(960, context=131072, sliding=Sliding(1024, PAGE_SIZE * 1024 * 800))
     assert target_cache(whole, "cuda", 8, None).pages * PAGE_SIZE < 60_000
-    pages, _, sliding_pages = size = target_cache(gemma, "cuda", 8, None)
-    assert pages * PAGE_SIZE > 131072 and 8 * 1024 < sliding_pages * PAGE_SIZE < 8 * 1600
+    pages, _, sliding_pages = target_cache(gemma, "cuda", 8, None)
+    assert pages * PAGE_SIZE > 131072 and sliding_pages * PAGE_SIZE < 30_000
     taken = pages * (gemma.page_bytes - gemma.sliding.page_bytes) + sliding_pages * gemma.sliding.page_bytes
     assert round(taken / free["cuda"], 2) == 0.75
-    assert target_cache(gemma, "cuda", 8, pages * PAGE_SIZE) == size  # As after a restart.
     assert target_cache(gemma, "cuda", 8, 4096) == (256, NO_STATE, None)
+
+
+GEMMA = model(136, context=131072, sliding=Sliding(1024, PAGE_SIZE * 1024 * 116))
+MISTRAL = model(128, context=32768, sliding=Sliding(4096, PAGE_SIZE * 1024 * 128))
+HYBRID = model(64, context=262144, state_bytes=StateSizes(slots=151 * 2**20, entries=4 * 2**20))
+
+
+def bytes_of(runner, size):
+    saved = (size.pages - (size.sliding_pages or size.pages)) * runner.sliding.page_bytes
+    return size.pages * runner.page_bytes - saved + sum(map(mul, size.states, runner.state_bytes))
+
+
+@pytest.mark.parametrize("max_running", [1, 8, 64])
+def test_the_prefix_cache_keeps_half_of_its_reach_and_all_of_it_if_every_layer_slides(free, max_running):
+    for runner, share in (GEMMA, 0.5), (MISTRAL, 1):
+        size = target_cache(runner, "cuda", max_running, None)
+        assert (size.sliding_pages or size.pages) >= int(share * whole_page_cache(runner, "cuda", max_running).pages)
+        assert target_cache(runner, "cuda", max_running, 100_000) == (6250, NO_STATE, None)
+
+
+@pytest.mark.parametrize("runner", [GEMMA, HYBRID], ids=["sliding", "hybrid"])
+def test_a_long_context_takes_no_more_than_the_largest_share(free, runner):
+    free["cuda"] = 8 * GIB
+    assert round(bytes_of(runner, target_cache(runner, "cuda", 64, None)) / free["cuda"], 2) == 0.85
+
+
+@pytest.mark.parametrize("runner", [GEMMA, MISTRAL, HYBRID], ids=["gemma", "mistral", "hybrid"])
+def test_a_restart_beside_the_drafters_cache_gets_the_same_cache_or_is_refused(free, runner):
+    free["cuda"], drafting = 8 * GIB, DraftingBytes(drafter=QWEN3_06B.page_bytes)
+    size = target_cache(runner, "cuda", 64, None, drafting)
+    free["cuda"] = bytes_of(runner, size) + 2**20
+    assert target_cache(runner, "cuda", 64, size, drafting) == size
+    free["cuda"] -= 2**21
+    with pytest.raises(StartupError, match="holds only"):
+        target_cache(runner, "cuda", 64, size, drafting)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from foredraft.decoding.batch import Segment
+from foredraft.decoding.batch import Segment, whole_text
 from foredraft.models.backends.cpu.packing import Arithmetic
 from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
@@ -68,3 +68,14 @@ def test_a_request_that_overflows_leaves_nothing_in_the_padding_of_a_row():
 def test_a_segment_out_of_bounds_never_reaches_the_kernels(segment):
     with pytest.raises(ValueError, match="segment"):
         forward(CpuRunner(tiny.program(tiny.model()), threads=1), [segment])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "nemotron_h", "lfm2_moe", "gpt_oss"])
+def test_a_request_that_overflows_leaves_nothing_in_the_experts_or_the_recurrent_state(family):
+    odd = {"hidden_size": 36, "intermediate_size": 51, "moe_intermediate_size": 21, "tie_word_embeddings": False}
+    model, poisoned = tiny.model(family, **odd), 300
+    model.get_input_embeddings().weight.data[poisoned] = torch.nan
+    runner = CpuRunner(tiny.program(model), threads=1)
+    clean = at_once(runner)
+    assert np.isnan(forward(runner, [whole_text([poisoned] * len(TOKENS), 1)])).all() and np.isfinite(clean).all()
+    np.testing.assert_array_equal(forward(runner, [whole_text(TOKENS, len(TOKENS))]), clean)

@@ -10,7 +10,7 @@ from scipy import stats
 from foredraft.decoding.drafter.planner import Planner
 from foredraft.decoding.output import Logprobs, Token
 from foredraft.decoding.protocol import Distribution
-from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Request, Speculation, TopK
+from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Request, Sampling, Speculation, TopK
 from foredraft.models.sampling.sampler import Sampler
 from foredraft.tools.engine import DRAFTER_COSTS, LocalEngine, RecordingSampler, cache_for
 from foredraft.tools.pair import speed, theory
@@ -142,3 +142,15 @@ def test_code_is_parsed_and_never_run(tmp_path):
     assert is_python(f"open({str(tmp_path / 'ran')!r}, 'w')") and not (tmp_path / "ran").exists()
     assert is_python("pattern = '\\d'")
     assert not any(map(is_python, ["", "# nothing", "def f(:", "x = '\0'", "-" * 100_000 + "1", "(" * 1000]))
+
+
+def test_a_hybrid_drafter_has_a_proposal_for_each_of_the_replies_that_are_written_at_once():
+    target, drafter = toy.HybridToyRunner(toy.target()), toy.HybridToyRunner(toy.blurred(toy.target(), 1))
+    planner = Planner(cache_for(drafter, 40, 8), DRAFTER_COSTS, 4096, Sampler, make_sources=lambda _: [])
+    engine = LocalEngine(target, 40, 8, planner, drafter)
+    for number in range(8):
+        speculation = Speculation(Mode.SERIAL, max_draft_tokens=1, rule=Rejection())
+        request = Request(str(number), (number,) * 26, 4, Sampling(number), speculation)
+        engine.submit(request, Sampler(request))
+    while engine.busy:
+        assert all(job.window.proposals for job, _ in engine.step())

@@ -16,7 +16,7 @@ from foredraft.actors.loop import Span
 from foredraft.actors.reports import Door, DrafterInfo, Meeting, Report, Site, TargetInfo
 from foredraft.cluster.config import Config
 from foredraft.cluster.engine.engine import Engine
-from foredraft.decoding.batch import PAGE_SIZE
+from foredraft.decoding.batch import PAGE_SIZE, CacheSize
 from foredraft.decoding.output import Delta, Finish, Outbox, Stats, Token
 from foredraft.decoding.request import Request, Sampling
 from support.virtual_time import now
@@ -73,11 +73,13 @@ class FakeTarget(Worker):
     async def load(self, choice, meeting, drafter):
         await asyncio.sleep(LOAD_SECONDS)
 
-    def start(self, max_running, kv_cache_tokens, shares_device, drafter_page_bytes):
+    def start(self, max_running, cache, shares_device, drafter_page_bytes):
         self._max_running = max_running
-        self.pages = kv_cache_tokens // PAGE_SIZE if kv_cache_tokens else self.free_pages
+        if not isinstance(cache, CacheSize):
+            cache = CacheSize(cache // PAGE_SIZE if cache else self.free_pages)
+        self.pages = cache.pages
         self.actor.run(self._loop())
-        return TargetInfo(320, 512, self.pages, self.fingerprint, 1, True, "cpu", "float32", "fake", None)
+        return TargetInfo(320, 512, cache, self.fingerprint, 1, True, "cpu", "float32", "fake", None)
 
     def connect(self, drafter, incarnation):
         self.drafter = drafter

@@ -12,7 +12,7 @@ from itertools import count
 from math import inf
 
 from foredraft.cluster.engine.ledger import Ledger
-from foredraft.decoding.batch import NO_STATE, StateSizes
+from foredraft.decoding.batch import NO_STATE, CacheSize, StateSizes
 from foredraft.decoding.control.controller import Controller
 from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.drafter.block_planner import BlockPlanner
@@ -21,7 +21,7 @@ from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import DrafterCosts
 from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.drafters.block.propose import propose_blocks
-from foredraft.models.memory import CacheSize, empty_cache
+from foredraft.models.memory import empty_cache
 from foredraft.models.sampling.propose import propose
 from foredraft.models.sampling.sampler import Sampler
 from foredraft.models.sampling.verify import verify

@@ -14,7 +14,7 @@ from foredraft.decoding.drafter.planner import Planner
 from foredraft.decoding.errors import ForedraftError, InvalidRequestError
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.request import Request
-from foredraft.models.memory import target_cache
+from foredraft.models.memory import SLOTS_HELD_PER_REQUEST, whole_page_cache
 from foredraft.models.sampling.sampler import Sampler
 from foredraft.tools.engine import DRAFTER_COSTS, LocalEngine, cache_for
 from foredraft.tools.pair.code import OPENING
@@ -97,8 +97,12 @@ def _capacity(plan: Plan, pair: Pair, prompts: list[tuple[int, ...]], num_replie
     """
     longest = max(prompts, key=len)
     pages_each = pages_for(len(longest) + plan.max_tokens) + 1  # Admission wants a spare page for each request.
-    budget = min(target_cache(runner, pair.device, MAX_RUNNING, None).pages for runner in pair.runners)
-    max_running = min(budget // pages_each, MAX_RUNNING, num_replies)
+    max_running = min(MAX_RUNNING, num_replies)
+    for runner in pair.runners:
+        budget = whole_page_cache(runner, pair.device, MAX_RUNNING)
+        max_running = min(max_running, budget.pages // pages_each)
+        if budget.states.slots:
+            max_running = min(max_running, max(budget.states.slots // SLOTS_HELD_PER_REQUEST, 1))
     if not max_running:
         raise ForedraftError(f"free memory does not hold prompt {prompts.index(longest) + 1} and one reply")
     return max_running, max_running * pages_each
