@@ -27,6 +27,7 @@ from foredraft.models.weights.tensors import Tensors
 from foredraft.text.supported import MULTIMODAL
 
 TOLERANCE = 0.01  # Of the logits' standard deviation. Rounding in float32 stays a hundred times below it.
+_GEMMA4_WRAPPERS = ("gemma4", "gemma4_unified")
 
 
 class Reference(NamedTuple):
@@ -68,12 +69,14 @@ class Reference(NamedTuple):
         if is_narrow:
             (logits,), (rounded,) = run(torch.float32, exact=True), run(dtype, rounded=True)
         elif int8_inputs or float16_cache or has_routers:
-            logits, rounded = run(torch.float32, True, True, int8_inputs=int8_inputs, float16_cache=float16_cache)
+            roundings = {"int8_inputs": int8_inputs, "float16_cache": float16_cache}
+            logits, rounded = run(torch.float32, exact=True, rounded=True, **roundings)
         else:
             return cls(run(torch.float32, exact=True)[0], None)
         return cls(logits, _row_errors(rounded, logits))
 
     def agrees_with(self, logits: np.ndarray) -> bool:
+        """Whether `logits` are within the tolerance, or not much further off than `rounding` takes transformers."""
         if np.abs(logits - self.logits).max() <= TOLERANCE * self.logits.std():
             return True
         if self.rounding is None:
@@ -97,6 +100,8 @@ def load_transformers_model(
     if takes_long_factors(config.get_text_config(), context_length):  # transformers would go by the probe's length.
         rope = config.get_text_config().rope_parameters
         rope["short_factor"] = rope["long_factor"]
+    if config.model_type in _GEMMA4_WRAPPERS:  # They would read these ids as padding, and the probe may hold one.
+        config.image_token_id = config.audio_token_id = config.video_token_id = -1
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     attention = "eager"  # Its other kinds leave out soft caps.

@@ -203,6 +203,16 @@ def test_the_towers_of_a_multimodal_checkpoint_are_skipped(whole, text, towers, 
     assert_both_compute(read(tmp_path), model)
 
 
+@pytest.mark.parametrize(("whole", "towers"), [("gemma4", GEMMA_TOWERS), ("gemma4_unified", UNIFIED_TOWERS)])
+def test_the_check_at_load_reads_the_placeholders_of_images_and_sound_as_plain_tokens(whole, towers, tmp_path):
+    config = tiny.model(f"{whole}_text", pad_token_id=0, hidden_size_per_layer_input=0).config
+    placeholders = dict(zip(("image_token_id", "audio_token_id", "video_token_id"), TOKENS, strict=False))
+    config = AutoConfig.for_model(whole, text_config=config, **towers, **placeholders)
+    tiny.randomize(AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path)
+    loaded = read(tmp_path)
+    np.testing.assert_allclose(at_once(TorchRunner(loaded.program), TOKENS), reference_logits(loaded), atol=2e-4)
+
+
 SHARING = {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3, "num_kv_shared_layers": 1}
 
 
