@@ -11,7 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 from foredraft.cli.main import main
+from foredraft.decoding.batch import StateSizes
 from foredraft.decoding.drafter.lookup import Repetition
+from foredraft.models.memory import CacheSize
+from foredraft.tools.engine import LocalEngine
 from foredraft.tools.pair import measure, speed
 from foredraft.tools.pair.code import FENCE, OPENING
 from foredraft.tools.pair.records import Mark, read_results
@@ -139,6 +142,23 @@ def test_ngram_lookup_is_measured_where_it_proposes(flags, tiny_tokenizer, tmp_p
             assert mark == ("." if not hint else "=" if hint.token == token else "x")
             text.append(token)
     assert set(".x") <= {mark for reply in replies for mark in reply.origins}
+
+
+def test_a_hybrid_writes_no_more_replies_at_once_than_memory_has_states_for(flags, tmp_path, monkeypatch):
+    hybrid, at_once = tiny.save(tiny.model("qwen3_5_text"), tmp_path / "hybrid"), []
+
+    def engine(target, pages, max_running, *others):
+        at_once.append(max_running)
+        return LocalEngine(target, pages, max_running, *others)
+
+    monkeypatch.setattr(measure, "whole_page_cache", lambda *_: CacheSize(1000, StateSizes(slots=4, entries=64)))
+    monkeypatch.setattr(measure, "LocalEngine", engine)
+    run = pair(
+        *flags, *SMALL, "--rule", "rejection", "--target", hybrid, "--drafter", hybrid, "--json", tmp_path / "out.json"
+    )
+    assert (run.status, at_once) == (0, [2]), run.err
+    origins = "".join(reply.origins[1:] for reply in read_results(tmp_path / "out.json").replies)
+    assert Mark.ALONE not in origins
 
 
 @pytest.mark.parametrize("width", [tiny.VOCAB_SIZE - 16, tiny.VOCAB_SIZE + 32])
