@@ -14,6 +14,9 @@ from transformers.models.olmo3 import modeling_olmo3
 
 from foredraft.decoding.batch import Segment, whole_text
 from foredraft.decoding.errors import StartupError
+from foredraft.decoding.output import Origin
+from foredraft.decoding.request import Mode, Request, Sampling, Speculation
+from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.drafters.block.checkpoint import BlockCheckpoint
 from foredraft.models.generic import attention
 from foredraft.models.loading import load_drafter, load_target
@@ -21,6 +24,7 @@ from foredraft.models.runner import forward
 from foredraft.text import hub
 from support import architectures, tiny
 from support.architectures import THRESHOLD, TOKENS, stock_logits
+from support.simulator import Simulation
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": THRESHOLD}
 LONGROPE |= {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
@@ -78,6 +82,24 @@ def test_a_drafter_forks_in_the_middle_of_a_page_that_the_same_pass_writes(model
     segments = [Segment(TOKENS[67:75], 67, range(5), 1), Segment(branch[70:], 70, [0, 1, 2, 3, 5], 1, fork=4)]
     expected = [stock_logits(model, TOKENS[:75])[-1], stock_logits(model, branch)[-1]]
     np.testing.assert_allclose(forward(runner, segments), expected, atol=2e-4)
+
+
+def test_a_drafter_runs_ahead_of_a_target_of_a_family_and_changes_no_token(tmp_path):
+    made = tiny.model("qwen2")
+    target = CpuRunner(tiny.program(made), threads=1)
+    # Seed-OSS has no family, and with these settings it has Qwen2's layers, so most drafts are right.
+    twin = tiny.model("seed_oss", attention_bias=True, attention_out_bias=False)
+    twin.load_state_dict(tiny.blurred(made).state_dict())
+    drafter = load_drafter(tiny.save(twin, tmp_path))
+    assert drafter.kernels == "transformers"
+    modes = (Mode.OFF, Mode.SERIAL, Mode.PIPELINED)
+    requests = [Request(str(mode), tuple(TOKENS[:20]), 30, Sampling(1, 0.7), Speculation(mode)) for mode in modes]
+    simulation = Simulation(target, drafter)
+    alone, *drafted = simulation.run(requests)
+    assert simulation.seen["forks"]
+    for stream in drafted:
+        assert stream.ids == alone.ids
+        assert sum(token.origin == Origin.ACCEPTED for token in stream.tokens) > 10
 
 
 def test_a_long_prompt_attends_in_blocks(model, target, monkeypatch):
