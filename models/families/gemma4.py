@@ -91,7 +91,7 @@ def _per_layer_embeddings(b: Builder, c: Config, w: Weights, embedded: Operation
 
 
 def _experts(b: Builder, c: Config, layer: Weights, x: Operation) -> Operation:
-    """`x` is not normed yet: the router and the experts each have a norm of their own."""
+    """A layer's mixture of experts. `x` is not normed yet: the router and the experts each have their own norm."""
     count, router = c.num_experts, layer.router
     routing = Routing(c.top_k_experts, scales=router.per_expert_scale.floats(count))
     for_router = b.normalize(x, router.scale.floats(x.width) * x.width**-0.5, c.rms_norm_eps)

@@ -26,9 +26,10 @@ def gpt_oss(b: Builder, c: Config, w: Weights) -> None:
 
 
 def _read_experts(w: Weights, count: int, width: int, units: int) -> list[Expert]:
-    """Its stacks are transposed, and the outputs of gate and up take turns, in the biases too."""
+    """The experts under `w`. Their stacks are transposed, and the outputs of gate and up take turns, biases too."""
     if w.down_proj.exists():
-        gates, ups = (w.gate_up_proj.stack(count, 2 * units, width, True, slice(first, None, 2)) for first in (0, 1))
+        gates = w.gate_up_proj.stack(count, 2 * units, width, transposed=True, rows=slice(0, None, 2))
+        ups = w.gate_up_proj.stack(count, 2 * units, width, transposed=True, rows=slice(1, None, 2))
         downs = w.down_proj.stack(count, width, units, transposed=True)
         experts = [Expert((gate, up), down) for gate, up, down in zip(gates, ups, downs, strict=True)]
     else:  # The reader of a quantised format has taken the stacks apart.

@@ -60,7 +60,7 @@ def _short_conv(b: Builder, c: Config, w: Weights, x: Operation) -> Operation:
 
 
 def _attention(b: Builder, c: Config, w: Weights, x: Operation, rope: torch.Tensor) -> Operation:
-    """Qwen3's, under other names."""
+    """Qwen3's attention, whose weights have other names here."""
     heads = Heads.of(c)
     queries, keys = heads.queries * heads.size, heads.kv * heads.size
     norms = HeadNorms(w.q_layernorm.weight.floats(heads.size), w.k_layernorm.weight.floats(heads.size), c.norm_eps)

@@ -44,13 +44,13 @@ def _mamba(b: Builder, c: Config, w: Weights, x: Operation) -> Operation:
 
 
 def _mlp(b: Builder, c: Config, w: Weights, x: Operation, units: int) -> Operation:
-    """It has no gate, and nor have the experts."""
+    """An MLP with no gate. The experts have none either."""
     raised = b.linear(x, (w.up_proj, units), bias=c.mlp_bias)
     return b.linear(b.activate(raised, c.mlp_hidden_act), (w.down_proj, x.width), bias=c.mlp_bias)
 
 
 def _experts(b: Builder, c: Config, w: Weights, x: Operation) -> Operation:
-    """The experts may work in a narrower, latent space. The router and the shared expert always read all of `x`."""
+    """Routed experts plus a shared one. Only the routed ones may work in a narrower, latent space."""
     route = b.route(x, w.gate.weight.floats(c.n_routed_experts, x.width), grouped_routing(c, w.gate))
     latent = b.linear(x, (w.fc1_latent_proj, c.moe_latent_size), bias=c.mlp_bias) if c.moe_latent_size else x
     experts = read_experts(w.experts, c.n_routed_experts, latent.width, c.moe_intermediate_size, gated=False)

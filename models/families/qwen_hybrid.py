@@ -49,7 +49,7 @@ def _decoder(b: Builder, c: Config, w: Weights, feed_forward: Sublayer) -> None:
 
 
 def _gated_attention(b: Builder, c: Config, w: Weights, x: Operation, rope: torch.Tensor) -> Operation:
-    """`q_proj` has each head's query and then the gates of that head's result."""
+    """Attention whose result is gated. `q_proj` has each head's query and then that head's gates."""
     heads, bias = Heads.of(c), c.attention_bias
     queries, gates = split(w.q_proj, x.width, [heads.size, heads.size], heads.queries, bias)
     keys, values = (whole(module, x.width, heads.kv * heads.size, bias) for module in (w.k_proj, w.v_proj))
@@ -83,7 +83,7 @@ def _gated_delta_net(b: Builder, c: Config, w: Weights, x: Operation) -> Operati
 
 
 def _experts(b: Builder, c: Config, w: Weights, x: Operation, renormalize: bool) -> Operation:
-    """Beside those that a row chooses there is a shared expert, with one gate for its whole result."""
+    """Routed experts plus a shared one, which has one gate for its whole result."""
     routing = Routing(c.num_experts_per_tok, renormalize=renormalize)
     routed = mixture(b, w, x, c.num_experts, c.moe_intermediate_size, routing, c.hidden_act)
     shared = gated_mlp(b, c, w.shared_expert, x, c.hidden_act, units=c.shared_expert_intermediate_size)

@@ -28,9 +28,8 @@ class Tensors:
         self._stored = {short_name(name): stored[name] for name in sorted(stored, key=len)}
         self._read: set[str] = set()
         self._skipped: list[str] = []  # Beginnings of names.
-        self._matrices: dict[
-            str, list[Matrix]
-        ] = {}  # Those that have been read, as they are served, in pieces of rows.
+        # Those that have been read, as they are served, in pieces of rows.
+        self._matrices: dict[str, list[Matrix]] = {}
         self._quantization: str | None = None
         plain = {name: tensor for name, tensor in self._stored.items() if isinstance(tensor, torch.Tensor)}
         self.is_quantized = len(plain) < len(self._stored)

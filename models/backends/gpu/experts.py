@@ -40,6 +40,7 @@ class ExpertWeights(NamedTuple):
 
 
 def _stacked(biases: Sequence[torch.Tensor | None], interleaved: bool, device: torch.device) -> torch.Tensor | None:
+    """[experts, outputs], with zeros for an expert that has no bias, or None if none has."""
     if not (present := [bias for bias in biases if bias is not None]):
         return None
     stacked = torch.stack([torch.zeros_like(present[0]) if bias is None else bias for bias in biases])

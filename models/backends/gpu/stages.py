@@ -1,6 +1,7 @@
 """A program's pass as launches between fixed buffers. Each `run_` method is a stage that a graph can record."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -14,7 +15,7 @@ from foredraft.models.backends.gpu.walks import Walks
 from foredraft.models.backends.launches import Launch, Launches
 from foredraft.models.backends.torch.recurrence import StatePlane
 from foredraft.models.group import Group
-from foredraft.models.program.program import Program
+from foredraft.models.program.program import Plane, Program
 
 
 class Stages:
@@ -47,23 +48,14 @@ class Stages:
         self.reserve(0)
 
     def reserve(self, pages: int, states: StateSizes = NO_STATE, sliding_pages: int | None = None) -> None:
-        """Planes of one shape share a tensor, so that one launch copies a fork's page in all of them."""
+        """Makes new caches and states. Planes of one shape share a tensor, so one launch copies a fork in all."""
         self._pages, self._sliding_pages, self._reserved = pages, sliding_pages or pages, states
-        counts = {False: pages, True: self._sliding_pages}
-        self._caches = {
-            plane: torch.empty(
-                (self._planes.count(plane), 2, counts[plane.slides], plane.kv_heads, PAGE_SIZE, plane.head_size),
-                dtype=self._dtype,
-                device=self._device,
-            )
-            for plane in dict.fromkeys(self._planes)
-        }
+        self._caches = {plane: self._empty_cache(plane) for plane in dict.fromkeys(self._planes)}
         self._views = [self._caches[plane][self._planes[:at].count(plane)] for at, plane in enumerate(self._planes)]
+        empty = partial(torch.empty, dtype=torch.float32, device=self._device)
         self._states = [
-            StatePlane._make(
-                torch.empty(size, dtype=torch.float32, device=self._device) for size in zip(states, floats, strict=True)
-            )
-            for floats in self._state_planes
+            StatePlane(empty(states.slots, slot_floats), empty(states.entries, entry_floats))
+            for slot_floats, entry_floats in self._state_planes
         ]
 
     def fill(self, segments: Sequence[Segment]) -> tuple[int, int]:
@@ -90,21 +82,27 @@ class Stages:
         self._copy_forks()
         self._ingest.run(self._pass(rows))
 
+    def _empty_cache(self, plane: Plane) -> torch.Tensor:
+        """The keys and values of all planes that have the shape of this one."""
+        pages = self._sliding_pages if plane.slides else self._pages
+        shape = (self._planes.count(plane), 2, pages, plane.kv_heads, PAGE_SIZE, plane.head_size)
+        return torch.empty(shape, dtype=self._dtype, device=self._device)
+
     def _copy_forks(self) -> None:
         for plane, cache in self._caches.items():
             copy_forks(cache, self._layouts[self._planes.index(plane)])
 
     def _pass(self, rows: int) -> Pass:
         layout = self.layout
-        by_row = (layout.tokens, layout.positions, layout.offsets, self.given_features)
-        return Pass._make(
-            [
-                *(table[:rows] for table in by_row),
-                layout,
-                self._views,
-                self._layouts,
-                self.narrowing,
-                self._walks,
-                self._states,
-            ]
+        return Pass(
+            tokens=layout.tokens[:rows],
+            positions=layout.positions[:rows],
+            offsets=layout.offsets[:rows],
+            features=self.given_features[:rows],
+            layout=layout,
+            planes=self._views,
+            layouts=self._layouts,
+            narrowing=self.narrowing,
+            walks=self._walks,
+            states=self._states,
         )

@@ -14,12 +14,12 @@ import torch
 import triton
 import triton.language as tl
 
-from foredraft.decoding.batch import Segment, StateSizes
+from foredraft.decoding.batch import MAX_REPLAYED, Segment, StateSizes
 from foredraft.models.backends.gpu.layout import MAX_ROWS, upload
 
 SAVING, LOADING = PHASES = range(2)
 _WALKS_AT_ONCE = 32  # A graph's grid is fixed, and a program with nothing to do still costs its launch.
-_MOST_REPLAYED = 128 * MAX_ROWS  # In all segments of a pass.
+_MOST_REPLAYED = MAX_REPLAYED * MAX_ROWS  # In all segments of a pass.
 _NONE = -1
 
 
@@ -57,7 +57,7 @@ class Walks:
         return min(rows, _WALKS_AT_ONCE)
 
     def fill(self, segments: Sequence[Segment], reserved: StateSizes) -> None:
-        """The kernels check no bounds, so they are checked here. The segments' rows must fit a `Layout`."""
+        """Uploads the walks of a pass, whose rows must fit a `Layout`. It checks the bounds, which no kernel does."""
         phases: tuple[list[_Walk], ...] = ([], [])
         logged: list[int] = []
         replayed: list[int] = []
@@ -85,7 +85,7 @@ class Walks:
 
 
 def _check_independent(saving: Sequence[_Walk]) -> None:
-    """A breach would be a race, which only a card shows, and only now and then."""
+    """Refuses walks that would race for a slot. Only a card would show that, and only now and then."""
     targets = {walk.target for walk in saving}
     if len(targets) < len(saving) or any(walk.source in targets and walk.source != walk.target for walk in saving):
         raise ValueError("a segment saves to a slot that another one saves to, or loads in order to save")
@@ -110,7 +110,7 @@ def load_walk(walks, number):
 def entry_of(step, exists, entries, log, replayed, first_row, replays, FLOATS: tl.constexpr):
     """Where the entry of a walk's `step` begins: in the log, or among the `entries` of this pass's rows.
 
-    `replayed` points to the walk's own. `step` may be a tensor, and nothing is read for it where it `exists` not.
+    `replayed` points to the walk's own. `step` may be a tensor, and nothing is read where `exists` is false.
     """
     is_replayed = step < replays
     logged = tl.load(replayed + step, exists & is_replayed, 0).to(tl.int64)
