@@ -16,7 +16,7 @@ from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.runner import forward
 from foredraft.text.hub import is_block_drafter
-from support import blocks, gguf_files, tiny
+from support import blocks, gguf_converter, gguf_files, tiny
 from support.blocks import BLOCK, MASK
 
 TOKENS = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=45)
@@ -98,7 +98,7 @@ def test_logits_and_paths_are_the_references(variant, second, model, target, tmp
 
 @pytest.mark.parametrize("arithmetic", [Arithmetic.FLOAT32, Arithmetic.INT8])
 def test_a_quantised_target_lends_its_packed_embedding_and_head(arithmetic, model, target, tmp_path):
-    kind, tensors = gguf.GGMLQuantizationType.Q8_0, gguf_files.converted(model, "qwen3")
+    kind, tensors = gguf.GGMLQuantizationType.Q8_0, gguf_converter.converted(model, "qwen3")
     tables = {
         name: (gguf.quants.quantize(tensors[name], kind), kind) for name in ("token_embd.weight", "output.weight")
     }

@@ -44,32 +44,26 @@ def phi3(keys: Keys) -> Settings:
 
 def glm4_moe(keys: Keys) -> Settings:
     settings = parts.decoder(keys, partly_rotary=True) | parts.mlp(keys) | parts.attention_bias(keys)
-    return (
-        settings
-        | parts.routed_experts(keys)
-        | {
-            "model_type": "glm4_moe",
-            "use_qk_norm": keys.has("attn_q_norm.weight"),
-            "first_k_dense_replace": keys.get("leading_dense_block_count", int, 0),
-            "n_shared_experts": keys.get("expert_shared_count", int),
-            "num_nextn_predict_layers": 0,
-        }
-    )
+    settings |= parts.routed_experts(keys)
+    return settings | {
+        "model_type": "glm4_moe",
+        "use_qk_norm": keys.has("attn_q_norm.weight"),
+        "first_k_dense_replace": keys.get("leading_dense_block_count", int, 0),
+        "n_shared_experts": keys.get("expert_shared_count", int),
+        "num_nextn_predict_layers": 0,
+    }
 
 
 def gpt_oss(keys: Keys) -> Settings:
     """Its YaRN does not round the ends of the ramp, which older files do not say."""
     settings = parts.decoder(keys) | parts.mlp(keys) | parts.attention_bias(keys) | parts.local_experts(keys)
     keys.require("rope.freq_base_swa", settings["rope_parameters"]["rope_theta"])
-    return (
-        settings
-        | parts.windows(keys, 2, default_window=128)
-        | {
-            "model_type": "gpt_oss",
-            "intermediate_size": keys.size("expert_feed_forward_length"),
-            "rope_parameters": scaled_rope(keys, settings["head_dim"], truncates=False),
-        }
-    )
+    settings |= parts.windows(keys, 2, default_window=128)
+    return settings | {
+        "model_type": "gpt_oss",
+        "intermediate_size": keys.size("expert_feed_forward_length"),
+        "rope_parameters": scaled_rope(keys, settings["head_dim"], truncates=False),
+    }
 
 
 def gpt2(keys: Keys) -> Settings:

@@ -27,19 +27,14 @@ def gemma4(keys: Keys) -> Settings:
     if not 0 <= shared_layers < keys.layers:
         raise keys.refusal("attention.shared_kv_layers")
     own_table = keys.model.tensors.get("per_layer_token_embd.weight")
-    return (
-        parts.stream(keys)
-        | _gemma4_attention(keys)
-        | _gemma4_mlp(keys, shared_layers)
-        | _soft_cap(keys)
-        | {
-            "model_type": "gemma4_text",
-            "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
-            "num_kv_shared_layers": shared_layers,
-            "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", int, 0),
-            "vocab_size_per_layer_input": own_table.shape[0] if own_table else 0,
-        }
-    )
+    settings = parts.stream(keys) | _gemma4_attention(keys) | _gemma4_mlp(keys, shared_layers) | _soft_cap(keys)
+    return settings | {
+        "model_type": "gemma4_text",
+        "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
+        "num_kv_shared_layers": shared_layers,
+        "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", int, 0),
+        "vocab_size_per_layer_input": own_table.shape[0] if own_table else 0,
+    }
 
 
 def _gemma(keys: Keys, layers_of_27b: int) -> Settings:
@@ -65,21 +60,18 @@ def _gemma4_attention(keys: Keys) -> Settings:
     for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
         keys.require(key, head_size)
     overrides = {setting: full[setting] for setting in ("head_dim", "num_key_value_heads")}
-    return (
-        windows
-        | parts.attention_bias(keys)
-        | {
-            "num_attention_heads": keys.size("attention.head_count"),
-            "num_key_value_heads": keys.size("attention.head_count_kv", among=slides),
-            "head_dim": head_size,
-            "per_layer_config": {layer: overrides for layer, switch in enumerate(slides) if not switch},
-            "attention_k_eq_v": not keys.layers_with("attn_v.weight")[slides.index(False)],
-            "rope_parameters": {
-                "full_attention": proportional_rope(keys, full["head_dim"]),
-                "sliding_attention": plain_rope(keys, "rope.freq_base_swa"),
-            },
-        }
-    )
+    settings = windows | parts.attention_bias(keys)
+    return settings | {
+        "num_attention_heads": keys.size("attention.head_count"),
+        "num_key_value_heads": keys.size("attention.head_count_kv", among=slides),
+        "head_dim": head_size,
+        "per_layer_config": {layer: overrides for layer, switch in enumerate(slides) if not switch},
+        "attention_k_eq_v": not keys.layers_with("attn_v.weight")[slides.index(False)],
+        "rope_parameters": {
+            "full_attention": proportional_rope(keys, full["head_dim"]),
+            "sliding_attention": plain_rope(keys, "rope.freq_base_swa"),
+        },
+    }
 
 
 def _gemma4_mlp(keys: Keys, shared_layers: int) -> Settings:

@@ -19,15 +19,12 @@ def lfm2(keys: Keys) -> Settings:
 
 
 def lfm2_moe(keys: Keys) -> Settings:
-    return (
-        _lfm2(keys)
-        | parts.narrow_experts(keys, parts.SIGMOID)
-        | {
-            "model_type": "lfm2_moe",
-            "num_dense_layers": keys.get("leading_dense_block_count", int, 0),
-            "use_expert_bias": keys.has("exp_probs_b.bias"),
-        }
-    )
+    settings = _lfm2(keys) | parts.narrow_experts(keys, parts.SIGMOID)
+    return settings | {
+        "model_type": "lfm2_moe",
+        "num_dense_layers": keys.get("leading_dense_block_count", int, 0),
+        "use_expert_bias": keys.has("exp_probs_b.bias"),
+    }
 
 
 def qwen3_5(keys: Keys) -> Settings:
@@ -37,14 +34,11 @@ def qwen3_5(keys: Keys) -> Settings:
 def qwen3_5_moe(keys: Keys) -> Settings:
     """Qwen3-Next too: it differs only in fusing some projections, and the converter takes the largest one apart."""
     keys.ignore("feed_forward_length")  # No layer has a plain MLP.
-    return (
-        _qwen_hybrid(keys)
-        | parts.narrow_experts(keys, parts.SOFTMAX)
-        | {
-            "model_type": "qwen3_5_moe_text",
-            "shared_expert_intermediate_size": keys.size("expert_shared_feed_forward_length"),
-        }
-    )
+    settings = _qwen_hybrid(keys) | parts.narrow_experts(keys, parts.SOFTMAX)
+    return settings | {
+        "model_type": "qwen3_5_moe_text",
+        "shared_expert_intermediate_size": keys.size("expert_shared_feed_forward_length"),
+    }
 
 
 def nemotron_h(keys: Keys) -> Settings:
@@ -53,23 +47,19 @@ def nemotron_h(keys: Keys) -> Settings:
     layer_types, mamba = _nemotron_layers(keys), parts.scan_sizes(keys)
     heads = parts.attention_heads(keys, among=[kind == "full_attention" for kind in layer_types])
     older_epsilon = keys.get("attention.layer_norm_epsilon", float, 1e-5)
-    return (
-        parts.stream(keys)
-        | heads
-        | _nemotron_feed_forward(keys, layer_types)
-        | {
-            "model_type": "nemotron_h",
-            "layers_block_type": layer_types,
-            "layer_norm_epsilon": keys.get("attention.layer_norm_rms_epsilon", float, older_epsilon),
-            "mamba_num_heads": mamba.heads,
-            "mamba_head_dim": mamba.head_size,
-            "n_groups": mamba.groups,
-            "ssm_state_size": mamba.key_size,
-            "conv_kernel": mamba.taps,
-            "use_conv_bias": keys.has("ssm_conv1d.bias"),
-            "use_bias": keys.has("ssm_in.bias"),
-        }
-    )
+    settings = parts.stream(keys) | heads | _nemotron_feed_forward(keys, layer_types)
+    return settings | {
+        "model_type": "nemotron_h",
+        "layers_block_type": layer_types,
+        "layer_norm_epsilon": keys.get("attention.layer_norm_rms_epsilon", float, older_epsilon),
+        "mamba_num_heads": mamba.heads,
+        "mamba_head_dim": mamba.head_size,
+        "n_groups": mamba.groups,
+        "ssm_state_size": mamba.key_size,
+        "conv_kernel": mamba.taps,
+        "use_conv_bias": keys.has("ssm_conv1d.bias"),
+        "use_bias": keys.has("ssm_in.bias"),
+    }
 
 
 def _lfm2(keys: Keys) -> Settings:
@@ -88,18 +78,15 @@ def _qwen_hybrid(keys: Keys) -> Settings:
     recurs = keys.pattern("attention.recurrent_layers", keys.size("full_attention_interval", 4))
     settings = parts.decoder(keys, among=[not switch for switch in recurs], partly_rotary=True)
     delta_net = parts.scan_sizes(keys)
-    return (
-        settings
-        | parts.attention_bias(keys)
-        | {
-            "layer_types": ["linear_attention" if switch else "full_attention" for switch in recurs],
-            "linear_num_value_heads": delta_net.heads,
-            "linear_value_head_dim": delta_net.head_size,
-            "linear_num_key_heads": delta_net.groups,
-            "linear_key_head_dim": delta_net.key_size,
-            "linear_conv_kernel_dim": delta_net.taps,
-        }
-    )
+    settings |= parts.attention_bias(keys)
+    return settings | {
+        "layer_types": ["linear_attention" if switch else "full_attention" for switch in recurs],
+        "linear_num_value_heads": delta_net.heads,
+        "linear_value_head_dim": delta_net.head_size,
+        "linear_num_key_heads": delta_net.groups,
+        "linear_key_head_dim": delta_net.key_size,
+        "linear_conv_kernel_dim": delta_net.taps,
+    }
 
 
 def _nemotron_layers(keys: Keys) -> list[str]:
@@ -126,11 +113,8 @@ def _nemotron_feed_forward(keys: Keys, layer_types: list[str]) -> Settings:
     if "moe" not in layer_types:
         keys.ignore("expert_")
         return settings
-    return (
-        settings
-        | parts.routed_experts(keys)
-        | {
-            "moe_shared_expert_intermediate_size": keys.size("expert_shared_feed_forward_length"),
-            "moe_latent_size": keys.get("moe_latent_size", int, 0) or None,
-        }
-    )
+    settings |= parts.routed_experts(keys)
+    return settings | {
+        "moe_shared_expert_intermediate_size": keys.size("expert_shared_feed_forward_length"),
+        "moe_latent_size": keys.get("moe_latent_size", int, 0) or None,
+    }

@@ -40,14 +40,11 @@ def attention_heads(keys: Keys, among: list[bool] | None = None) -> Settings:
 def decoder(keys: Keys, among: list[bool] | None = None, partly_rotary: bool = False) -> Settings:
     """What all families with RoPE have in common, apart from their MLPs."""
     heads = attention_heads(keys, among)
-    return (
-        stream(keys)
-        | heads
-        | {
-            "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
-            "rope_parameters": scaled_rope(keys, heads["head_dim"], partly_rotary),
-        }
-    )
+    settings = stream(keys) | heads
+    return settings | {
+        "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
+        "rope_parameters": scaled_rope(keys, heads["head_dim"], partly_rotary),
+    }
 
 
 def mlp(keys: Keys) -> Settings:
