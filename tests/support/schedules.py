@@ -46,9 +46,9 @@ def run_schedule(seed, layers="attention"):
     )
     model = toy.target()
     target = make_drafter = toy.ToyRunner
-    if layers == "sliding":  # Each text fits, but not all at once.
+    if layers == "sliding":  # The longest text has 9 pages, which a server gives as one chunk.
         target = partial(toy.SlidingToyRunner, window=rng.choice([1, 9, 17, 40]))
-        world = replace(world, sliding_pages=rng.choice([6, 7, 12, 100]))
+        world = replace(world, sliding_pages=rng.choice([9, 10, 14, 100]))
     if layers == "hybrid":
         target, make_drafter = toy.HybridToyRunner, rng.choice([toy.ToyRunner, *[toy.HybridToyRunner] * 3])
         sizes = [StateSizes(rng.choice([1, 2, 3, 30, 30]), rng.choice([0, 3, 20, 200, 200])) for _ in range(2)]

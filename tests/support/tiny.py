@@ -75,7 +75,9 @@ def model(family="llama", seed=0, **overrides):
         shape |= {"intermediate_size": 104, "num_key_value_heads": 2, "head_dim": 16, "tie_word_embeddings": False}
     settings = shape | {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     config = AutoConfig.for_model(family, **copy.deepcopy(settings | SIZES.get(family, {}) | overrides))
-    return randomize(AutoModelForCausalLM.from_config(config), seed)
+    with torch.random.fork_rng(devices=[]):  # Some vectors start out random, and `randomize` only adds to them.
+        torch.manual_seed(seed)
+        return randomize(AutoModelForCausalLM.from_config(config), seed)
 
 
 def randomize(made, seed=0):
