@@ -44,7 +44,7 @@ def load_generic(
     except Exception as error:  # The layers were not written for this, and may fail in any way.
         raise refusal(name, f"its check failed with {type(error).__name__} ({first_line(error)})") from error
     if np.isnan(logits).any() or np.isposinf(logits).any():  # The check ran in float32.
-        raise StartupError(f"the logits of {name} are not finite in {dtype}: as a target, it may run with dtype float32")
+        raise StartupError(f"the logits of {name} are not finite in {dtype}: a target may run with dtype float32")
     return runner
 
 
