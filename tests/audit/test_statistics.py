@@ -7,7 +7,7 @@ import pytest
 
 from foredraft.decoding.errors import ForedraftError
 from foredraft.models.loading import load_target
-from foredraft.models.runner import Result, forward
+from foredraft.models.runner import Result, Wrapper, forward
 from foredraft.tools.audit import evidence
 from foredraft.tools.audit.cheats import Cheat
 from foredraft.tools.audit.choices import Choices
@@ -115,15 +115,12 @@ def test_no_bet_is_expected_to_win_even_against_the_worst_honest_provider(cheat)
     assert np.vecdot(cheat.odds(choices), np.log(pay)).mean() > 0.02
 
 
-class Speller:
+class Speller(Wrapper):
     """The model, but it spells about one word in twenty in two tokens, and starts it with a rare one."""
-
-    def __init__(self, runner):
-        self.shape, self.reserve, self._runner = runner.shape, runner.reserve, runner
 
     def run(self, batch):
         segments = batch.segments
-        logits = 3 * forward(self._runner, segments)
+        logits = 3 * forward(self.inner, segments)
         stems, vowels = ([babbler.IDS[piece] for piece in pieces] for pieces in (babbler.STEMS, babbler.VOWELS))
         logits[:, stems] = np.logaddexp.reduce(logits, axis=1, keepdims=True) + np.log(0.05 / len(stems))
         previous = [token for segment in segments for token in segment.tokens[len(segment.tokens) - segment.outputs :]]
@@ -151,7 +148,7 @@ def test_trimmed_whitespace_is_put_back(model, honest_samples):
 def test_an_end_token_that_never_comes_or_is_not_counted_is_no_accusation(model, honest_samples):
     class Eager(Speller):
         def run(self, batch):
-            return Result(forward(self._runner, batch.segments) + 14 * end)
+            return Result(forward(self.inner, batch.segments) + 14 * end)
 
     end, eager = np.arange(len(babbler.PIECES)) == babbler.IDS["<|end|>"], Eager(model.runner)
     reference = Reference(model.tokenizer, eager)
@@ -183,7 +180,7 @@ def test_with_no_usage_or_unknown_bytes_nothing_is_proved(model):
 def test_a_reference_whose_logits_are_not_finite_scores_nothing(model, honest_samples, value):
     class Overflowing(Speller):
         def run(self, batch):
-            logits = forward(self._runner, batch.segments).copy()
+            logits = forward(self.inner, batch.segments).copy()
             logits[:, 5] = value
             return Result(logits)
 
@@ -205,7 +202,7 @@ def test_all_replies_are_read_in_one_cache(model, honest_samples, monkeypatch):
     samples = [*honest_samples[:3], *provide(model.runner, model.tokenizer, 1, 100), honest_samples[0]]
     alone = [model.reference.read([sample, honest_samples[0]])[0] for sample in samples]
     caches, reserve = [], model.runner.reserve
-    monkeypatch.setattr(model.runner, "reserve", lambda pages: caches.append(reserve(pages)))
+    monkeypatch.setattr(model.runner, "reserve", lambda *size: caches.append(reserve(*size)))
     for first, second in zip(alone, model.reference.read(samples), strict=True):
         assert np.array_equal(first.choices.odds, second.choices.odds)
     assert len(caches) == 1

@@ -67,6 +67,7 @@ HINTS_ONLY = "ngram"  # In place of the drafter's runner.
 def _empty_cache(runner, pages, states, sliding_pages=None):
     if runner == HINTS_ONLY:
         return PagePool(pages)
+    runner = getattr(runner, "runner", runner)  # A block drafter's.
     return empty_cache(runner, CacheSize(pages, states if any(runner.state_bytes) else NO_STATE, sliding_pages))
 
 

@@ -8,6 +8,7 @@ from foredraft.models.backends.cpu import rowwise
 from foredraft.models.backends.cpu.activations import PackedActivation, activate
 from foredraft.models.backends.cpu.records import Floats, floats
 from foredraft.models.backends.cpu.states import (
+    CONV_COLUMNS,
     FIRST_REPLAYED,
     NONE,
     REPLAYED,
@@ -20,8 +21,6 @@ from foredraft.models.backends.cpu.states import (
 )
 from foredraft.models.backends.cpu.team import Member, share
 from foredraft.models.jit import inlined, kernel
-
-_COLUMNS_PER_TASK = 512
 
 
 class PackedConv(NamedTuple):
@@ -51,10 +50,12 @@ def _input(c: PackedConv, w: Walks, walk: np.ndarray, x: np.ndarray, step: int) 
 
 
 @kernel
-def _walk(c: PackedConv, w: Walks, walk: np.ndarray, start: int, end: int, x: np.ndarray, out: np.ndarray) -> None:
-    """One segment's columns from `start` to `end`."""
+def _walk(
+    c: PackedConv, w: Walks, walk: np.ndarray, start: int, mixed: np.ndarray, x: np.ndarray, out: np.ndarray
+) -> None:
+    """One segment's columns from `start` on. `mixed` is room for them: in place, the activation is not vectorised."""
+    end = start + mixed.size
     for row in range(walk[ROWS]):
-        mixed = out[walk[ROW] + row, start:end]
         mixed[:] = 0
         for tap in range(c.taps):
             values = _input(c, w, walk, x, walk[REPLAYED] + row + tap + 1 - c.taps)[start:end]
@@ -62,7 +63,7 @@ def _walk(c: PackedConv, w: Walks, walk: np.ndarray, start: int, end: int, x: np
             for i in range(values.size):
                 mixed[i] += weights[i] * values[i]
         rowwise.add(mixed, floats(c.bias)[start:end])
-        activate(c.activation, mixed, mixed, mixed[:0])
+        activate(c.activation, out[walk[ROW] + row, start:end], mixed, mixed[:0])
     if walk[TARGET] != NONE:
         for tap in range(c.taps - 1):  # Oldest first, so that in place nothing is overwritten before it has moved.
             kept = w.slots[walk[TARGET], c.slot_offset + tap * c.width :][start:end]
@@ -76,8 +77,9 @@ def convolve(member: Member, c: PackedConv, w: Walks, x: np.ndarray, out: np.nda
     for row in share(member, len(x)):
         if w.logged[row] != NONE:
             rowwise.copy(w.log[w.logged[row], c.entry_offset :], x[row, : c.width])
-    parts = -(-c.width // _COLUMNS_PER_TASK)
+    parts = -(-c.width // CONV_COLUMNS)
     for first, end in ((0, w.saving), (w.saving, len(w.table))):
         for task in share(member, (end - first) * parts):
-            start = task % parts * _COLUMNS_PER_TASK
-            _walk(c, w, w.table[first + task // parts], start, min(start + _COLUMNS_PER_TASK, c.width), x, out)
+            start = task % parts * CONV_COLUMNS
+            mixed = w.scratch[member.rank, : min(CONV_COLUMNS, c.width - start)]
+            _walk(c, w, w.table[first + task // parts], start, mixed, x, out)

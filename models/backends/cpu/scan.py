@@ -124,7 +124,7 @@ def _walk(
     values, stride, decays = _entry_places(s)
     key, value = head // (s.value_heads // s.key_heads) * s.key_size, values + head * stride + column
     size, place = s.key_size * BLOCK, s.slot_offset + (head * stride + column) * s.key_size
-    unsaved, result = scratch[:size], scratch[size:]
+    unsaved, result = scratch[:size], scratch[size:][:BLOCK]
     if walk[SOURCE] == NONE:
         unsaved[:] = 0
     state = unsaved if walk[SOURCE] == NONE else w.slots[walk[SOURCE], place:][:size]

@@ -13,6 +13,7 @@ from foredraft.models.program.operations import Recurrent, Scan
 from foredraft.models.program.program import Program
 
 BLOCK = 2 * LANES  # A scan's state is kept as [value heads, blocks, key size, BLOCK columns], padded with zeros.
+CONV_COLUMNS = 512  # Of one task.
 NONE = -1
 ROW, ROWS, SOURCE, TARGET, SAVED_STEPS, FIRST_REPLAYED, REPLAYED = range(7)  # Columns of `Walks.table`.
 
@@ -27,7 +28,7 @@ class Walks(NamedTuple):
     logged: np.ndarray  # int64 [rows]: each one's entry, or NONE.
     slots: np.ndarray  # float32 [slots, the floats of all planes]
     log: np.ndarray  # float32 [entries, the same]
-    scratch: np.ndarray  # float32 [threads, one block of a state and a row of results]
+    scratch: np.ndarray  # float32 [threads, one block of a state and a row of results, or a convolution's columns]
 
 
 def floats_of(op: Recurrent) -> StateSizes:
@@ -45,7 +46,7 @@ class States:
         *self.entry_offsets, entry_floats = accumulate((padded(floats_of(op).entries) for op in operations), initial=0)
         self.bytes = StateSizes(4 * slot_floats, 4 * entry_floats)
         key_size = max((op.heads.key_size for op in operations if isinstance(op, Scan)), default=0)
-        self._scratch = allocate((threads, (key_size + 1) * BLOCK), np.float32)
+        self._scratch = allocate((threads, max((key_size + 1) * BLOCK, CONV_COLUMNS)), np.float32)
         self.reserve(ONE_STATE)
 
     def reserve(self, sizes: StateSizes) -> None:
