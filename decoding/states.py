@@ -66,7 +66,7 @@ class HybridTable(PageTable):
         return reserved
 
     def reuse(self) -> int:
-        """Takes cached pages only as far as the last snapshot among the cached pages."""
+        """Takes cached pages only as far as the last snapshot among them."""
         cached, first = self._cached_pages(), self.computed // PAGE_SIZE
         usable = len(cached)
         while usable and self._slots.find(self._digest(first + usable - 1)) is None:

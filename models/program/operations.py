@@ -8,6 +8,7 @@ once for each operation, and then holds for every model.
 """
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -220,7 +221,7 @@ class Experts(Operation):
 
 
 @dataclass(frozen=True, eq=False)
-class Recurrent(Operation):
+class Recurrent(Operation, ABC):
     """An operation that carries a float32 state from row to row, as each segment's `StateUse` says.
 
     It takes the very same step for a row of a prompt, for a draft and for an entry that it replays.
@@ -229,9 +230,9 @@ class Recurrent(Operation):
     plane: int  # Its number among the program's recurrent operations.
 
     @property
+    @abstractmethod
     def floats(self) -> StateSizes:
         """How many it keeps in one slot, and in one entry of the log."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
