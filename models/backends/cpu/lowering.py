@@ -198,8 +198,9 @@ class Lowering:
         """As `_add_products`. Each part has panels for every expert."""
         start = 0
         for part in parts:
-            products = [self._enter_product(panels, bias, start) for panels, bias in zip(part, biases, strict=True)]
-            first, *_ = map(self._enter, products)
+            first = len(self._tables[ExpertProduct])
+            for panels, bias in zip(part, biases, strict=True):
+                self._enter(self._enter_product(panels, bias, start))
             self._add_step(Kind.EXPERTS, first, end=first + len(part), source=source, target=target, target_start=start)
             start += part[0].outputs
 

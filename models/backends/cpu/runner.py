@@ -118,8 +118,7 @@ class _Pass:
             tables, visits = self._lowered.tables, rows * max(buffer.visits for buffer in self._lowered.buffers)
             linears, quantized = tables.linears, tables.quantized
             row_bytes = max([*(2 * linears["inputs"]), *(quantized["steps"] * quantized["record_bytes"])])
-            self._rounded = allocate(
-                (visits, row_bytes // 4 + LANES), np.float32
-            )  # The spare line is for a row's scale.
+            # The spare line is for a row's scale.
+            self._rounded = allocate((visits, row_bytes // 4 + LANES), np.float32)
             self._visits = Visits.room(visits, experts=len(tables.expert_products))
             self._capacity = rows
