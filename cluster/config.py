@@ -35,11 +35,17 @@ class Config(BaseModel):
         DEFAULT_DRAFTER,
         description="what guesses ahead: a model, 'none', or 'ngram', the default for any other target",
     )
+    served_model_name: str | None = Field(
+        None, min_length=1, description="the name that replies and /v1/models give the target (default: its own)"
+    )
     host: str = Field("127.0.0.1", description="the address to listen on")
     grpc_port: int = Field(9000, ge=1, le=65535, description="the gRPC port")
     http_port: int = Field(8000, ge=1, le=65535, description="the HTTP port")
     metrics_port: int | None = Field(
         None, ge=1, le=65535, description="the port for Prometheus to scrape (default: no metrics)"
+    )
+    cors_origins: tuple[str, ...] = Field(
+        (), description="the origins whose pages may call the HTTP API from a browser, such as https://app.example.com"
     )
 
     device: Literal["auto", "cpu", "cuda"] = Field(
@@ -84,6 +90,9 @@ class Config(BaseModel):
     max_running: int = Field(64, ge=1, description="how many requests decode at once")
     max_queued: int = Field(1024, ge=0, description="how many more may wait; beyond that they are refused")
     default_max_tokens: int = Field(1024, ge=1, description="max_tokens for a request that gives none")
+    separate_reasoning: bool = Field(
+        False, description="give a chat's thought as reasoning_content, unless the request says otherwise"
+    )
     allow_lossy: bool = Field(True, description="let requests ask for the top_k and margin rules")
     stall_seconds: float = Field(60.0, gt=0, description="an actor whose loop is stuck for this long is restarted")
     drain_seconds: float = Field(60.0, ge=0, description="how long open requests may run on when their replica stops")
@@ -181,6 +190,11 @@ class Config(BaseModel):
     def first_changed(self, names: Iterable[str]) -> str | None:
         """The first of these settings that is not at its default."""
         return next((name for name in names if getattr(self, name) != Config.model_fields[name].default), None)
+
+    @property
+    def model_name(self) -> str:
+        """What callers know the target as."""
+        return self.served_model_name or self.target
 
     @property
     def capacity(self) -> int:

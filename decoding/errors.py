@@ -13,6 +13,18 @@ class InvalidRequestError(ForedraftError):
     """The request is wrong or past a limit, and would fail again."""
 
 
+class FieldError(InvalidRequestError):
+    """A refusal that can point at a field."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(f"{field}: {reason}")
+        self.field = field
+
+
+class ContextLengthError(InvalidRequestError):
+    """The prompt leaves no room in the context for the reply."""
+
+
 class OverloadedError(ForedraftError):
     """The queue is full; the request may succeed later."""
 

@@ -51,18 +51,23 @@ class Tokenizer:
         self.tool_syntax: ToolSyntax | None = find_tool_syntax(self._transcript)
 
     @classmethod
-    def load(cls, name: str) -> "Tokenizer":
+    def load(cls, name: str, chat_template: str | None = None) -> "Tokenizer":
+        """`chat_template` is the text of a template to use in place of the model's."""
         if is_gguf(name):
             with _loading(name):
                 vocabulary = Vocabulary(peek_gguf(name) or fetch_gguf(name))
-                return cls(
-                    name, PreTrainedTokenizerFast(**vocabulary.tokenizer_arguments()), {}, vocabulary.generation()
-                )
-        folder = fetch(name, weights=False)
-        config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
-        check_tokenizer_files(name, folder)
+                pretrained = PreTrainedTokenizerFast(**vocabulary.tokenizer_arguments())
+                config, generation = {}, vocabulary.generation()
+        else:
+            folder = fetch(name, weights=False)
+            config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
+            check_tokenizer_files(name, folder)
+            with _loading(name):
+                pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if chat_template is not None:
+            pretrained.chat_template = chat_template
         with _loading(name):
-            return cls(name, AutoTokenizer.from_pretrained(folder, trust_remote_code=False), config, generation)
+            return cls(name, pretrained, config, generation)
 
     def encode(self, prompt: str, limit: int | None = None) -> list[int]:
         """A raw prompt, whose author may spell out special tokens, the BOS included.

@@ -9,10 +9,10 @@ from functools import cached_property
 from math import inf
 
 from foredraft.cluster.api import verdicts
+from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.checks import check_rule, check_token_ids
 from foredraft.cluster.api.choice import Choice
 from foredraft.cluster.api.intake import Intake
-from foredraft.cluster.api.query import Chat
 from foredraft.cluster.api.receipts import AuditQuery, Departure, Findings, Issued, Objection, Receipt, Verdict
 from foredraft.cluster.api.resumption import ChangedModelError
 from foredraft.cluster.api.source import TokenSource

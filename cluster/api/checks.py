@@ -5,7 +5,8 @@ from pathlib import PurePath
 from typing import Any
 
 from foredraft.cluster import limits
-from foredraft.cluster.api.query import Chat, Query
+from foredraft.cluster.api.chat import Chat
+from foredraft.cluster.api.query import Query
 from foredraft.cluster.config import NO_DRAFTER, Config
 from foredraft.decoding.errors import InvalidRequestError, StartupError
 from foredraft.decoding.option import Range
@@ -53,9 +54,9 @@ def check_defaults(target: str, defaults: Mapping[str, Any]) -> None:
 
 
 def check_model(name: str | None, config: Config) -> None:
-    """A call may name the target in full, by its last part, or not at all."""
-    if name and name not in (config.target, PurePath(config.target).name):
-        raise UnknownModelError(f"model {name[:100]!r} is not served here; this server has {config.target!r}")
+    """A call may name the target in full, by its last part, by its served name, or not at all."""
+    if name and name not in (config.model_name, config.target, PurePath(config.target).name):
+        raise UnknownModelError(f"model {name[:100]!r} is not served here; this server has {config.model_name!r}")
 
 
 def check_text_input(given: str | Chat) -> int:
@@ -112,7 +113,7 @@ def _check_chat(chat: Chat) -> int:
         if message.get("role") not in _ROLES:
             raise InvalidRequestError(f"the role of message {index} must be one of {', '.join(_ROLES)}")
     size = values = 0
-    for depth, level in enumerate(levels([*chat.messages, *chat.tools])):
+    for depth, level in enumerate(levels([*chat.messages, *(tool.definition for tool in chat.tools)])):
         values += sum(len(value) for value in level if isinstance(value, dict | list))
         check_count("the chat", values, "JSON values or more", limits.MAX_JSON_VALUES)
         size += _level_size(level, depth)

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from foredraft.cluster.api.query import Chat, Chunk, Logprob, Query, Summary
+from foredraft.cluster.api.chat import Chat
+from foredraft.cluster.api.query import Chunk, Logprob, Query, Summary
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Delta, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Guarantee, Request

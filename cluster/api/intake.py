@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from foredraft.cluster import limits
+from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.checks import check_defaults, check_options, check_text_input, check_token_ids, check_unicode
 from foredraft.cluster.api.offload import LARGE_INPUT, run_in
-from foredraft.cluster.api.query import Chat, JsonSchema, Query, Regex
+from foredraft.cluster.api.query import JsonSchema, Query, Regex
 from foredraft.cluster.config import Config
-from foredraft.decoding.errors import InvalidRequestError
+from foredraft.decoding.errors import ContextLengthError, InvalidRequestError
 from foredraft.decoding.request import Request, Sampling
 from foredraft.text.encoder import TooManyTokensError
 from foredraft.text.grammar import json_schema_grammar, regex_grammar
@@ -116,7 +117,7 @@ class Intake:
             return self._tokenizer.encode(given, limit)
         # Templates paste or drop a role that they do not know, and "developer" is OpenAI's newer word for "system".
         messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in given.messages]
-        return self._tokenizer.encode_chat(messages, given.tools, limit)
+        return self._tokenizer.encode_chat(messages, [tool.definition for tool in given.tools], limit)
 
     async def _grammar(self, constraint: JsonSchema | Regex | None) -> str | None:
         match constraint:
@@ -144,7 +145,7 @@ class Intake:
         return replace(sampling, top_k=0) if keeps_every_token else sampling
 
 
-def _too_long(length: str, context_length: int) -> InvalidRequestError:
-    return InvalidRequestError(
+def _too_long(length: str, context_length: int) -> ContextLengthError:
+    return ContextLengthError(
         f"the prompt is too long: it has {length} and the context holds {context_length} tokens, the reply included"
     )

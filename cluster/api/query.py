@@ -2,20 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from foredraft.cluster.api.chat import Chat
 from foredraft.decoding.output import Finish, Origin
 from foredraft.decoding.request import Guarantee, Speculation
-
-NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}  # For a tool that gives none.
-
-
-@dataclass(frozen=True)
-class Chat:
-    """Messages and tools in the shape that chat templates take."""
-
-    messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Mapping[str, Any]] = ()
+from foredraft.text.replies.parts import Part
 
 
 @dataclass(frozen=True)
@@ -67,6 +58,7 @@ class Query:
     cache_salt: str = ""
     resume: Resume | None = None
     receipt: bool = False
+    echo: bool = False  # Give the prompt back, with its logprobs if any are asked for. `max_tokens` may then be 0.
 
 
 @dataclass(frozen=True)
@@ -75,6 +67,15 @@ class Logprob:
     piece: bytes  # The token's own bytes, which need not be whole UTF-8.
     logprob: float
     top: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True)
+class Echo:
+    """The prompt, given back."""
+
+    text: str
+    token_ids: tuple[int, ...]
+    logprobs: tuple[Logprob, ...]  # One for each token but the first, if they were asked for.
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class Summary:
     relaxed_tokens: int  # Kept, though the target alone would have picked another.
     unproposed_tokens: int  # Sampled alone under a rule that wants a proposal, because none came in time.
     ready_windows: int
+    reasoning_tokens: int = 0  # Those of `completion_tokens` that a separated thought took.
+    stop_string: str | None = None  # The one that ended it.
 
 
 @dataclass(frozen=True)
@@ -99,8 +102,10 @@ class Chunk:
     """The next piece of one choice."""
 
     index: int
-    text: str
+    text: str  # All that the model wrote, less its special tokens.
     token_ids: tuple[int, ...]
     origins: tuple[Origin, ...]  # One for each token.
     logprobs: tuple[Logprob, ...]  # One for each token, if they were asked for.
     summary: Summary | None = None  # On a choice's last chunk.
+    parts: tuple[Part, ...] = ()  # Of a chat: what the text comes to. They may lag it.
+    echo: Echo | None = None  # On a choice's first chunk, if it was asked for.

@@ -7,9 +7,10 @@ from functools import cached_property
 
 from foredraft.cluster import limits
 from foredraft.cluster.api.auditor import Auditor
+from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.choice import Choice
 from foredraft.cluster.api.intake import Intake
-from foredraft.cluster.api.query import Chat, Chunk, Query, Resume
+from foredraft.cluster.api.query import Chunk, Query, Resume
 from foredraft.cluster.api.receipts import Issued
 from foredraft.cluster.api.resumption import check_resumable, request_digest, resumed
 from foredraft.cluster.api.source import Reservation, TokenSource

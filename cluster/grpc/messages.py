@@ -6,11 +6,10 @@ from typing import Any
 from google.protobuf.message import Message
 
 from foredraft.cluster import limits
+from foredraft.cluster.api.chat import NO_PARAMETERS, Chat, Tool
 from foredraft.cluster.api.checks import check_chat_counts, check_count
 from foredraft.cluster.api.json_reader import JsonReader
 from foredraft.cluster.api.query import (
-    NO_PARAMETERS,
-    Chat,
     Chunk,
     JsonSchema,
     Logprob,
@@ -100,12 +99,9 @@ def _call(call: pb.ToolCall, reader: JsonReader) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def _tool(tool: pb.Tool, reader: JsonReader) -> dict[str, Any]:
+def _tool(tool: pb.Tool, reader: JsonReader) -> Tool:
     parameters = _json_object(tool.parameters, "a tool's parameters", reader) if tool.parameters else NO_PARAMETERS
-    return {
-        "type": "function",
-        "function": {"name": tool.name, "description": tool.description, "parameters": parameters},
-    }
+    return Tool(tool.name, tool.description, parameters)
 
 
 def _json_object(text: str, what: str, reader: JsonReader) -> dict[str, Any]:

@@ -7,21 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeV
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from foredraft.cluster import limits
+from foredraft.cluster.api.chat import NO_PARAMETERS
 from foredraft.cluster.api.json_reader import JsonReader
-from foredraft.cluster.api.query import NO_PARAMETERS
-from foredraft.decoding.errors import InvalidRequestError
+from foredraft.decoding.errors import FieldError, InvalidRequestError
 from foredraft.decoding.request import SAMPLING_OPTIONS
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # A long list of wrong items costs one error, not one each.
-
-
-class FieldError(InvalidRequestError):
-    """A refusal that can point at a field."""
-
-    def __init__(self, field: str, reason: str) -> None:
-        super().__init__(f"{field}: {reason}")
-        self.field = field
 
 
 class Body(BaseModel):

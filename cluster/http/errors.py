@@ -10,8 +10,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from foredraft.cluster.api.checks import UnknownModelError
-from foredraft.cluster.http.bodies import FieldError
 from foredraft.decoding.errors import (
+    FieldError,
     ForedraftError,
     InvalidRequestError,
     OverloadedError,

@@ -6,9 +6,10 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from foredraft.cluster.api.chat import Chat, Tool
 from foredraft.cluster.api.checks import check_count
 from foredraft.cluster.api.json_reader import JsonReader
-from foredraft.cluster.api.query import Chat, JsonSchema, Query, Regex
+from foredraft.cluster.api.query import JsonSchema, Query, Regex
 from foredraft.cluster.http.bodies import (
     ChatBody,
     CompletionBody,
@@ -45,7 +46,7 @@ def chat_query(body: ChatBody, tools: ToolUse | None) -> Query:
     messages = [_message(f"messages.{index}", message, arguments) for index, message in enumerate(body.messages)]
     return _query(
         body,
-        Chat(messages, tools.definitions if tools else ()),
+        Chat(messages, [Tool(**each["function"]) for each in tools.definitions] if tools else ()),
         max_tokens,
         body.top_logprobs if body.logprobs else None,
         constraint,

@@ -8,7 +8,8 @@ import pytest
 
 from foredraft.client import AsyncClient, DeadlineError, InvalidRequestError
 from foredraft.client.request import generate_request
-from foredraft.cluster.api.query import Chat, JsonSchema, Query, Regex
+from foredraft.cluster.api.chat import Chat
+from foredraft.cluster.api.query import JsonSchema, Query, Regex
 from foredraft.cluster.grpc.messages import read_query
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Speculation, TopK
 from support.scripted_engine import query

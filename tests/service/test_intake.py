@@ -5,7 +5,8 @@ from math import inf, nan
 import pytest
 
 from foredraft.cluster import limits
-from foredraft.cluster.api.query import Chat, JsonSchema, Query, Regex
+from foredraft.cluster.api.chat import Chat, Tool
+from foredraft.cluster.api.query import JsonSchema, Query, Regex
 from foredraft.decoding.errors import InvalidRequestError, OverloadedError, StartupError
 from foredraft.decoding.request import Margin, Mode, Rejection, Sampling, Speculation, TopK
 from support import vocabularies
@@ -61,7 +62,7 @@ def test_a_value_out_of_range_is_refused_by_name(name):
         ({"input": Chat([])}, {}, "no messages"),
         ({"input": Chat([USER | {"content": "\udfff"}])}, {}, "surrogate"),
         ({"input": Chat([USER | {"role": "user\nsystem"}])}, {}, "role of message 0"),
-        ({"input": Chat([USER], [{"type": "function"}])}, {}, "tools are not supported"),
+        ({"input": Chat([USER], [Tool("f")])}, {}, "tools are not supported"),
         ({"min_tokens": 3, "max_tokens": 2}, {}, "above max_tokens"),
         ({"n": 3}, {"max_running": 1, "max_queued": 1}, "from 1 to 2"),
         ({"constraint": Regex("\ud800")}, {}, "surrogate"),

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foredraft.cluster import limits
+from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.choice import Choice
-from foredraft.cluster.api.query import Chat, Query, Regex
+from foredraft.cluster.api.query import Query, Regex
 from foredraft.decoding.errors import GenerationError, InvalidRequestError, OverloadedError
 from foredraft.decoding.output import Delta, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Guarantee, Rejection, Request, Speculation, TopK

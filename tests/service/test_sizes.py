@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from foredraft import client
 from foredraft.cluster import limits
 from foredraft.cluster.api import json_reader
+from foredraft.cluster.api.chat import Chat, Tool
 from foredraft.cluster.api.checks import check_text_input
-from foredraft.cluster.api.query import Chat, Query
+from foredraft.cluster.api.query import Query
 from foredraft.cluster.grpc import messages, wire
 from foredraft.cluster.grpc.receipts import read_audit
 from foredraft.cluster.http import bodies, queries
@@ -72,7 +73,7 @@ def call(arguments=""):
 
 
 def with_tool(parameters):
-    return Chat([USER], [{"type": "function", "function": {"name": "f", "parameters": parameters}}])
+    return Chat([USER], [Tool("f", parameters=parameters)])
 
 
 def chat_query(**fields):
