@@ -53,6 +53,7 @@ class Tokenizer:
     @classmethod
     def load(cls, name: str, chat_template: str | None = None) -> "Tokenizer":
         """`chat_template` is the text of a template to use in place of the model's."""
+        pretrained: Any
         if is_gguf(name):
             with _loading(name):
                 vocabulary = Vocabulary(peek_gguf(name) or fetch_gguf(name))
