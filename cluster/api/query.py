@@ -59,6 +59,7 @@ class Query:
     resume: Resume | None = None
     receipt: bool = False
     echo: bool = False  # Give the prompt back, with its logprobs if any are asked for. `max_tokens` may then be 0.
+    more_prompts: Sequence[str | Sequence[int]] = ()  # After `input`. Choice c of prompt p has the index p * n + c.
 
 
 @dataclass(frozen=True)
