@@ -1,10 +1,19 @@
 """Server-sent events, as OpenAI's streams have them."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import Any
+
+from fastapi.responses import StreamingResponse
 
 EVENT_STREAM = "text/event-stream"
 DONE = "data: [DONE]\n\n"
+
+_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+def event_stream(events: AsyncIterator[str]) -> StreamingResponse:
+    return StreamingResponse(events, headers=_UNBUFFERED, media_type=EVENT_STREAM)
 
 
 def event(data: dict[str, Any]) -> str:

@@ -1,0 +1,81 @@
+"""OpenAI's routes for chat completions, completions and models. docs/http.md is their reference."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from foredraft.cluster.api.checks import check_model
+from foredraft.cluster.api.offload import read_without_blocking
+from foredraft.cluster.api.query import Query
+from foredraft.cluster.api.service import Service
+from foredraft.cluster.http.bodies import ChatBody, CompletionBody, GenerationBody
+from foredraft.cluster.http.choices import ChatChoice, Json, TextChoice
+from foredraft.cluster.http.completion import Completion
+from foredraft.cluster.http.events import event_stream
+from foredraft.cluster.http.large_json import LargeJsonResponse
+from foredraft.cluster.http.queries import chat_query, completion_query
+from foredraft.cluster.http.tools import ToolUse, tool_use
+from foredraft.cluster.http.transport import CancellableResponse, read_body
+
+
+def router(service: Service) -> APIRouter:
+    started = int(time.time())
+
+    def read_chat(raw: bytes) -> tuple[ChatBody, ToolUse | None, Query]:
+        body = ChatBody.parse(raw)
+        tools = tool_use(body, service.tokenizer)
+        return body, tools, chat_query(body, tools)
+
+    v1 = APIRouter(prefix="/v1")
+
+    @v1.post("/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        body, tools, query = await read_without_blocking(read_chat, await read_body(request))
+        return _answer(service, body, query, lambda: ChatChoice(tools))
+
+    @v1.post("/completions")
+    async def completions(request: Request) -> Response:
+        body = await read_without_blocking(CompletionBody.parse, await read_body(request))
+        return _answer(service, body, completion_query(body), lambda: TextChoice(service.tokenizer))
+
+    @v1.get("/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [_model(service, started)]})
+
+    @v1.get("/models/{name:path}")
+    async def model(name: str) -> Response:
+        check_model(name, service.config)
+        return JSONResponse(_model(service, started))
+
+    return v1
+
+
+def _answer(
+    service: Service, body: GenerationBody, query: Query, new_choice: Callable[[], ChatChoice | TextChoice]
+) -> Response:
+    """Answer a query whole or as a stream. If the client hangs up, its requests are cancelled."""
+
+    @asynccontextmanager
+    async def respond() -> AsyncIterator[StreamingResponse]:
+        async with service.open(query) as reply:
+            completion = Completion(reply, service.config.target, new_choice)
+            if body.stream:
+                async with aclosing(completion.events(body.stream_options.include_usage)) as events:
+                    yield event_stream(events)
+            else:
+                yield LargeJsonResponse(await completion.whole())
+
+    return CancellableResponse(respond())
+
+
+def _model(service: Service, started: int) -> Json:
+    return {
+        "id": service.config.target,
+        "object": "model",
+        "created": started,
+        "owned_by": "foredraft",
+        "max_model_len": service.engine.info.context_length,
+    }
