@@ -1,0 +1,5 @@
+"""Lists the packages. The root folder is itself `foredraft`, a layout that pyproject.toml alone cannot search."""
+
+from setuptools import find_packages, setup
+
+setup(packages=["foredraft", *(f"foredraft.{name}" for name in find_packages())])
