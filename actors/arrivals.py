@@ -13,7 +13,7 @@ from foredraft.decoding.request import Request, Submission
 from foredraft.models.sampling.sampler import Sampler
 
 if TYPE_CHECKING:  # `make test-gpu` does without llguidance.
-    from foredraft.text.grammar import Matcher
+    from foredraft.text.grammar import AnyMatcher
 
 # Ray's threads run calls in any order, so a cancellation can overtake its submission, but never by this long. If it
 # did, the engine would repeat it at the request's first token.
@@ -68,7 +68,7 @@ class Arrivals:
         with self._lock:
             return [self._ready.popitem(last=False)[1] for _ in range(min(limit, len(self._ready)))]
 
-    def _prepare(self, submission: Submission, compilation: Future["Matcher"] | None) -> None:
+    def _prepare(self, submission: Submission, compilation: Future["AnyMatcher"] | None) -> None:
         request = submission.request
         if request.id not in self._preparing:
             return

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from foredraft.text.grammar import Grammars, Matcher
+    from foredraft.text.grammar import Grammars, AnyMatcher
 
 THREADS = 4
 
@@ -17,13 +17,13 @@ class GrammarCompiler:
     Any thread may use it.
     """
 
-    def __init__(self, compile: Callable[[str], "Matcher"]) -> None:
+    def __init__(self, compile: Callable[[str], "AnyMatcher"]) -> None:
         self._compile = compile
         self._pool = ThreadPoolExecutor(THREADS, "grammar")
         self._lock = threading.Lock()
-        self._jobs: dict[str, tuple[Future[Matcher], set[Hashable]]] = {}  # By grammar, with who waits for it.
+        self._jobs: dict[str, tuple[Future[AnyMatcher], set[Hashable]]] = {}  # By grammar, with who waits for it.
 
-    def want(self, grammar: str, waiter: Hashable) -> Future["Matcher"]:
+    def want(self, grammar: str, waiter: Hashable) -> Future["AnyMatcher"]:
         """The compilation, which is kept until all its waiters are released. Each must take a `fresh` matcher."""
         with self._lock:
             if grammar not in self._jobs:
@@ -50,7 +50,7 @@ def compiler_for(model_name: str, vocab_size: int) -> GrammarCompiler:
     lock = threading.Lock()
     grammars: Grammars | None = None
 
-    def compile(grammar: str) -> "Matcher":
+    def compile(grammar: str) -> "AnyMatcher":
         nonlocal grammars
         from foredraft.text.grammar import Grammars
 

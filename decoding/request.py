@@ -129,7 +129,7 @@ class Request:
     end_tokens: frozenset[int] = frozenset()  # The EOS ids unless they are ignored, and the caller's stop ids.
     min_tokens: int = 0  # No end token is picked until the output is this long.
     logprobs: int | None = None  # How many alternatives to report; None reports nothing.
-    grammar: str | None = None  # An llguidance grammar, known to compile.
+    grammar: str | None = None  # As text/grammar.py makes them, and known to compile.
     prediction: tuple[int, ...] = ()  # What the caller expects the output to be. It affects only the speed.
     cache_salt: str = ""
     output: tuple[int, ...] = ()  # What another replica has written. It is short of `max_tokens`, with no end token.

@@ -29,6 +29,10 @@ class Encoder:
         # Of the backend's calls, only those for a batch release the GIL. This one also works out no offsets.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """The same for a text that follows another, and so gets no space before it."""
+        return self._in_mid_text(self.encode, text)
+
     def encode_masked(self, text: str, masked: str, limit: int | None) -> list[int]:
         """The ids of `text`, in which a special token is that token only where `masked` spells it too.
 

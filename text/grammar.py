@@ -3,7 +3,9 @@
 import json
 import threading
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -11,25 +13,39 @@ from numpy.typing import NDArray
 
 from foredraft.decoding.errors import InvalidRequestError, first_line
 from foredraft.text.grammar_trial import MAX_COMPILE_SECONDS, PARSER_LIMITS, cause_of_error, find_fault
+from foredraft.text.replies.budget import Budget, Countdown
+from foredraft.text.replies.grammar import JSON_WHITESPACE
+from foredraft.text.schemas import enforceable
 from foredraft.text.tokenizer import Tokenizer
 
 MAX_SCHEMA_CHARS = 256 * 1024
 MAX_REGEX_CHARS = 32 * 1024
+MAX_LARK_CHARS = 1024 * 1024
 
 _TRIED_GRAMMARS = 128
 _COMPILED_GRAMMARS = 32
-# Room for `json.dumps` with or without an indent, but none for a model to pad until it runs out of tokens.
-_JSON_WHITESPACE = r" |\n[ \t]{0,32}"
+_BUDGETED = '{"budget": '  # What opens a grammar with a budget, and none of llguidance's.
 
 _remembered_fault = lru_cache(_TRIED_GRAMMARS)(find_fault)
 
 
-def json_schema_grammar(schema: str) -> str:
-    _check_length("json_schema", schema, MAX_SCHEMA_CHARS)
+def read_schema(text: str) -> dict[str, Any]:
+    _check_length("json_schema", text, MAX_SCHEMA_CHARS)
     try:
-        if not isinstance(json.loads(schema), dict):
-            raise InvalidRequestError("json_schema must be a JSON object")
-        grammar = LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": _JSON_WHITESPACE})
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"json_schema is not valid JSON: {first_line(error)}") from error
+    if not isinstance(schema, dict):
+        raise InvalidRequestError("json_schema must be a JSON object")
+    return schema
+
+
+def json_schema_grammar(schema: str) -> str:
+    parsed = read_schema(schema)
+    try:
+        if (rewritten := enforceable(parsed)) is not parsed:
+            schema = json.dumps(rewritten)
+        grammar = LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": JSON_WHITESPACE})
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"json_schema is not valid JSON: {first_line(error)}") from error
     return _checked("json_schema", grammar)
@@ -40,6 +56,17 @@ def regex_grammar(pattern: str) -> str:
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it without a word.
         raise InvalidRequestError("regex is invalid: it ends in a lone backslash")
     return _checked("regex", LLMatcher.grammar_from_regex(pattern))
+
+
+def lark_grammar(name: str, source: str) -> str:
+    """`name` is for refusals: what in the request the grammar was made from."""
+    _check_length(f"the grammar for {name}", source, MAX_LARK_CHARS)
+    return _checked(name, source)
+
+
+def with_budget(grammar: str | None, budget: Budget) -> str:
+    """A grammar that also ends the thought once its budget is spent."""
+    return json.dumps({"budget": asdict(budget), "grammar": grammar})
 
 
 def _check_length(name: str, source: str, limit: int) -> None:
@@ -118,28 +145,66 @@ class Matcher:
             mask[self._vocabulary.tokenize_bytes(forced[:1])[0]] = True
 
 
+class BudgetedMatcher:
+    """A `Matcher`, or none, under a budget for the thought."""
+
+    def __init__(self, countdown: Countdown, matcher: Matcher | None, vocab_size: int) -> None:
+        self._countdown, self._matcher, self._vocab_size = countdown, matcher, vocab_size
+        self._state = countdown.start
+
+    def fresh(self) -> "BudgetedMatcher":
+        return BudgetedMatcher(self._countdown, self._matcher and self._matcher.fresh(), self._vocab_size)
+
+    @property
+    def error(self) -> str | None:
+        return self._matcher.error if self._matcher else None
+
+    def advance(self, token: int) -> None:
+        self._state = self._countdown.after(self._state, [token])
+        if self._matcher:
+            self._matcher.advance(token)
+
+    def allowed(self, path: Sequence[int]) -> NDArray[np.bool_] | None:
+        """As `Matcher.allowed`, or None where any token may follow."""
+        forced = self._countdown.forced(self._countdown.after(self._state, path))
+        if forced is not None:
+            return np.arange(self._vocab_size) == forced
+        return self._matcher.allowed(path) if self._matcher else None
+
+
+AnyMatcher = Matcher | BudgetedMatcher
+
+
 class Grammars:
     """Compiles grammars for one model. Any thread may use it."""
 
     def __init__(self, model_name: str, vocab_size: int) -> None:
         self._model_name = model_name
         self._vocab_size = vocab_size
-        self._vocabulary: LLTokenizer | None = None
-        self._vocabulary_lock = threading.Lock()
+        self._loaded: tuple[Tokenizer, LLTokenizer] | None = None
+        self._loading = threading.Lock()
         self._compiled = lru_cache(_COMPILED_GRAMMARS)(self._compile)
 
-    def matcher(self, grammar: str) -> Matcher:
+    def matcher(self, grammar: str) -> AnyMatcher:
         """Compiling releases the GIL. Indexing the vocabulary, which only the first call does, holds it."""
-        return Matcher(self._compiled(grammar), self._indexed(), self._vocab_size)
+        if not grammar.startswith(_BUDGETED):
+            return self._plain_matcher(grammar)
+        parts = json.loads(grammar)
+        countdown = Countdown(Budget(**parts["budget"]), self._vocabularies()[0])
+        return BudgetedMatcher(countdown, parts["grammar"] and self._plain_matcher(parts["grammar"]), self._vocab_size)
+
+    def _plain_matcher(self, grammar: str) -> Matcher:
+        return Matcher(self._compiled(grammar), self._vocabularies()[1], self._vocab_size)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._indexed(), grammar, log_level=0, limits=PARSER_LIMITS)
+        return LLMatcher(self._vocabularies()[1], grammar, log_level=0, limits=PARSER_LIMITS)
 
-    def _indexed(self) -> LLTokenizer:
-        with self._vocabulary_lock:
-            if self._vocabulary is None:
+    def _vocabularies(self) -> tuple[Tokenizer, LLTokenizer]:
+        """The model's tokenizer, and llguidance's index of it."""
+        with self._loading:
+            if self._loaded is None:
                 tokenizer = Tokenizer.load(self._model_name)
                 size = max(self._vocab_size, tokenizer.size)
                 eos_ids = sorted(token for token in tokenizer.eos_ids if 0 <= token < size)
-                self._vocabulary = LLTokenizer(tokenizer.to_json(), n_vocab=size, eos_token=eos_ids)
-            return self._vocabulary
+                self._loaded = tokenizer, LLTokenizer(tokenizer.to_json(), n_vocab=size, eos_token=eos_ids)
+            return self._loaded

@@ -5,6 +5,7 @@ process. Only a process can also be stopped when compiling takes too much time o
 """
 
 import json
+import re
 import resource
 import subprocess
 import sys
@@ -23,6 +24,7 @@ PARSER_LIMITS = LLParserLimits(
 )
 
 _STACK_BYTES = 2 * 1024 * 1024  # A quarter of a usual thread's, so that what passes here has room to spare.
+_TOKEN_RULE = re.compile(r"^(\w+: )<\[[\d,]+\]>$", re.MULTILINE)
 _FORCED_BYTES = 64  # How far a trial follows the opening that every reply must have, such as an object's "{".
 
 
@@ -46,6 +48,7 @@ def cause_of_error(matcher: LLMatcher) -> str:
 
 
 def _try(grammar: str) -> str | None:
+    grammar = _TOKEN_RULE.sub(r"\1<[256]>", grammar)  # The trial knows bytes, and a few special tokens after them.
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=PARSER_LIMITS)
     if matcher.is_error():
         return f"is invalid or not supported: {cause_of_error(matcher)}"

@@ -34,6 +34,21 @@ class SpecialTokens:
             position = match.end()
         return "".join(pieces) + text[position:]
 
+    def mark(self, spelling: str) -> str:
+        """What stands for the token among text: two lone surrogates, which no text holds."""
+        high, low = divmod(self.ids[spelling], 1024)
+        return chr(0xD800 + high) + chr(0xDC00 + low)
+
+    @staticmethod
+    def token_of(text: str) -> int | None:
+        """The token whose mark `text` is, if it is one."""
+        is_mark = len(text) == 2 and not without_marks(text)
+        return (ord(text[0]) - 0xD800) * 1024 + ord(text[1]) - 0xDC00 if is_mark else None
+
+
+def without_marks(text: str) -> str:
+    return text.encode(errors="ignore").decode()
+
 
 def _any_of(words: Iterable[str]) -> str:
     """A regex for the longest of `words`, shaped like their trie: `re` would try a thousand alternatives in turn."""

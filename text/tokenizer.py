@@ -16,10 +16,12 @@ from foredraft.text.hub import check_tokenizer_files, fetch, read_json
 from foredraft.text.masking import Masking
 from foredraft.text.pieces import Pieces
 from foredraft.text.special_tokens import SpecialTokens
-from foredraft.text.tool_calls import ToolSyntax, find_tool_syntax
-
-Messages = Sequence[Mapping[str, Any]]
-Tools = Sequence[Mapping[str, Any]]
+from foredraft.text.template_probes import probe
+from foredraft.text.chat_template import ChatTemplate, Rendering, Tools
+from foredraft.text.history import Messages, fit
+from foredraft.text.masking import Chat
+from foredraft.text.replies.formats import CallFormat
+from dataclasses import replace
 
 
 class Tokenizer:
@@ -43,12 +45,15 @@ class Tokenizer:
         self._special_ids = frozenset(self.specials.ids.values())
         longest_token_bytes = max(map(len, self._pieces.values()))
         self._encoder = Encoder(self._backend, self.specials, longest_token_bytes, pretrained.unk_token_id)
-        self._masking = Masking(self.specials, str(pretrained.chat_template), [each.content for each in added.values()])
+        self.added = SpecialTokens({token.content: index for index, token in added.items()})  # Special or not.
+
+        self.template = ChatTemplate(pretrained)
+        self._masking = Masking(self.specials, self.template.source, self.added.ids)
+        self.markup, self._quirks = probe(self.template, self.specials, self.added.ids)
 
         sources = (config, config.get("text_config") or {}, generation, {"eos_token_id": pretrained.eos_token_id})
         self.eos_ids = frozenset(index for source in sources for index in _as_ids(source.get("eos_token_id")))
         self.sampling_defaults = _sampling_defaults(generation)
-        self.tool_syntax: ToolSyntax | None = find_tool_syntax(self._transcript)
 
     @classmethod
     def load(cls, name: str, chat_template: str | None = None) -> "Tokenizer":
@@ -88,22 +93,33 @@ class Tokenizer:
         self._encoder.check_length(text, limit)
         return self._encoder.encode_masked(text, masked="", limit=limit)
 
-    def encode_chat(self, messages: Messages, tools: Tools = (), limit: int | None = None) -> list[int]:
+    def encode_continuation(self, text: str) -> list[int]:
+        """Text as the model would write it in mid-reply."""
+        return self._encoder.encode_continuation(text)
+
+    def encode_chat(
+        self, messages: Messages, tools: Tools = (), limit: int | None = None, how: Rendering = Rendering()
+    ) -> list[int]:
         """The prompt for the assistant's next turn. Only the template can put a special token into it."""
-        if not self._pretrained.chat_template:
+        if not self.template.source:
             raise InvalidRequestError(f"model {self.name!r} has no chat template: send a prompt instead of messages")
         if tools or any(message.get("tool_calls") for message in messages):
-            self.require_tool_syntax()
-        text = self._render(messages, tools, open_reply=True)
-        self._encoder.check_length(text, limit)
-        chat = [list(map(dict, messages)), list(map(dict, tools))]
-        text, masked = self._masking.render(chat, text, lambda chat: self._render(chat[0], chat[1], open_reply=True))
-        return self._encoder.encode_masked(text, masked, limit)
+            self.require_call_format()
 
-    def require_tool_syntax(self) -> ToolSyntax:
-        if self.tool_syntax is None:
-            raise InvalidRequestError(f"tools are not supported: the chat template of {self.name!r} has no JSON calls")
-        return self.tool_syntax
+        def render(chat: Chat) -> str:
+            messages, tools, variables = chat
+            return self.template.render(fit(messages, self._quirks), tools, replace(how, variables=variables))
+
+        chat = [list(map(dict, messages)), list(map(dict, tools)), dict(how.variables)]
+        text = render(chat)
+        self._encoder.check_length(text, limit)
+        return self._encoder.encode_masked(*self._masking.render(chat, text, render), limit)
+
+    def require_call_format(self) -> CallFormat:
+        if self.markup.calls is None:
+            cause = "shows the model no tools, or writes calls in a format that is not known"
+            raise InvalidRequestError(f"tools are not supported: the chat template of {self.name!r} {cause}")
+        return self.markup.calls
 
     def token_bytes(self, token: int) -> bytes:
         """What the token spells, special or not. The ids that only pad a model's vocabulary spell nothing."""
@@ -120,20 +136,6 @@ class Tokenizer:
     def to_json(self) -> str:
         """In the format of tokenizer.json."""
         return self._backend.to_str()
-
-    def _render(self, messages: Messages, tools: Tools, open_reply: bool) -> str:
-        try:
-            return self._pretrained.apply_chat_template(
-                [dict(message) for message in messages],
-                tools=[dict(tool) for tool in tools] or None,
-                add_generation_prompt=open_reply,
-                tokenize=False,
-            )
-        except Exception as error:  # A template is a program, and fails as one on messages that it does not expect.
-            raise InvalidRequestError(f"the chat template refused the messages: {first_line(error)}") from error
-
-    def _transcript(self, messages: Messages, tools: Tools, open_reply: bool) -> str:
-        return self.decode(self._encoder.encode(self._render(messages, tools, open_reply)))
 
 
 def check_same_tokenizer(target: Tokenizer, drafter: Tokenizer) -> None:

@@ -13,6 +13,7 @@ from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.checks import check_rule, check_token_ids
 from foredraft.cluster.api.choice import Choice
 from foredraft.cluster.api.intake import Intake
+from foredraft.cluster.api.query import Query
 from foredraft.cluster.api.receipts import AuditQuery, Departure, Findings, Issued, Objection, Receipt, Verdict
 from foredraft.cluster.api.resumption import ChangedModelError
 from foredraft.cluster.api.source import TokenSource
@@ -20,6 +21,8 @@ from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Delta, Doubt, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Claim, Guarantee, Mode, Rejection, Request, Speculation
 from foredraft.text.tokenizer import Tokenizer
+
+_OPTIONAL = ("sampling", "date", "separate_reasoning")  # Of what a server issues.
 
 
 class Auditor:
@@ -29,8 +32,9 @@ class Auditor:
         self._intake = intake
         self._engine = engine
 
-    def issue(self, request: Request) -> Issued:
+    def issue(self, query: Query, request: Request) -> Issued:
         """The server's part of the request's receipt. The first call reads the whole vocabulary, so use a thread."""
+        chat = query.input if isinstance(query.input, Chat) else None
         return Issued(
             sampler_version=self._engine.info.sampler_version,
             target=self._target,
@@ -39,6 +43,8 @@ class Auditor:
             prompt_ids=request.prompt,
             max_tokens=request.max_tokens,
             sampling=request.sampling,
+            date=chat and chat.date,
+            separate_reasoning=bool(chat and chat.reasoning.separate),
         )
 
     async def audit(self, query: AuditQuery) -> Findings:
@@ -46,8 +52,8 @@ class Auditor:
         receipt = query.receipt
         with self._engine.reserve(1):
             await asyncio.to_thread(self._check, query)
+            prompt_objections = await self._prompt_objections(receipt)  # It also checks the chat.
             request = await self._request(receipt, query.cache_salt)
-            prompt_objections = await self._prompt_objections(receipt)
             text_objections = await asyncio.to_thread(list, self._text_objections(receipt, request))
 
         comparison = self._comparison(query)
@@ -93,7 +99,7 @@ class Auditor:
         receipt, issued, info = query.receipt, query.receipt.issued, self._engine.info
         if query.tolerance is not None and not 0 <= query.tolerance < inf:
             raise InvalidRequestError(f"tolerance must be finite and at least 0, not {query.tolerance}")
-        required = {name: value for name, value in vars(issued).items() if name != "sampling"}
+        required = {name: value for name, value in vars(issued).items() if name not in _OPTIONAL}
         required |= {"token_ids": receipt.token_ids, "finish_reason": receipt.finish}
         required |= {"seed": "seed" in receipt.query.sampling}
         if missing := [name for name, value in required.items() if not value]:
@@ -104,6 +110,8 @@ class Auditor:
         if issued.tokenizer_digest != self._tokenizer_digest:
             models = f"it names {issued.target[:200]!r}, and this server has {self._target!r}"
             raise ChangedModelError(f"the receipt is from another tokenizer: {models}")
+        if issued.max_tokens < 0:
+            raise InvalidRequestError(f"the receipt's max_tokens is {issued.max_tokens}")
         if len(receipt.origins) != len(receipt.token_ids):
             raise InvalidRequestError(
                 f"the receipt has {len(receipt.token_ids)} tokens but {len(receipt.origins)} origins"
@@ -119,8 +127,6 @@ class Auditor:
         """The request that the receipt says was run, less what only affects the speed."""
         query = replace(
             receipt.query,
-            input=receipt.issued.prompt_ids,
-            max_tokens=receipt.issued.max_tokens,
             cache_salt=cache_salt,
             speculation=Speculation(Mode.OFF),
             prediction="",
@@ -128,8 +134,10 @@ class Auditor:
             n=None,
             logprobs=None,
             resume=None,
+            echo=False,
         )
-        (request,) = await self._intake.requests(query, self._engine.info.vocab_size, self._engine.info.context_length)
+        info = self._engine.info
+        (request,) = await self._intake.requests(query, info.vocab_size, info.context_length, receipt.issued)
         return replace(request, choice=receipt.index)
 
     async def _prompt_objections(self, receipt: Receipt) -> list[Objection]:
@@ -146,7 +154,7 @@ class Auditor:
             # Release 0.1.0 cut a message's added tokens, such as <think>, into pieces. But a cut can steer a reply.
             return [Objection(Verdict.INCONCLUSIVE, f"prompt_ids spell the chat, but from token {at} in other pieces")]
         if isinstance(given, Chat) and _holds_messages(self._spell(*claimed), given):
-            # Some templates write the day's date. A server that slips in words of its own looks just the same.
+            # A receipt of release 0.1.0 lacks the date that some templates write. Words slipped in look the same.
             return [
                 Objection(Verdict.INCONCLUSIVE, f"prompt_ids hold the messages, but not in this chat template: {where}")
             ]

@@ -5,10 +5,10 @@ from pathlib import PurePath
 from typing import Any
 
 from foredraft.cluster import limits
-from foredraft.cluster.api.chat import Chat
-from foredraft.cluster.api.query import Query
+from foredraft.cluster.api.chat import EFFORTS, Chat
+from foredraft.cluster.api.query import JsonSchema, Query, Regex
 from foredraft.cluster.config import NO_DRAFTER, Config
-from foredraft.decoding.errors import InvalidRequestError, StartupError
+from foredraft.decoding.errors import FieldError, InvalidRequestError, StartupError
 from foredraft.decoding.option import Range
 from foredraft.decoding.request import (
     BIAS_RANGE,
@@ -31,7 +31,7 @@ class UnknownModelError(InvalidRequestError):
 
 
 def check_options(query: Query, config: Config, vocab_size: int) -> None:
-    """Check everything in the query but its input, its constraint and what it resumes."""
+    """Check everything in the query but its input, what it resumes, and whether its constraint compiles."""
     check_model(query.model, config)
     _check_range("n", query.n, Range(1, config.max_choices))
     _check_range("logprobs", query.logprobs, Range(0, min(limits.MAX_LOGPROBS, vocab_size)))
@@ -43,6 +43,11 @@ def check_options(query: Query, config: Config, vocab_size: int) -> None:
     _check_speculation(query.speculation, config, vocab_size)
     _check_prediction(query)
     _check_drafts_exist(query, config)
+    match query.constraint:
+        case JsonSchema(text):
+            check_unicode("json_schema", text)
+        case Regex(pattern):
+            check_unicode("regex", pattern)
 
 
 def check_defaults(target: str, defaults: Mapping[str, Any]) -> None:
@@ -112,13 +117,37 @@ def _check_chat(chat: Chat) -> int:
         # Templates paste a role into their own markup, or drop a message whose role they do not know.
         if message.get("role") not in _ROLES:
             raise InvalidRequestError(f"the role of message {index} must be one of {', '.join(_ROLES)}")
+    _check_tool_choice(chat)
+    _check_chat_options(chat)
     size = values = 0
-    for depth, level in enumerate(levels([*chat.messages, *(tool.definition for tool in chat.tools)])):
+    for depth, level in enumerate(levels([*chat.messages, *(tool.definition for tool in chat.tools), dict(chat.template_kwargs)])):
         values += sum(len(value) for value in level if isinstance(value, dict | list))
         check_count("the chat", values, "JSON values or more", limits.MAX_JSON_VALUES)
         size += _level_size(level, depth)
     check_count("the chat", size, "characters", limits.MAX_PROMPT_CHARS)
     return size
+
+
+def _check_tool_choice(chat: Chat) -> None:
+    choice, names = chat.tool_choice, {tool.name for tool in chat.tools}
+    if choice is None or choice.mode == "none":
+        return
+    if choice.mode == "required" and not names:
+        raise FieldError("tool_choice", "asks for a call, but there are no tools")
+    if choice.name is not None and choice.name not in names:
+        raise FieldError("tool_choice", "names a function that is not among the tools")
+    if len(names) < len(chat.tools):
+        raise FieldError("tools", "two of them have the same name")
+    if any(tool.parameters.get("type", "object") != "object" for tool in chat.tools):
+        raise FieldError("tools", "parameters must be a schema of the type 'object'")
+
+
+def _check_chat_options(chat: Chat) -> None:
+    if chat.reasoning.effort not in (None, *EFFORTS):
+        raise InvalidRequestError(f"the reasoning effort must be one of {', '.join(EFFORTS)}")
+    _check_range("the budget of thinking tokens", chat.reasoning.budget, Range(0))
+    if chat.continue_final_message and chat.add_generation_prompt:
+        raise FieldError("add_generation_prompt", "would begin a new turn, but continue_final_message is true")
 
 
 def _level_size(level: list[Any], depth: int) -> int:
@@ -145,7 +174,7 @@ def _check_logit_bias(biases: Mapping[int, float], vocab_size: int) -> None:
 
 
 def _check_stopping(query: Query, vocab_size: int) -> None:
-    _check_range("max_tokens", query.max_tokens, Range(1))
+    _check_range("max_tokens", query.max_tokens, Range(0 if query.echo else 1))
     _check_range("min_tokens", query.min_tokens, Range(0))
     if query.max_tokens is not None and query.min_tokens > query.max_tokens:
         raise InvalidRequestError(f"min_tokens ({query.min_tokens}) is above max_tokens ({query.max_tokens})")
@@ -157,9 +186,6 @@ def _check_stopping(query: Query, vocab_size: int) -> None:
         check_unicode("a stop string", stop)
     check_count("stop_token_ids", len(query.stop_token_ids), "ids", limits.MAX_STOP_TOKEN_IDS)
     check_token_ids("stop_token_ids", query.stop_token_ids, vocab_size)
-    if query.constraint is not None and (query.ignore_eos or query.min_tokens):
-        option = "ignore_eos" if query.ignore_eos else "min_tokens"
-        raise InvalidRequestError(f"{option} cannot go with a constraint, which decides where the text ends")
 
 
 def _check_speculation(speculation: Speculation, config: Config, vocab_size: int) -> None:

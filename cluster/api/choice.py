@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from foredraft.cluster.api.chat import Chat
+from foredraft.cluster.api.parting import Parting
+from foredraft.cluster.api.reply_plan import ReplyPlan
+from foredraft.text.replies.parts import joined
 from foredraft.cluster.api.query import Chunk, Logprob, Query, Summary
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Delta, Finish, Origin, Stats, Token
@@ -25,10 +28,15 @@ class Choice:
         self._request = request
         self._tokenizer = tokenizer
         self._guarantee = guarantee
-        prompt_end = request.prompt[-_PROMPT_END_TOKENS:]
-        continues_prompt = not isinstance(query.input, Chat) and any(map(tokenizer.text_bytes, prompt_end))
+        self._parting = None
         # A grammar has matched every byte, so under one a first space is part of the text.
-        starts_text = not continues_prompt and request.grammar is None
+        if isinstance(query.input, Chat):
+            plan = ReplyPlan(query.input, query.constraint, request.prompt, tokenizer)
+            self._parting = Parting(plan.reader())
+            starts_text = not query.input.continue_final_message and not plan.constrains_first_byte
+        else:
+            continues_prompt = any(map(tokenizer.text_bytes, request.prompt[-_PROMPT_END_TOKENS:]))
+            starts_text = not continues_prompt and request.grammar is None
         self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
         self._stops = ReplyStops(query.stop, tokenizer.specials)
         self._origins: Counter[Origin] = Counter()
@@ -43,13 +51,19 @@ class Choice:
             tokens.append(token)
             self._origins[token.origin] += 1
             if token.id not in self._request.end_tokens:
-                shown, stopped = self._scan(self._detokenizer.feed(token.id), token.id)
+                written = self._detokenizer.feed(token.id)
+                shown, stopped = self._scan(written, token.id)
                 text += shown
+                if self._parting:
+                    self._parting.add_token(token.id, written, shown)
                 if stopped:
                     break
         if delta.finish is not None and not stopped:
             shown, stopped = self._scan(self._detokenizer.flush())
-            text += shown + self._stops.flush()
+            shown += self._stops.flush()
+            text += shown
+            if self._parting:
+                self._parting.show(shown)
         finish = Finish.STOP if stopped else delta.finish
         return Chunk(
             index=self._request.choice,
@@ -58,6 +72,7 @@ class Choice:
             origins=tuple(token.origin for token in tokens),
             logprobs=self._logprobs(tokens),
             summary=None if finish is None else self._summary(finish, self._resumed_stats + delta.stats),
+            parts=self._parting.take(is_last=finish is not None) if self._parting else (),
         )
 
     def _catch_up(self, origins: Sequence[Origin]) -> None:
@@ -105,6 +120,8 @@ class Choice:
             relaxed_tokens=origins[Origin.RELAXED],
             unproposed_tokens=origins[Origin.ALONE] if self._request.speculation.needs_proposals else 0,
             ready_windows=stats.ready_windows,
+            reasoning_tokens=self._parting.reasoning_tokens if self._parting else 0,
+            stop_string=self._stops.found,
         )
 
 
@@ -117,4 +134,6 @@ def join(chunks: Sequence[Chunk]) -> Chunk:
         origins=tuple(origin for chunk in chunks for origin in chunk.origins),
         logprobs=tuple(logprob for chunk in chunks for logprob in chunk.logprobs),
         summary=chunks[-1].summary,
+        parts=joined(part for chunk in chunks for part in chunk.parts),
+        echo=chunks[0].echo,
     )

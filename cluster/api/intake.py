@@ -1,5 +1,6 @@
 """From a query, as the user made it, to requests that the target can trust."""
 
+import datetime
 import secrets
 import uuid
 from collections.abc import Sequence
@@ -13,11 +14,12 @@ from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.checks import check_defaults, check_options, check_text_input, check_token_ids, check_unicode
 from foredraft.cluster.api.offload import LARGE_INPUT, run_in
 from foredraft.cluster.api.query import JsonSchema, Query, Regex
+from foredraft.cluster.api.receipts import Issued
 from foredraft.cluster.config import Config
 from foredraft.decoding.errors import ContextLengthError, InvalidRequestError
 from foredraft.decoding.request import Request, Sampling
 from foredraft.text.encoder import TooManyTokensError
-from foredraft.text.grammar import json_schema_grammar, regex_grammar
+from foredraft.cluster.api.reply_plan import DEFAULT_THOUGHT_TOKENS, ReplyPlan, constraint_grammar, rendering_of, shown_tools
 from foredraft.text.tokenizer import Tokenizer
 
 _DRAWN_SEED_BITS = 53  # What a JSON number carries exactly.
@@ -37,26 +39,47 @@ class Intake:
         self._tokenize_pool = ThreadPoolExecutor(1, "intake-tokenize")  # Its inputs may be far larger than the context.
         self._grammar_pool = ThreadPoolExecutor(4, "intake-grammar")  # A grammar's size says little about its cost.
 
-    async def requests(self, query: Query, vocab_size: int, context_length: int) -> list[Request]:
-        """Return a request for each of the query's choices, or raise `InvalidRequestError`."""
+    def with_defaults(self, query: Query) -> Query:
+        """The query with what its chat leaves to the server: whether the thought comes apart, and the date."""
+        chat = query.input
+        if not isinstance(chat, Chat):
+            return query
+        if chat.reasoning.separate is None:
+            chat = replace(chat, reasoning=replace(chat.reasoning, separate=self._config.separate_reasoning))
+        if chat.date is None and self._tokenizer.template.reads_date:
+            chat = replace(chat, date=datetime.date.today())
+        return replace(query, input=chat)
+
+    async def requests(
+        self, query: Query, vocab_size: int, context_length: int, issued: Issued | None = None
+    ) -> list[Request]:
+        """Return a request for each of the query's choices, or raise `InvalidRequestError`.
+
+        For an audit, `issued` has the prompt's ids and the length that the reply's server says it came to.
+        """
         check_options(query, self._config, vocab_size)
         eos_ids = frozenset(token for token in self._tokenizer.eos_ids if 0 <= token < vocab_size)
-        if query.constraint is not None and not eos_ids:
-            raise InvalidRequestError("a constraint needs an EOS token to end on, and this model has none")
-        prompt = await self._prompt(query.input, vocab_size, context_length)
+        prompt = await self._prompt(issued.prompt_ids if issued else query.input, vocab_size, context_length)
+        chat = query.input if isinstance(query.input, Chat) else None
+        plan = chat and ReplyPlan(chat, query.constraint, prompt, self._tokenizer)
+        room = context_length - len(prompt)
+        max_tokens = min(issued.max_tokens, room) if issued else self._max_tokens(query, plan, room)
+        grammar = await self._grammar(query, plan, has_eos=bool(eos_ids))
+        if plan:
+            grammar = plan.budgeted(grammar, default_length=max_tokens if query.max_tokens is None else None)
         end_tokens = frozenset(query.stop_token_ids)
         if not query.ignore_eos:
             end_tokens |= eos_ids
         request = Request(
             id=uuid.uuid4().hex,
             prompt=prompt,
-            max_tokens=self._max_tokens(query, room=context_length - len(prompt)),
+            max_tokens=max_tokens,
             sampling=self._sampling(query, vocab_size),
             speculation=query.speculation,
             end_tokens=end_tokens,
             min_tokens=query.min_tokens,
             logprobs=query.logprobs,
-            grammar=await self._grammar(query.constraint),
+            grammar=grammar,
             prediction=await self._prediction(query.prediction, vocab_size, context_length),
             cache_salt=query.cache_salt,
         )
@@ -115,26 +138,27 @@ class Intake:
     def _encode(self, given: str | Chat, limit: int) -> list[int]:
         if isinstance(given, str):
             return self._tokenizer.encode(given, limit)
-        # Templates paste or drop a role that they do not know, and "developer" is OpenAI's newer word for "system".
-        messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in given.messages]
-        return self._tokenizer.encode_chat(messages, [tool.definition for tool in given.tools], limit)
+        tools = [tool.definition for tool in shown_tools(given)]
+        return self._tokenizer.encode_chat(given.messages, tools, limit, rendering_of(given, self._tokenizer))
 
-    async def _grammar(self, constraint: JsonSchema | Regex | None) -> str | None:
-        match constraint:
-            case JsonSchema(text):
-                check_unicode("json_schema", text)
-                return await run_in(self._grammar_pool, lambda: json_schema_grammar(text))
-            case Regex(pattern):
-                check_unicode("regex", pattern)
-                return await run_in(self._grammar_pool, lambda: regex_grammar(pattern))
-        return None
+    async def _grammar(self, query: Query, plan: ReplyPlan | None, has_eos: bool) -> str | None:
+        if not (plan.needs_grammar if plan else query.constraint):
+            return None
+        if not has_eos:
+            raise InvalidRequestError("a constraint needs an EOS token to end on, and this model has none")
+        if query.ignore_eos or query.min_tokens:
+            option = "ignore_eos" if query.ignore_eos else "min_tokens"
+            raise InvalidRequestError(f"{option} cannot go with a constraint, which decides where the text ends")
+        return await run_in(self._grammar_pool, plan.compile if plan else lambda: constraint_grammar(query.constraint))
 
-    def _max_tokens(self, query: Query, room: int) -> int:
+    def _max_tokens(self, query: Query, plan: ReplyPlan | None, room: int) -> int:
         """The caller's limit or the server's default, cut to the `room` that the prompt leaves in the context."""
         if query.min_tokens > room:
             raise InvalidRequestError(f"min_tokens is {query.min_tokens}, but the context has room for {room} more")
-        default = max(self._config.default_max_tokens, query.min_tokens)
-        return min(query.max_tokens or default, room)
+        if query.max_tokens is not None:
+            return min(query.max_tokens, room)
+        default = self._config.default_max_tokens + (plan.thought_tokens if plan else 0)
+        return min(max(default, query.min_tokens), room)
 
     def _sampling(self, query: Query, vocab_size: int) -> Sampling:
         """The caller's settings, then the model's, then the neutral ones. A seed that is not given is drawn."""

@@ -1,5 +1,6 @@
 """What an audit is given, and what it finds. `decoder.proto` describes each field."""
 
+import datetime
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -19,7 +20,10 @@ class Issued:
     tokenizer_digest: str
     prompt_ids: tuple[int, ...]
     max_tokens: int
-    sampling: Sampling | None = None  # On the way out. On the way in, it has become part of the query.
+    # These are set on the way out. On the way in, they have become part of the query.
+    sampling: Sampling | None = None
+    date: datetime.date | None = None
+    separate_reasoning: bool = False
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Reply:
     def __init__(self, query: Query, requests: Sequence[Request], tokenizer: Tokenizer, engine: TokenSource) -> None:
         self.seed = requests[0].sampling.seed
         self.fingerprint = engine.info.fingerprint
+        self.date = query.input.date if isinstance(query.input, Chat) else None  # If it is pinned or in the prompt.
         self.resumed_choices = frozenset(request.choice for request in requests if request.output)
         self.guarantee = query.speculation.guarantee(engine.info.invariant)
         self.indexes = [request.choice for request in requests]  # Of the choices that will come.
@@ -85,7 +86,7 @@ class Service:
             self._open_tokenize_calls -= 1
 
     async def _prepare(self, query: Query) -> Reply:
-        info = self.engine.info
+        info, query = self.engine.info, self._intake.with_defaults(query)
         if query.resume:
             check_resumable(query, query.resume, info.fingerprint)
         requests = await self._intake.requests(query, info.vocab_size, info.context_length)
@@ -95,7 +96,7 @@ class Service:
         else:
             reply = Reply(query, requests, self.tokenizer, self.engine)
         if query.receipt:
-            reply.issued = await asyncio.to_thread(self.auditor.issue, requests[0])
+            reply.issued = await asyncio.to_thread(self.auditor.issue, query, requests[0])
         return reply
 
     def _resumed(self, query: Query, resume: Resume, requests: Sequence[Request]) -> Reply:

@@ -32,7 +32,7 @@ class Constraint(Protocol):
 
     def advance(self, token: int) -> None: ...
 
-    def allowed(self, path: Sequence[int]) -> np.ndarray: ...
+    def allowed(self, path: Sequence[int]) -> np.ndarray | None: ...
 
 
 class DeadEndError(Exception):
@@ -158,8 +158,9 @@ class Sampler:
         self.catch_up(text)
         request, sampling = self._request, self._request.sampling
         logits = raw.astype(np.float64)
-        if self._matcher:
-            logits = np.where(self._matcher.allowed(path), logits, -inf)
+        allowed = self._matcher.allowed(path) if self._matcher else None
+        if allowed is not None:
+            logits = np.where(allowed, logits, -inf)
         if sampling.logit_bias:
             logits[self._call.biased_tokens] += self._call.biases
         if self._below_min_tokens(text, path):
@@ -174,7 +175,7 @@ class Sampler:
         greedy = sampling.temperature == 0
         candidates = Candidates.of_row(logits)
         if not greedy:
-            if self._matcher:  # It often leaves only a few.
+            if allowed is not None:  # It often leaves only a few.
                 candidates = without_forbidden(candidates)
             _divide(candidates.logits, sampling.temperature)
             candidates = truncate(candidates, sampling)

@@ -1,7 +1,7 @@
 """The parts that a reply is read into, in the order in which the model writes them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,18 @@ class CallEnd:
 
 
 Part = Thought | Content | CallStart | Arguments | CallEnd
+
+
+def joined(parts: Iterable[Part]) -> tuple[Part, ...]:
+    """The same parts, with each run of one kind of text as one."""
+    runs: list[Part] = []
+    for part in parts:
+        last = runs[-1] if runs else None
+        if isinstance(part, Thought | Content | Arguments) and isinstance(last, type(part)):
+            runs[-1] = replace(part, text=last.text + part.text)
+        else:
+            runs.append(part)
+    return tuple(runs)
 
 
 @dataclass

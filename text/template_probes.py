@@ -1,0 +1,88 @@
+"""Learning a model's formats and its template's quirks, by having the template render made-up chats."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from foredraft.decoding.errors import InvalidRequestError
+from foredraft.text.chat_template import ChatTemplate, Rendering
+from foredraft.text.history import Message, Quirks
+from foredraft.text.replies.calls import Callables
+from foredraft.text.replies.formats import CALL_FORMATS, THOUGHT_FORMATS, WRITTEN_BY_CALLER, CallFormat, ThoughtFormat
+from foredraft.text.replies.markup import Markup
+from foredraft.text.replies.parts import Message as Reply
+from foredraft.text.replies.reader import ReplyReader, Thinking
+from foredraft.text.special_tokens import SpecialTokens
+
+_NAME = "look_up_word"
+_PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}
+_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "Defines.", "parameters": _PARAMETERS}}]
+_QUESTION = {"role": "user", "content": "What is a draft?"}
+_ANSWER = {"role": "assistant", "content": "A first version."}
+_THOUGHT = {"reasoning_content": "It is a noun."}
+
+
+def probe(template: ChatTemplate, specials: SpecialTokens, added_tokens: Collection[str]) -> tuple[Markup, Quirks]:
+    """The formats in which the model writes, where we know them, and what its template cannot take."""
+    prompt = _rendered(template, [_QUESTION], open_reply=True)
+    called = _rendered(template, [_QUESTION, _calling("draft")])
+    quirks = Quirks(one_system_message=_loses_late_system_message(template))
+    calls = None
+    if _NAME in prompt and _NAME in called.rpartition(_QUESTION["content"])[2]:
+        calls = next((each for each in CALL_FORMATS if _reads_back(each, specials, prompt, called)), None)
+        beside_thought = _calling("draft") | _ANSWER | _THOUGHT
+        quirks = replace(
+            quirks,
+            one_call_a_turn="zephyr" not in _rendered(template, [_QUESTION, _calling("draft", "zephyr")]),
+            no_content_beside_thought_and_call=not _rendered(template, [_QUESTION, beside_thought]),
+        )
+    elif _NAME in prompt:
+        known = [each for each in WRITTEN_BY_CALLER if _is_used(each.opener.strip(), template, added_tokens)]
+        calls = known[0] if known else None
+        quirks = replace(quirks, calls_written_as=calls)
+    return Markup(specials, _thought_format(template), calls), quirks
+
+
+def _rendered(template: ChatTemplate, messages: list[Any], open_reply: bool = False, tools: Any = _TOOLS) -> str:
+    """The chat's text, or none if the template refuses it."""
+    try:
+        return template.render(messages, tools, Rendering(add_generation_prompt=open_reply))
+    except InvalidRequestError:
+        return ""
+
+
+def _calling(*words: str) -> Message:
+    calls = [
+        {"id": f"a1b2c3d4{index}", "type": "function", "function": {"name": _NAME, "arguments": {"word": word}}}
+        for index, word in enumerate(words)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _reads_back(format: CallFormat, specials: SpecialTokens, prompt: str, called: str) -> bool:
+    markup = Markup(specials, None, format)
+    prompt, called = markup.marked(prompt), markup.marked(called)
+    if format.opener:
+        reply = called.rpartition(_QUESTION["content"])[2]
+    else:  # The call must open the reply.
+        reply = called[next(end for end in range(len(prompt), -1, -1) if called.startswith(prompt[:end])) :]
+    reader = ReplyReader(markup, Thinking.IN_CONTENT, Callables({_NAME: _PARAMETERS}))
+    calls = Reply.of(reader.feed(reply) + reader.finish()).calls
+    return [call.arguments for call in calls] == ['{"word": "draft"}']
+
+
+def _is_used(marker: str, template: ChatTemplate, added_tokens: Collection[str]) -> bool:
+    return marker in template.source or marker in added_tokens
+
+
+def _thought_format(template: ChatTemplate) -> ThoughtFormat | None:
+    """The first format whose markers the template has in its source, or writes around a thought."""
+    chats = [_QUESTION, _ANSWER | _THOUGHT], [_QUESTION, _calling("draft") | _THOUGHT]
+    evidence = template.source + "".join(_rendered(template, chat) for chat in chats)
+    return next((each for each in THOUGHT_FORMATS if each.opener in evidence and each.closer in evidence), None)
+
+
+def _loses_late_system_message(template: ChatTemplate) -> bool:
+    system = [{"role": "system", "content": content} for content in ("Be brief.", "Use no zephyr.")]
+    text = _rendered(template, [system[0], _QUESTION, _ANSWER, system[1], _QUESTION], tools=())
+    return not 0 <= text.find(system[0]["content"]) < text.find(_ANSWER["content"]) < text.find(system[1]["content"])
