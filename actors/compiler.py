@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from foredraft.text.grammar import Grammars, AnyMatcher
+    from foredraft.text.grammar import AnyMatcher, Grammars
 
 THREADS = 4
 

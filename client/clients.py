@@ -100,8 +100,10 @@ class Client(_Connection):
             finally:
                 call.cancel()
 
-    def tokenize(self, input: str | Messages, *, tools: Iterable[Mapping[str, Any]] = ()) -> list[int]:
-        return list(self._call(self._stub.Tokenize, tokenize_request(input, tools)).token_ids)
+    def tokenize(self, input: str | Messages, *, tools: Iterable[Mapping[str, Any]] = (), **options: Any) -> list[int]:
+        """`options` are those of `generate` that concern a chat."""
+        request = tokenize_request(input, {"tools": tools, **options})
+        return list(self._call(self._stub.Tokenize, request).token_ids)
 
     def audit(self, receipt: pb.Receipt, *, tolerance: float | None = None, cache_salt: str = "") -> Findings:
         """Has the server's target replay the receipt, which may be from any server."""
@@ -161,8 +163,12 @@ class AsyncClient(_Connection):
             finally:
                 call.cancel()
 
-    async def tokenize(self, input: str | Messages, *, tools: Iterable[Mapping[str, Any]] = ()) -> list[int]:
-        return list((await self._call(self._stub.Tokenize, tokenize_request(input, tools))).token_ids)
+    async def tokenize(
+        self, input: str | Messages, *, tools: Iterable[Mapping[str, Any]] = (), **options: Any
+    ) -> list[int]:
+        """`options` are those of `generate` that concern a chat."""
+        request = tokenize_request(input, {"tools": tools, **options})
+        return list((await self._call(self._stub.Tokenize, request)).token_ids)
 
     async def audit(self, receipt: pb.Receipt, *, tolerance: float | None = None, cache_salt: str = "") -> Findings:
         request = pb.AuditRequest(receipt=receipt, tolerance=tolerance, cache_salt=cache_salt)

@@ -4,11 +4,14 @@ import grpc
 
 
 class ClientError(Exception):
-    """A call failed. `code` is its gRPC status."""
+    """A call failed. `code` is its gRPC status, and `reason` the server's word for it, if it gave one."""
 
-    def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT) -> None:
+    def __init__(
+        self, message: str, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT, reason: str | None = None
+    ) -> None:
         super().__init__(message)
         self.code = code
+        self.reason = reason
 
 
 class InvalidRequestError(ClientError):
@@ -68,7 +71,8 @@ def typed_error(failure: grpc.RpcError, address: str) -> ClientError:
     if kind is UnavailableError:
         refused = details.startswith(_NO_CONNECTION)
         details = f"cannot connect to {address}" if refused else f"{address} is unavailable: {details}"
-    return kind(details, code)
+    reasons = [str(value) for key, value in failure.trailing_metadata() or () if key == "error-reason"]
+    return kind(details, code, reasons[0] if reasons else None)
 
 
 def is_from_no_server(failure: grpc.RpcError) -> bool:

@@ -77,7 +77,8 @@ class Bookmark:
 
     @property
     def finished(self) -> bool:
-        return sum(choice.finished for choice in self._choices.values()) == (self.request.n or 1)
+        choices = (self.request.n or 1) * (1 + len(self.request.more_prompts))
+        return sum(choice.finished for choice in self._choices.values()) == choices
 
     def advance(self, message: pb.GenerateResponse) -> None:
         """Also completes the message's receipt, if it has one."""
@@ -85,6 +86,8 @@ class Bookmark:
         if not self._choices:
             self.request.sampling.seed = message.seed
             resume.fingerprint, resume.request_digest = message.fingerprint, message.request_digest
+            if message.date:
+                self.request.chat.date = message.date
         if message.index not in self._choices:
             self._choices[message.index] = resume.choices.add(index=message.index)
         choice = self._choices[message.index]

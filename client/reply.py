@@ -1,6 +1,6 @@
 """What a call returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Self
 
@@ -30,6 +30,26 @@ class Reply:
 
     other_choices: list[Self]
 
+    # For a chat, what the text comes to.
+    content: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[pb.ToolCallPart] = field(default_factory=list)
+
+    # In a stream, on a choice's first reply only.
+    echo: pb.Echo | None = None
+    date: str | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn of a reply that was not streamed, to be added to the chat."""
+        calls = [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in self.tool_calls]
+        return {
+            "role": "assistant",
+            "content": self.content,
+            "reasoning_content": self.reasoning_content,
+            "tool_calls": calls,
+        }
+
     @property
     def choices(self) -> list[Self]:
         """All `n` choices of a call that was not streamed. This reply is the first."""
@@ -53,6 +73,11 @@ def read_reply(message: pb.GenerateResponse) -> Reply:
         speculation=message.speculation,
         receipt=message.receipt if message.HasField("receipt") else None,
         other_choices=[read_reply(choice) for choice in message.other_choices],
+        content=message.content,
+        reasoning_content=message.reasoning_content,
+        tool_calls=list(message.tool_calls),
+        echo=message.echo if message.HasField("echo") else None,
+        date=message.date or None,
     )
 
 

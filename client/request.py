@@ -1,7 +1,8 @@
 """From keyword arguments to a request. `decoder.proto` gives each option's default and range."""
 
+import datetime
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from foredraft.client.errors import InvalidRequestError
@@ -41,6 +42,22 @@ class Options(TypedDict, total=False):
     regex: str | None
 
     tools: Sequence[Mapping[str, Any]] | None  # {"name": ..., "description": ..., "parameters": a JSON Schema}
+    tool_choice: Literal["auto", "required", "none"] | None
+    tool_name: str | None
+    parallel_tool_calls: bool | None
+    stream_tool_calls: bool | None
+
+    separate_reasoning: bool | None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
+    thinking_token_budget: int | None
+
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    date: datetime.date | str | None
+
+    echo: bool | None
+    more_prompts: Sequence[str | Sequence[int]] | None
     logprobs: int | None
     n: int | None
     model: str | None
@@ -51,6 +68,8 @@ class Options(TypedDict, total=False):
 
 
 _MODES = {"auto": pb.MODE_UNSPECIFIED, "off": pb.MODE_OFF, "serial": pb.MODE_SERIAL, "pipelined": pb.MODE_PIPELINED}
+_CHAT_OPTIONS = pb.Chat.DESCRIPTOR.fields_by_name.keys() - {"messages"}
+_AS_TEXT: dict[str, Callable[[Any], str]] = {"chat_template_kwargs": json.dumps, "date": str}
 _RULE_PARAMETERS = {"exact": set(), "rejection": set(), "top_k": {"k"}, "margin": {"delta"}}
 
 
@@ -67,32 +86,41 @@ def generate_request(input: Input, options: Options) -> pb.GenerateRequest:
         given["json_schema"] = _json_text(given["json_schema"])
 
     request = pb.GenerateRequest(speculation=_speculation(given))
-    _set_input(request, input, given.pop("tools", ()))
+    _set_input(request, input, given)
+    for prompt in given.pop("more_prompts", ()):
+        _set(request, "more_prompts", [{"prompt": prompt} if isinstance(prompt, str) else {"tokens": {"ids": prompt}}])
     for name, value in given.items():
         parts = (request.sampling, request.stopping, request.speculation, request.constraint, request)
         _set(next(part for part in parts if name in part.DESCRIPTOR.fields_by_name), name, value)
     return request
 
 
-def tokenize_request(input: str | Messages, tools: Iterable[Mapping[str, Any]]) -> pb.TokenizeRequest:
+def tokenize_request(input: str | Messages, options: Mapping[str, Any]) -> pb.TokenizeRequest:
+    if unknown := options.keys() - _CHAT_OPTIONS:
+        raise TypeError(f"unknown option {min(unknown)!r}")
     request = pb.TokenizeRequest()
-    _set_input(request, input, tools)
+    _set_input(request, input, {name: value for name, value in options.items() if value is not None})
     return request
 
 
-def _set_input(
-    request: pb.GenerateRequest | pb.TokenizeRequest, input: Input, tools: Iterable[Mapping[str, Any]]
-) -> None:
+def _set_input(request: pb.GenerateRequest | pb.TokenizeRequest, input: Input, given: dict[str, Any]) -> None:
+    """Takes the options of a chat out of `given`."""
     if isinstance(input, str):
         _set(request, "prompt", input)
     elif all(isinstance(message, Mapping) for message in input):
         _set(request, "chat", {"messages": [dict(message) for message in input]})  # type: ignore[arg-type]
     else:
         _set(request, "tokens", {"ids": input})
-    for tool in tools:
+    options = {name: given.pop(name) for name in sorted(_CHAT_OPTIONS & given.keys())}
+    options["tools"] = [
+        {**tool, "parameters": _json_text(tool.get("parameters", ""))} for tool in options.get("tools", ())
+    ]
+    for name, value in options.items():
+        if value == []:
+            continue
         if not request.HasField("chat"):
-            raise InvalidRequestError("tools need a chat as the input")
-        _set(request.chat, "tools", [{**tool, "parameters": _json_text(tool.get("parameters", ""))}])
+            raise InvalidRequestError(f"{name} {'need' if name == 'tools' else 'needs'} a chat as the input")
+        _set(request.chat, name, _AS_TEXT[name](value) if name in _AS_TEXT else value)
 
 
 def _speculation(given: dict[str, Any]) -> pb.Speculation:

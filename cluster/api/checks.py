@@ -120,7 +120,9 @@ def _check_chat(chat: Chat) -> int:
     _check_tool_choice(chat)
     _check_chat_options(chat)
     size = values = 0
-    for depth, level in enumerate(levels([*chat.messages, *(tool.definition for tool in chat.tools), dict(chat.template_kwargs)])):
+    for depth, level in enumerate(
+        levels([*chat.messages, *(tool.definition for tool in chat.tools), dict(chat.template_kwargs)])
+    ):
         values += sum(len(value) for value in level if isinstance(value, dict | list))
         check_count("the chat", values, "JSON values or more", limits.MAX_JSON_VALUES)
         size += _level_size(level, depth)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.parting import Parting
-from foredraft.cluster.api.reply_plan import ReplyPlan
-from foredraft.text.replies.parts import joined
 from foredraft.cluster.api.query import Chunk, Logprob, Query, Summary
+from foredraft.cluster.api.reply_plan import ReplyPlan
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Delta, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Guarantee, Request
 from foredraft.text.detokenizer import Detokenizer
+from foredraft.text.replies.parts import joined
 from foredraft.text.stops import ReplyStops
 from foredraft.text.tokenizer import Tokenizer
 

@@ -11,15 +11,20 @@ from typing import Any
 
 from foredraft.cluster import limits
 from foredraft.cluster.api.chat import Chat
-from foredraft.cluster.api.checks import check_defaults, check_options, check_text_input, check_token_ids, check_unicode
+from foredraft.cluster.api.checks import check_defaults, check_options, check_text_input, check_token_ids
 from foredraft.cluster.api.offload import LARGE_INPUT, run_in
-from foredraft.cluster.api.query import JsonSchema, Query, Regex
+from foredraft.cluster.api.query import Query
 from foredraft.cluster.api.receipts import Issued
+from foredraft.cluster.api.reply_plan import (
+    ReplyPlan,
+    constraint_grammar,
+    rendering_of,
+    shown_tools,
+)
 from foredraft.cluster.config import Config
 from foredraft.decoding.errors import ContextLengthError, InvalidRequestError
 from foredraft.decoding.request import Request, Sampling
 from foredraft.text.encoder import TooManyTokensError
-from foredraft.cluster.api.reply_plan import DEFAULT_THOUGHT_TOKENS, ReplyPlan, constraint_grammar, rendering_of, shown_tools
 from foredraft.text.tokenizer import Tokenizer
 
 _DRAWN_SEED_BITS = 53  # What a JSON number carries exactly.

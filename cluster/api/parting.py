@@ -1,7 +1,6 @@
 """Giving a reader the text that a choice shows, with the marks of special tokens in their places."""
 
 from collections import deque
-from collections.abc import Mapping
 
 from foredraft.text.replies.parts import Part, joined
 from foredraft.text.replies.reader import ReplyReader

@@ -1,7 +1,7 @@
 """The gRPC methods. Serve calls each by its bare name, with the request's bytes and a `grpc_context`."""
 
 from contextlib import aclosing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from google.protobuf.empty_pb2 import Empty
@@ -12,6 +12,7 @@ from foredraft.cluster import limits
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.api.offload import read_without_blocking
 from foredraft.cluster.api.query import Chunk
+from foredraft.cluster.grpc.chats import write_parts
 from foredraft.cluster.grpc.messages import read_query, read_tokenize_input, write_chunk
 from foredraft.cluster.grpc.receipts import read_audit, write_findings, write_issued
 from foredraft.cluster.grpc.status import abort, reporting_errors
@@ -76,6 +77,7 @@ class GrpcFront:
             config, info = self._service.config, self._engine.info
             return pb.GetModelInfoResponse(
                 target=config.target,
+                served_model_name=config.model_name,
                 drafter=config.drafter,
                 vocab_size=info.vocab_size,
                 context_length=info.context_length,
@@ -102,21 +104,22 @@ class GrpcFront:
     def _admit(self, context: Context) -> None:
         """Refuse a call that lacks the key, before it is parsed."""
         if not self._api_key.admits(dict(context.invocation_metadata()).get("authorization")):
-            raise abort(context, StatusCode.UNAUTHENTICATED, "the API key is missing or wrong")
+            raise abort(context, StatusCode.UNAUTHENTICATED, "invalid_api_key", "the API key is missing or wrong")
 
 
 async def _whole(reply: "Reply") -> pb.GenerateResponse:
     """The stream's messages as one. They are merged as they come, so that no step takes long."""
     whole = pb.GenerateResponse()
     messages = {index: whole.other_choices.add() if place else whole for place, index in enumerate(reply.indexes)}
-    texts: dict[int, list[str]] = {index: [] for index in reply.indexes}
+    unmerged: dict[int, list[Chunk]] = {index: [] for index in reply.indexes}  # Merging would replace a string.
     async with aclosing(reply.chunks()) as chunks:
         async for chunk in chunks:
-            message, text = messages[chunk.index], texts[chunk.index]
-            message.MergeFrom(_response(chunk, reply, opens_choice=not text))
-            text.append(chunk.text)
+            message, so_far = messages[chunk.index], unmerged[chunk.index]
+            message.MergeFrom(_response(replace(chunk, text="", parts=()), reply, opens_choice=not so_far))
+            so_far.append(Chunk(chunk.index, chunk.text, (), (), (), parts=chunk.parts))
             if chunk.summary:
-                message.text = "".join(text)  # Merging replaces a string.
+                text, parts = "".join(each.text for each in so_far), (part for each in so_far for part in each.parts)
+                message.MergeFrom(pb.GenerateResponse(text=text, **write_parts(parts)))
     return whole
 
 
@@ -126,6 +129,7 @@ def _response(chunk: Chunk, reply: "Reply", opens_choice: bool) -> pb.GenerateRe
     if opens_choice and chunk.index not in reply.resumed_choices:
         response.seed, response.fingerprint = reply.seed, reply.fingerprint
         response.request_digest = reply.request_digest
+        response.date = reply.date.isoformat() if reply.date else ""
     if chunk.summary and reply.issued:
         response.receipt.CopyFrom(write_issued(reply.issued))
     return response

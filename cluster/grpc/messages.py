@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from google.protobuf.message import Message
-
 from foredraft.cluster import limits
-from foredraft.cluster.api.chat import NO_PARAMETERS, Chat, Tool
-from foredraft.cluster.api.checks import check_chat_counts, check_count
-from foredraft.cluster.api.json_reader import JsonReader
+from foredraft.cluster.api.chat import Chat
+from foredraft.cluster.api.checks import check_count
 from foredraft.cluster.api.query import (
     Chunk,
+    Echo,
     JsonSchema,
     Logprob,
     Progress,
@@ -19,7 +17,8 @@ from foredraft.cluster.api.query import (
     Resume,
     Summary,
 )
-from foredraft.cluster.grpc.wire import parse_request
+from foredraft.cluster.grpc.chats import read_chat, write_parts
+from foredraft.cluster.grpc.wire import optional, parse_request
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Finish, Origin
 from foredraft.decoding.request import SAMPLING_OPTIONS, Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
@@ -45,21 +44,25 @@ def to_query(request: pb.GenerateRequest) -> Query:
     return Query(
         input=tuple(request.tokens.ids) if request.HasField("tokens") else _text_or_chat(request),
         model=request.model or None,
-        n=_optional(request, "n"),
+        n=optional(request, "n"),
         sampling={name: getattr(sampling, name) for name in SAMPLING_OPTIONS if sampling.HasField(name)},
         logit_bias=dict(sampling.logit_bias),
-        max_tokens=_optional(stopping, "max_tokens"),
+        max_tokens=optional(stopping, "max_tokens"),
         min_tokens=stopping.min_tokens,
         stop=tuple(stopping.stop),
         stop_token_ids=tuple(stopping.stop_token_ids),
         ignore_eos=stopping.ignore_eos,
         speculation=_speculation(request.speculation),
         prediction=request.speculation.prediction,
-        logprobs=_optional(request, "logprobs"),
+        logprobs=optional(request, "logprobs"),
         constraint=_constraint(request.constraint),
         cache_salt=request.cache_salt,
         resume=_resume(request.resume) if request.HasField("resume") else None,
         receipt=request.receipt,
+        echo=request.echo,
+        more_prompts=[
+            tuple(each.tokens.ids) if each.HasField("tokens") else each.prompt for each in request.more_prompts
+        ],
     )
 
 
@@ -67,48 +70,13 @@ def read_tokenize_input(wire: bytes) -> str | Chat:
     return _text_or_chat(parse_request(pb.TokenizeRequest, wire))
 
 
-def _optional(message: Message, name: str) -> Any:
-    """The field's value, or None if it is unset, which differs from 0."""
-    return getattr(message, name) if message.HasField(name) else None
-
-
 def _text_or_chat(request: pb.GenerateRequest | pb.TokenizeRequest) -> str | Chat:
     if request.HasField("prompt"):
         return request.prompt
     if request.HasField("chat"):
-        return _chat(request.chat)
+        return read_chat(request.chat)
     choices = ", ".join(field.name for field in request.DESCRIPTOR.oneofs_by_name["input"].fields)
     raise InvalidRequestError(f"the request has no input: set one of {choices}")
-
-
-def _chat(chat: pb.Chat) -> Chat:
-    check_chat_counts(len(chat.messages), len(chat.tools), sum(len(each.tool_calls) for each in chat.messages))
-    reader = JsonReader("the tools' parameters and the calls' arguments", allow_inf_nan=True)
-    return Chat([_message(each, reader) for each in chat.messages], [_tool(each, reader) for each in chat.tools])
-
-
-def _message(message: pb.ChatMessage, reader: JsonReader) -> dict[str, Any]:
-    """A message in the shape that chat templates take."""
-    calls = [_call(each, reader) for each in message.tool_calls]
-    extras = {"name": message.name, "tool_calls": calls, "tool_call_id": message.tool_call_id}
-    return {"role": message.role, "content": message.content} | {key: value for key, value in extras.items() if value}
-
-
-def _call(call: pb.ToolCall, reader: JsonReader) -> dict[str, Any]:
-    arguments = _json_object(call.arguments, "a tool call's arguments", reader)
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
-
-
-def _tool(tool: pb.Tool, reader: JsonReader) -> Tool:
-    parameters = _json_object(tool.parameters, "a tool's parameters", reader) if tool.parameters else NO_PARAMETERS
-    return Tool(tool.name, tool.description, parameters)
-
-
-def _json_object(text: str, what: str, reader: JsonReader) -> dict[str, Any]:
-    value = reader.read_object(text)
-    if value is None:
-        raise InvalidRequestError(f"{what} must be a JSON object, nested at most 200 deep")
-    return value
 
 
 def _speculation(speculation: pb.Speculation) -> Speculation:
@@ -126,7 +94,7 @@ def _speculation(speculation: pb.Speculation) -> Speculation:
             rule = Margin(speculation.margin.delta)
         case _:
             rule = Exact()
-    return Speculation(_MODES[speculation.mode], _optional(speculation, "max_draft_tokens"), rule)
+    return Speculation(_MODES[speculation.mode], optional(speculation, "max_draft_tokens"), rule)
 
 
 def _constraint(constraint: pb.Constraint) -> JsonSchema | Regex | None:
@@ -159,8 +127,14 @@ def write_chunk(chunk: Chunk) -> pb.GenerateResponse:
         token_ids=chunk.token_ids,
         origins=[_ORIGINS[origin] for origin in chunk.origins],  # type: ignore[misc]
         logprobs=_logprobs(chunk.logprobs),
+        echo=chunk.echo and _echo(chunk.echo),
+        **write_parts(chunk.parts),
         **(_ending(chunk.summary) if chunk.summary else {}),
     )
+
+
+def _echo(echo: Echo) -> pb.Echo:
+    return pb.Echo(text=echo.text, token_ids=echo.token_ids, logprobs=_logprobs(echo.logprobs))
 
 
 def _logprobs(logprobs: Sequence[Logprob]) -> list[pb.Logprob]:

@@ -15,6 +15,7 @@ _FINISHES = {number: finish for finish, number in FINISH_REASONS.items()}
 def write_issued(issued: Issued) -> pb.Receipt:
     fields = vars(issued).copy()
     sampling = fields.pop("sampling")
+    fields["date"] = issued.date and issued.date.isoformat()
     return pb.Receipt(**fields, sampling_defaults={name: getattr(sampling, name) for name in SAMPLING_OPTIONS})
 
 
@@ -34,6 +35,11 @@ def _receipt(receipt: pb.Receipt) -> Receipt:
     # What the caller asked for wins, so a server that quietly sampled otherwise is found out.
     receipt.sampling_defaults.MergeFrom(receipt.request.sampling)
     receipt.request.sampling.CopyFrom(receipt.sampling_defaults)
+    if receipt.request.HasField("chat"):
+        chat = receipt.request.chat
+        chat.date = chat.date or receipt.date
+        if not chat.HasField("separate_reasoning"):
+            chat.separate_reasoning = receipt.separate_reasoning
     return Receipt(
         issued=Issued(
             sampler_version=receipt.sampler_version,

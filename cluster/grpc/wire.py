@@ -83,3 +83,8 @@ def _read_varint(wire: bytes, position: int, end: int) -> tuple[int, int]:
 
 def _malformed(kind: type[Message]) -> InvalidRequestError:
     return InvalidRequestError(f"the request is not a well-formed {kind.DESCRIPTOR.name}")
+
+
+def optional(message: Message, name: str) -> Any:
+    """The field's value, or None if it is unset, which differs from 0."""
+    return getattr(message, name) if message.HasField(name) else None

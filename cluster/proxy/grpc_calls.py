@@ -10,7 +10,7 @@ from grpc.aio import EOF, ServicerContext
 from grpc_health.v1 import health_pb2
 
 from foredraft.cluster import limits
-from foredraft.cluster.grpc.status import code_of
+from foredraft.cluster.grpc.status import REASON_KEY, move_reason_to_trailer, status_of
 from foredraft.cluster.proxy.grpc_health import GrpcHealth
 from foredraft.cluster.proxy.health import Health
 from foredraft.cluster.proxy.joining import join_responses
@@ -53,11 +53,14 @@ def _handler(answer: Answer, streams: bool, proxy: ServeProxy, uploads: Uploads)
                 raise InvalidRequestError("the call has no request")
             if len(wire) > limits.MAX_MESSAGE_BYTES:  # In gRPC's own words, which it uses where it has the limit.
                 details = f"Received message larger than max ({len(wire)} vs. {limits.MAX_MESSAGE_BYTES})"
-                await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
+                await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details, ((REASON_KEY, "invalid_request"),))
             with uploads.holding(len(wire)), proxy.open_call():
-                return await answer(wire, context)
+                response = await answer(wire, context)
+            move_reason_to_trailer(context)
+            return response
         except ForedraftError as error:
-            await context.abort(code_of(error), str(error))
+            code, reason = status_of(error)
+            await context.abort(code, str(error), ((REASON_KEY, reason),))
 
     return grpc.stream_stream_rpc_method_handler(handle) if streams else grpc.stream_unary_rpc_method_handler(handle)
 

@@ -18,7 +18,8 @@ def join_responses(backlog: list[bytes]) -> Iterator[bytes]:
         by_choice: dict[int, GenerateResponse] = {}
         for message in map(GenerateResponse.FromString, run):
             joined = by_choice.setdefault(message.index, GenerateResponse())
-            message.text = joined.text + message.text  # Merging replaces a string.
+            for name in ("text", "content", "reasoning_content"):  # Merging replaces a string.
+                setattr(message, name, getattr(joined, name) + getattr(message, name))
             joined.MergeFrom(message)
         yield from (joined.SerializeToString() for joined in by_choice.values())
 

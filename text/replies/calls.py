@@ -165,7 +165,7 @@ class CallReader:
         self._add('"' if is_surely_text else json.dumps(parameter.value_of("".join(pieces))))
 
     def _ending(self, marker: str) -> Parser[None]:
-        """Step over a marker that follows something whole. It may be an end token, or the reply may stop short of it."""
+        """Step over a marker that follows something whole. The reply may end instead."""
         if marker:
             yield from self._cursor.skip_space()
             if not self._cursor.exhausted:

@@ -176,7 +176,9 @@ CALL_FORMATS = (
     CallFormat("Mistral Nemo", "[TOOL_CALLS]", listed=True),
     _dsml("DeepSeek V4", "tool_calls"),
     _dsml("DeepSeek V3.2", "function_calls"),
-    _json_section("DeepSeek V3.1", *_DEEPSEEK_SECTION, "<｜tool▁call▁begin｜>$name<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
+    _json_section(
+        "DeepSeek V3.1", *_DEEPSEEK_SECTION, "<｜tool▁call▁begin｜>$name<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+    ),
     _json_section(
         "DeepSeek V3",
         *_DEEPSEEK_SECTION,
@@ -206,7 +208,12 @@ CALL_FORMATS = (
     CallFormat("GigaChat", "<|function_call|>"),
     CallFormat("Functionary", "<function=", "", JsonArguments(), ("$name>",), "</function>"),
     CallFormat(
-        "MiniCPM", '<function name="', "", TaggedArguments('<param name="$key">', "</param>"), ('$name">',), "</function>"
+        "MiniCPM",
+        '<function name="',
+        "",
+        TaggedArguments('<param name="$key">', "</param>"),
+        ('$name">',),
+        "</function>",
     ),
     CallFormat(
         "K2 Horizon",

@@ -43,7 +43,9 @@ class Calls:
 class ReplyGrammar:
     """Writes one grammar. Each method returns an expression, and adds the rules that it needs."""
 
-    def __init__(self, markup: Markup, added: SpecialTokens, special: Collection[str], eos_ids: Collection[int]) -> None:
+    def __init__(
+        self, markup: Markup, added: SpecialTokens, special: Collection[str], eos_ids: Collection[int]
+    ) -> None:
         """`added` has all of the tokenizer's added tokens, and `special` those of them that add no text."""
         self._markup, self._added, self._special, self._eos_ids = markup, added, special, eos_ids
         self._rules: dict[str, str] = {}  # Each one's name, by its body.
@@ -118,7 +120,9 @@ class ReplyGrammar:
         """The arguments in the order of their schema, each of them there if it is required."""
         properties, required = parameters.get("properties", {}), parameters.get("required", [])
         if stray := sorted(parameters.keys() - _PLAIN_OBJECT - set(_DEFINITIONS)):
-            raise InvalidRequestError(f"tool {name!r}: {stray[0]!r} cannot be enforced on calls in {format.name}'s format")
+            raise InvalidRequestError(
+                f"tool {name!r}: {stray[0]!r} cannot be enforced on calls in {format.name}'s format"
+            )
         if not (isinstance(properties, Mapping) and isinstance(required, list)):
             raise InvalidRequestError(f"tool {name!r}: properties must be an object, and required a list")
         keys = dict.fromkeys([*properties, *map(str, required)])
@@ -130,7 +134,10 @@ class ReplyGrammar:
             if key in required:
                 first, rest = self._rule(f"{argument} {rest}"), self._rule(f"{separator} {argument} {rest}")
             else:
-                first, rest = self._rule(f"{argument} {rest} | {first}"), self._rule(f"({separator} {argument})? {rest}")
+                first, rest = (
+                    self._rule(f"{argument} {rest} | {first}"),
+                    self._rule(f"({separator} {argument})? {rest}"),
+                )
         return first
 
     def _argument(self, format: TaggedArguments | ListedArguments, key: str, parameters: Schema) -> str:
@@ -201,7 +208,9 @@ class ReplyGrammar:
         return self._rule(f"(TEXT? ({' | '.join([self._tokens_except(trigger), *shared])}))*")
 
     def _tokens_except(self, spelling: str | None) -> str:
-        ids = sorted(token for each, token in self._added.ids.items() if each != spelling and token not in self._eos_ids)
+        ids = sorted(
+            token for each, token in self._added.ids.items() if each != spelling and token not in self._eos_ids
+        )
         return self._rule(f"<[{','.join(map(str, ids))}]>") if ids else '""'
 
     def _marker(self, marker: str, name: str | None = None, key: str | None = None) -> str:
