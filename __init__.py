@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["__version__", "serve"]
 
-if __package__:  # pytest imports this file as a plain module if the checkout's folder has a name such as foredraft-main.
+if (
+    __package__
+):  # pytest imports this file as a plain module if the checkout's folder has a name such as foredraft-main.
     __path__ = extend_path(__path__, __name__)  # Parts of the package may be installed in another folder.
 
 

@@ -58,7 +58,9 @@ class ReplyReader:
 
     def _reply(self) -> Parser[None]:
         cursor = self._cursor
-        if self.in_thought or (self._separates and (yield from cursor.match(regex.compile(SPACE + self._thought_opener)))):
+        if self.in_thought or (
+            self._separates and (yield from cursor.match(regex.compile(SPACE + self._thought_opener)))
+        ):
             yield from self._thought()
         if self._calls and not self._call_openers:
             while (yield from self._calls.section()):
