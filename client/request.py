@@ -68,7 +68,7 @@ class Options(TypedDict, total=False):
 
 
 _MODES = {"auto": pb.MODE_UNSPECIFIED, "off": pb.MODE_OFF, "serial": pb.MODE_SERIAL, "pipelined": pb.MODE_PIPELINED}
-_CHAT_OPTIONS = pb.Chat.DESCRIPTOR.fields_by_name.keys() - {"messages"}
+_CHAT_OPTIONS = set(pb.Chat.DESCRIPTOR.fields_by_name) - {"messages"}
 _AS_TEXT: dict[str, Callable[[Any], str]] = {"chat_template_kwargs": json.dumps, "date": str}
 _RULE_PARAMETERS = {"exact": set(), "rejection": set(), "top_k": {"k"}, "margin": {"delta"}}
 
