@@ -34,12 +34,13 @@ class ApiKey:
     def required(self) -> bool:
         return self._digest is not None
 
-    def admits(self, authorization_header: str | None) -> bool:
-        """Whether a call with this header may go on."""
+    def admits(self, authorization_header: str | None, api_key_header: str | None = None) -> bool:
+        """Whether a call with these headers may go on. Anthropic's clients send `x-api-key`, and some send both."""
         if self._digest is None:
             return True
-        scheme, _, key = (authorization_header or "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(_digest(key.strip()), self._digest)
+        scheme, _, token = (authorization_header or "").partition(" ")
+        offered = (token if scheme.lower() == "bearer" else None, api_key_header)
+        return any(hmac.compare_digest(_digest(key.strip()), self._digest) for key in offered if key is not None)
 
 
 def _digest(key: str) -> bytes:

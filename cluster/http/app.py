@@ -1,13 +1,18 @@
-"""The HTTP front: its routes, the key that they need, and the shape of their errors."""
+"""The HTTP front: its routes, who may call them, and the shape of their errors."""
 
-from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from starlette.exceptions import HTTPException as AnyHttpException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.api.service import Service
 from foredraft.cluster.http import chat_routes, probes
-from foredraft.cluster.http.errors import respond_to_error
+from foredraft.cluster.http.anthropic import routes as messages_routes
+from foredraft.cluster.http.dialects import dialect_of
+from foredraft.cluster.http.errors import describe
+from foredraft.cluster.http.responses import routes as responses_routes
 from foredraft.decoding.errors import ForedraftError
 
 
@@ -15,14 +20,40 @@ def build_app(service: Service, api_key: ApiKey) -> FastAPI:
     """The ASGI app with every route."""
 
     async def authorize(request: Request) -> None:
-        if not api_key.admits(request.headers.get("authorization")):
+        if not api_key.admits(request.headers.get("authorization"), request.headers.get("x-api-key")):
             raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
-    app = FastAPI(openapi_url=None)  # Which also turns off the docs pages, whose scripts come from a CDN.
+    app = _App(service)
     app.include_router(probes.open_router(service))
-    for routes in (chat_routes, probes):
+    for routes in (chat_routes, responses_routes, messages_routes, probes):
         app.include_router(routes.router(service), dependencies=[Depends(authorize)])
     # Starlette raises again after the handler for `Exception`, so that only the unexpected reaches the log.
     for kind in (ForedraftError, AnyHttpException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, respond_to_error)
+        app.add_exception_handler(kind, _respond_to_error)
     return app
+
+
+class _App(FastAPI):
+    """Has CORS outermost. `add_middleware` would put it inside the handler of a 500, which no page could then read."""
+
+    def __init__(self, service: Service) -> None:
+        super().__init__(openapi_url=None)  # Which also turns off the docs pages, whose scripts come from a CDN.
+        self._service = service
+
+    def build_middleware_stack(self) -> ASGIApp:
+        stack = super().build_middleware_stack()
+        if not (origins := self._service.config.cors_origins):
+            return stack
+        return CORSMiddleware(
+            stack,
+            allow_origins=[origin.lower().removesuffix("/") for origin in origins],  # As a browser writes them.
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),  # The SDKs add some with each release.
+            allow_private_network=True,
+            expose_headers=("Retry-After",),
+        )
+
+
+async def _respond_to_error(request: Request, error: Exception) -> Response:
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    return dialect_of(path).error_response(describe(error))

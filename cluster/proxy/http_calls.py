@@ -11,8 +11,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from foredraft.cluster import limits
+from foredraft.cluster.http.dialects import Dialect, dialect_of
 from foredraft.cluster.http.errors import describe
-from foredraft.cluster.http.events import DONE, EVENT_STREAM, event
+from foredraft.cluster.http.events import EVENT_STREAM
 from foredraft.cluster.http.transport import read_body
 from foredraft.cluster.proxy.applications import Route
 from foredraft.cluster.proxy.joining import join_bodies
@@ -45,16 +46,17 @@ class HttpGuard:
             await response(scope, receive, send)
         else:
             with suppress(ClientDisconnect):
-                await self._relay(serve, scope, receive, send)
+                await self._relay(serve, dialect_of(route.path), scope, receive, send)
 
-    async def _relay(self, serve: ServeHttp, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _relay(self, serve: ServeHttp, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with self._uploads.arriving():
                 body = await read_body(Request(scope, receive))
             with self._uploads.holding(len(body)), serve.open_call(), self._inboxes.open() as inbox:
-                await _Exchange(inbox, receive, send).run(serve, {**scope, RELAYED: Relayed(body, inbox.address)})
+                exchange = _Exchange(inbox, dialect, receive, send)
+                await exchange.run(serve, {**scope, RELAYED: Relayed(body, inbox.address)})
         except (ForedraftError, HTTPException) as error:
-            await describe(error).response(scope, receive, send)
+            await dialect.error_response(describe(error))(scope, receive, send)
 
 
 def _health_response(serving: bool) -> Response:
@@ -64,11 +66,13 @@ def _health_response(serving: bool) -> Response:
 class _Exchange:
     """One call whose body has been read, between its client and Serve."""
 
-    def __init__(self, inbox: Inbox, receive: Receive, send: Send) -> None:
+    def __init__(self, inbox: Inbox, dialect: Dialect, receive: Receive, send: Send) -> None:
         self._inbox = inbox
+        self._dialect = dialect
         self._client_receive = receive
         self._client_send = send
         self._content_type: str | None = None  # Once the response has begun.
+        self._events_sent = 0
         self._ended = False
 
     async def run(self, serve: ServeHttp, scope: Scope) -> None:
@@ -81,9 +85,10 @@ class _Exchange:
                             await self._send(message)
             # Serve just returns if the replica is lost. A body that is cut short shows that by its length.
             if self._content_type is None:
-                await _NO_REPLICA.response(scope, self._client_receive, self._send)
+                await self._dialect.error_response(_NO_REPLICA)(scope, self._client_receive, self._send)
             elif self._content_type.startswith(EVENT_STREAM) and not self._ended:
-                await self._send({"type": "http.response.body", "body": (event(_NO_REPLICA.body) + DONE).encode()})
+                ending = self._dialect.broken_stream_end(_NO_REPLICA, self._events_sent)
+                await self._send({"type": "http.response.body", "body": ending.encode()})
 
     async def _receive(self) -> Message:
         """Wait for the client to go, at which Serve cancels the call. Nothing else can follow the body."""
@@ -101,6 +106,7 @@ class _Exchange:
         if message["type"] == "http.response.start":
             self._content_type = Headers(raw=list(message["headers"])).get("content-type", "")
         else:
+            self._events_sent += message.get("body", b"").count(b"\n\n")
             self._ended = not message.get("more_body")
         async with asyncio.timeout(limits.READER_SECONDS):
             await self._client_send(message)

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API. docs/responses-and-messages.md is its reference."""
