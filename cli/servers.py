@@ -21,18 +21,9 @@ if TYPE_CHECKING:
     from foredraft.cluster.launch.embedded import EmbeddedServer
 
 # All that matters to a server with one caller. A config file can set the rest.
-_MODEL_SETTINGS = (
-    *(
-        "target",
-        "drafter",
-        "device",
-        "kernels",
-        "dtype",
-        "quantization",
-        "kv_cache_dtype",
-        "tensor_parallel",
-        "share_gpu",
-    ),
+MODEL_SETTINGS = (
+    *("target", "drafter", "revision", "drafter_revision", "lora", "chat_template", "served_model_name"),
+    *("device", "kernels", "dtype", "quantization", "kv_cache_dtype", "tensor_parallel", "share_gpu"),
     *("target_threads", "drafter_threads", "context_length", "kv_cache_tokens"),
 )
 
@@ -47,7 +38,7 @@ def add_connection_arguments(parser: argparse.ArgumentParser) -> None:
     """For a command that calls `connect`."""
     group = parser.add_argument_group("server", "Without --server, one is started for as long as the command runs.")
     group.add_argument("--server", type=host_and_port, metavar="HOST:PORT", help="the gRPC address of a running server")
-    settings.add_arguments(group, _MODEL_SETTINGS)
+    settings.add_arguments(group, MODEL_SETTINGS)
     add_timeline_argument(group)
 
 
@@ -55,13 +46,17 @@ def add_connection_arguments(parser: argparse.ArgumentParser) -> None:
 def connect(arguments: argparse.Namespace) -> Iterator[Client]:
     with contextlib.ExitStack() as stack:
         if arguments.server is None:
-            grpc_port, http_port = addresses.free_ports(2)
-            config = settings.read(arguments, {"grpc_port": grpc_port, "http_port": http_port})
-            address = stack.enter_context(start(config, arguments.timeline)).grpc_address
+            address = stack.enter_context(start(private_config(arguments), arguments.timeline)).grpc_address
         else:
-            _refuse_settings(arguments)
+            refuse_settings(arguments)
             address = arguments.server
         yield stack.enter_context(Client(address))
+
+
+def private_config(arguments: argparse.Namespace) -> Config:
+    """The settings of a server for one command, on free ports."""
+    grpc_port, http_port = addresses.free_ports(2)
+    return settings.read(arguments, {"grpc_port": grpc_port, "http_port": http_port})
 
 
 @contextlib.contextmanager
@@ -82,7 +77,7 @@ def start(config: Config, timeline: Path | None) -> Iterator["EmbeddedServer"]:
                     timeline.write_text(json.dumps(server.timeline()))
 
 
-def _refuse_settings(arguments: argparse.Namespace) -> None:
+def refuse_settings(arguments: argparse.Namespace) -> None:
     for name in (*settings.given(arguments), "config", "timeline"):
         if getattr(arguments, name) is not None:
             raise UsageError(f"{flag(name)} cannot go with --server: that server has its own settings")

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from foredraft.cluster.config import Config
+from foredraft.cluster.config import ALIASES, Config
 from foredraft.cluster.setting_errors import SettingError
 from foredraft.decoding.errors import StartupError, first_line
 from foredraft.tools.files import read_text
@@ -24,12 +24,24 @@ def add_arguments(group: argparse._ActionsContainer, names: Iterable[str] = Conf
         shape: dict[str, Any] = {}
         if field.annotation is bool:
             shape["action"] = argparse.BooleanOptionalAction
+        elif get_origin(field.annotation) is tuple:
+            shape |= {"action": "append", "metavar": "LIST"}
         elif get_origin(field.annotation) is Literal:
             shape["metavar"] = "|".join(get_args(field.annotation))
         else:
             shape["metavar"] = name.upper() if field.annotation in (str, str | None) else "N"
-        default = "" if field.default is None else f" (default: {field.default})"
-        group.add_argument(flag(name), help=f"{field.description}{default}".replace("%", "%%"), **shape)
+        default = "" if field.default in (None, ()) else f" (default: {field.default})"
+        group.add_argument(*_flags(name), help=f"{field.description}{default}".replace("%", "%%"), **shape)
+
+
+def _flags(name: str) -> list[str]:
+    return [flag(name), *(flag(alias) for alias, meant in ALIASES.items() if meant == name)]
+
+
+def _setting(key: object) -> str:
+    """The setting that a file's key stands for."""
+    name = str(key).replace("-", "_")
+    return ALIASES.get(name, name)
 
 
 def given(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -49,7 +61,7 @@ def named_as_given(arguments: argparse.Namespace) -> Iterator[None]:
         yield
     except SettingError as error:
         if error.name in given(arguments) or not arguments.config:
-            raise UsageError(f"{flag(error.name)} {error.problem}") from None
+            raise UsageError(f"{' or '.join(_flags(error.name))} {error.problem}") from None
         raise StartupError(f"{arguments.config}: {error}") from None
 
 
@@ -68,8 +80,8 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path} must hold lines of the form 'setting: value'")
     lines: dict[str, int] = {}
     for key, _ in document.value:  # PyYAML would let the later one win.
-        name, line = key.value.replace("-", "_"), key.start_mark.line + 1
+        name, line = _setting(key.value), key.start_mark.line + 1
         if name in lines:
             raise StartupError(f"{path} has {name!r} twice, on lines {lines[name]} and {line}")
         lines[name] = line
-    return {str(name).replace("-", "_"): value for name, value in settings.items()}
+    return {_setting(name): value for name, value in settings.items()}

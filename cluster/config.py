@@ -5,16 +5,22 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from foredraft.cluster.limits import MAX_CHOICES
+from foredraft.cluster.origins import read_origins
 from foredraft.cluster.setting_errors import SettingError, explain
+from foredraft.text.gguf.names import is_gguf, is_local, split_tag, with_revision
+from foredraft.text.hub_names import split_adapter, split_revision, with_adapter
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NO_DRAFTER = "none"
 LOOKUP_DRAFTER = "ngram"
 
+ALIASES = {"max_model_len": "context_length"}  # Other servers' names for our settings.
+
+_REVISION = re.compile(r"(?!.*\.\.)\w[\w./+-]*")
 _PORTS = ("grpc_port", "http_port", "metrics_port")
 _SCALING = ("scale_at_requests", "scale_at_kv_share", "scale_up_seconds", "scale_down_seconds")
 CLUSTER_SETTINGS = ("min_replicas", "max_replicas", *_SCALING, "surge_percent")
@@ -35,6 +41,14 @@ class Config(BaseModel):
         DEFAULT_DRAFTER,
         description="what guesses ahead: a model, 'none', or 'ngram', the default for any other target",
     )
+    revision: str | None = Field(None, description="the target's branch, tag or commit on the hub (default: main)")
+    drafter_revision: str | None = Field(None, description="the same for the drafter")
+    lora: str | None = Field(
+        None, min_length=1, description="a LoRA adapter to merge into the target as it loads: a folder or a hub name"
+    )
+    chat_template: str | None = Field(
+        None, min_length=1, description="a Jinja template in place of the target's own: a file, or the text itself"
+    )
     served_model_name: str | None = Field(
         None, min_length=1, description="the name that replies and /v1/models give the target (default: its own)"
     )
@@ -45,7 +59,9 @@ class Config(BaseModel):
         None, ge=1, le=65535, description="the port for Prometheus to scrape (default: no metrics)"
     )
     cors_origins: tuple[str, ...] = Field(
-        (), description="the origins whose pages may call the HTTP API from a browser, such as https://app.example.com"
+        (),
+        description="the origins whose pages may call the HTTP API from a browser, such as https://app.example.com; "
+        "between commas, or with the flag repeated",
     )
 
     device: Literal["auto", "cpu", "cuda"] = Field(
@@ -117,6 +133,35 @@ class Config(BaseModel):
             return model.lower()
         return os.path.expanduser(model)  # noqa: PTH111
 
+    @field_validator("lora")
+    @classmethod
+    def _expand_home(cls, adapter: str | None) -> str | None:
+        return adapter and os.path.expanduser(adapter)  # noqa: PTH111
+
+    @field_validator("revision", "drafter_revision", mode="before")
+    @classmethod
+    def _check_revision(cls, revision: object, field: ValidationInfo) -> object:
+        if isinstance(revision, int | float):  # YAML has read 1.10 as 1.1, or 0123 as 83.
+            raise SettingError(str(field.field_name), f"is the number {revision}: put it in quotes")
+        if isinstance(revision, str) and not _REVISION.fullmatch(revision):
+            raise SettingError(str(field.field_name), f"is {revision!r}, which is no branch, tag or commit")
+        return revision
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_template(cls, given: str | None) -> str | None:
+        """Keep the text and not a file's name, since replicas may run on other nodes."""
+        if given is None:
+            return None
+        from foredraft.cluster.chat_template import read_template  # Jinja would slow every `--help`.
+
+        return read_template(given)
+
+    @field_validator("cors_origins", mode="before")
+    @classmethod
+    def _read_origins(cls, given: object) -> tuple[str, ...]:
+        return read_origins(given)
+
     @model_validator(mode="wrap")
     @classmethod
     def _validate(cls, settings: Any, validate_fields: Callable[[Any], Self]) -> Self:
@@ -127,6 +172,7 @@ class Config(BaseModel):
             config = validate_fields(settings)
         except ValidationError as invalid:
             raise explain(invalid, cls.model_fields) from None
+        config._check_sources()
         config._check_kernels()
         config._check_ports()
         config._check_gpus()
@@ -137,12 +183,33 @@ class Config(BaseModel):
     def _prepared(cls, given: dict[Any, Any]) -> dict[str, Any]:
         """The settings as pydantic is to see them. A name may have hyphens, as its flag does."""
         settings = {str(name).replace("-", "_"): value for name, value in given.items()}
+        for alias, name in ALIASES.items():
+            if alias in settings:
+                if name in settings:
+                    raise SettingError(alias, f"is another name for {name}, which is set too")
+                settings[name] = settings.pop(alias)
         for name, field in cls.model_fields.items():  # Pydantic would take YAML's yes for 1.
             if isinstance(settings.get(name), bool) and field.annotation is not bool:
                 raise SettingError(name, f"is {settings[name]}, but it is not a switch")
         if settings.get("target", DEFAULT_TARGET) != DEFAULT_TARGET:  # It may well have another tokenizer.
             settings.setdefault("drafter", LOOKUP_DRAFTER)
         return settings
+
+    def _check_sources(self) -> None:
+        """Refuse a revision or an adapter that its model cannot have."""
+        if self.lora and split_adapter(self.target)[1] is not None:
+            raise SettingError("lora", "is set, but the target's name has an adapter already")
+        if self.drafter_revision and not self.draft_model:
+            raise SettingError("drafter_revision", f"is set, but the drafter {self.drafter!r} is no model")
+        for setting, name in (("revision", self.target), ("drafter_revision", self.drafter)):
+            if getattr(self, setting) is None:
+                continue
+            model, _ = split_adapter(name)
+            place, tag = split_tag(model)
+            if is_local(model) or place.startswith(("/", ".")) or (is_gguf(model) and not tag):
+                raise SettingError(setting, f"is set, but {model} is a path, and only a model on the hub has revisions")
+            if split_revision(place)[1]:
+                raise SettingError(setting, f"is set, but the name {model} has a revision already")
 
     def _check_kernels(self) -> None:
         if self.kernels == "bfloat16" and self.dtype not in ("auto", "bfloat16"):
@@ -190,6 +257,13 @@ class Config(BaseModel):
     def first_changed(self, names: Iterable[str]) -> str | None:
         """The first of these settings that is not at its default."""
         return next((name for name in names if getattr(self, name) != Config.model_fields[name].default), None)
+
+    def with_full_names(self) -> Self:
+        """The settings for whoever fetches or loads: the revisions and the adapter are part of the models' names."""
+        base, adapter = split_adapter(self.target)
+        target = with_adapter(with_revision(base, self.revision), self.lora or adapter)
+        names = {"target": target, "drafter": with_revision(self.drafter, self.drafter_revision)}
+        return self.model_copy(update=names | {"revision": None, "drafter_revision": None, "lora": None})
 
     @property
     def model_name(self) -> str:

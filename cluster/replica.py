@@ -46,7 +46,7 @@ class Replica(GrpcFront):
         keep_aborts_out_of_the_log()
         if api_key is None or not api_key.required:
             api_key = ApiKey.from_environment()
-        self._engine = Engine(config, RayLauncher(config))
+        self._engine = Engine(config.with_full_names(), RayLauncher(config))
         # The actors load while the tokenizers do. If either fails, they die with this process.
         _, tokenizer = await asyncio.gather(self._engine.start(), asyncio.to_thread(_load_tokenizer, config))
 
@@ -103,10 +103,11 @@ class ClusterReplica(Replica):
 
 def _load_tokenizer(config: Config) -> "Tokenizer":
     """Load the target's tokenizer, and refuse a draft model that has another."""
+    config = config.with_full_names()
     with _torch_hidden():
         from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
 
-        tokenizer = Tokenizer.load(config.target)
+        tokenizer = Tokenizer.load(config.target, config.chat_template)
         if config.draft_model and not is_block_drafter(config.draft_model):
             check_same_tokenizer(tokenizer, Tokenizer.load(config.draft_model))
     return tokenizer

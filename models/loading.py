@@ -88,6 +88,8 @@ def load_target(
             return _generic_target(checkpoint, device, dtype, context_length)
         config = read_config(checkpoint)
         tensors = checkpoint.tensors(None if dtype == "auto" else getattr(torch, dtype))
+        if checkpoint.adapter:
+            tensors.adapt(checkpoint.adapter, config.tie_word_embeddings)
         if quantization != "none":
             tensors.quantize(quantization)
         program = build_program(config, tensors, context_length)
@@ -96,7 +98,8 @@ def load_target(
         if taps:
             program = tap(program, taps)
         backends = target_backends(device, kernels, program.dtype, threads, tensors.is_quantized, kv_cache_dtype)
-        folder = None if tensors.is_quantized or checkpoint.is_gguf else checkpoint.folder
+        transformers_can_read = not (tensors.is_quantized or checkpoint.is_gguf or checkpoint.adapter)
+        folder = checkpoint.folder if transformers_can_read else None
         attempt = _checker(folder, config, tensors, program, device, group)
         runner, backend, problem = first_that_passes(name, backends, attempt, allow_fallback)
         dtype, precision = (str(kind).removeprefix("torch.") for kind in (tensors.dtype, tensors.precision))
@@ -104,6 +107,8 @@ def load_target(
         if tensors.is_quantized:
             dtype = "quantized" if quantization == "none" else quantization
             precision += f", {dtype} in version {QUANTIZED_VERSION}"
+        if checkpoint.adapter:
+            precision += f", merged in {tensors.dtype}"
         del program, tensors, attempt  # They keep the files mapped.
         fingerprint = _fingerprint(checkpoint, config, runner, precision, device, group)
     warning = f"{problem}: decoding is slower and not repeatable" if problem else runner.warning

@@ -1,7 +1,9 @@
 """From a model's name to a folder that holds its files. For a model of a family it imports no torch."""
 
 import json
+import logging
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,15 +12,15 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from foredraft.decoding.errors import StartupError, first_line
-from foredraft.text import generic, supported
-from foredraft.text.gguf.names import is_gguf, local_path
+from foredraft.text import generic, hub_adapters, supported
+from foredraft.text.gguf.names import is_gguf
 from foredraft.text.gguf.sources import fetch_gguf, peek_gguf, refuse_untagged
 from foredraft.text.hub_errors import explaining_hub_errors
+from foredraft.text.hub_names import local_path, split_adapter, split_revision
 
-_ADAPTER = "adapter_config.json"
 _DESCRIPTION = [
     "config.json",
-    _ADAPTER,
+    hub_adapters.CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -34,12 +36,16 @@ _SINGLE = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHTS = [_SINGLE, "model-*.safetensors", "model.safetensors-*.safetensors", _WEIGHT_INDEX]
 
+logger = logging.getLogger(__name__)
+
 
 def fetch(name: str, *, weights: bool) -> Path:
     """The folder `name` itself, or a snapshot of the hub's model of that name. A complete cache needs no network.
 
     Weights are downloaded only for a model whose config can be served. A GGUF model has no folder: see `fetch_gguf`.
+    For a name with an adapter, this is the base model's folder.
     """
+    name, _ = split_adapter(name)
     if not weights:
         return _locate(name, weights=False)
     _fetch_supported(name)
@@ -53,6 +59,13 @@ def fetch_pair(target: str, drafter: str | None, options: supported.Settings | N
 
     That includes the server's `options` that the target cannot honour.
     """
+    target, adapter = split_adapter(target)
+    if drafter and split_adapter(drafter)[1] is not None:
+        raise StartupError(f"the drafter {drafter} has an adapter, and only the target takes one")
+    if adapter is not None:
+        check_adapter(target, adapter)
+        if not (options or {}).get("chat_template"):
+            _warn_of_other_template(fetch(target, weights=False), hub_adapters.fetch_adapter(adapter))
     for name in filter(None, (target, drafter)):
         if is_gguf(name):
             peek_gguf(name)
@@ -73,6 +86,14 @@ def fetch_pair(target: str, drafter: str | None, options: supported.Settings | N
             fetch_gguf(name)
         else:
             fetch(name, weights=True)
+
+
+def check_adapter(base: str, adapter: str) -> None:
+    """Fetches an adapter, and refuses one that its config or its base model's format rules out."""
+    if is_gguf(base) or read_json(fetch(base, weights=False) / "config.json").get("quantization_config"):
+        cure = "give it with the unquantised safetensors model, and set quantization to round the sum"
+        raise StartupError(f"an adapter cannot be applied to {base}, which is quantised or GGUF: {cure}")
+    hub_adapters.LoraSettings(adapter, read_json(hub_adapters.fetch_adapter(adapter) / hub_adapters.CONFIG))
 
 
 def check_tokenizer_files(name: str, folder: Path) -> None:
@@ -106,6 +127,20 @@ def weight_files(folder: Path) -> list[Path]:
 
 def is_block_drafter(name: str) -> bool:
     return not is_gguf(name) and _drafts_blocks(fetch(name, weights=False))
+
+
+def _warn_of_other_template(base: Path, adapter: Path) -> None:
+    """An adapter that was trained with another chat template answers badly under the base model's."""
+    own, file = _template_in(adapter)
+    if own and own != _template_in(base)[0]:
+        logger.warning("warning: chats use the target's template; for the adapter's, set chat_template to %s", file)
+
+
+def _template_in(folder: Path) -> tuple[object, Path]:
+    """The folder's chat template if it has one, and the file that would hold it."""
+    if (file := folder / hub_adapters.TEMPLATE).is_file():
+        return file.read_text(errors="replace"), file
+    return read_json(file := folder / "tokenizer_config.json").get("chat_template"), file
 
 
 def _drafts_blocks(folder: Path) -> bool:
@@ -148,24 +183,35 @@ def _locate(name: str, weights: bool) -> Path:
     folder = local_path(name)
     if not (name and folder.is_dir()):
         folder = _snapshot(name, weights)
-    if (folder / _ADAPTER).is_file():
-        cure = "merge it with PEFT's merge_and_unload, or serve a folder without that file"
-        raise StartupError(f"model {name!r} has an {_ADAPTER}, and adapters such as LoRA are not applied: {cure}")
+    if (folder / hub_adapters.CONFIG).is_file():
+        raise _adapter_refusal(name, folder)
     if missing := _missing(folder, weights):
         refuse_untagged(name, folder)
         raise StartupError(f"model {name!r} has no {missing}")
     return folder
 
 
+def _adapter_refusal(name: str, folder: Path) -> StartupError:
+    """For an adapter that is named as a model. Nothing says whether weights beside it have had it merged in."""
+    found = f"model {name!r} has an {hub_adapters.CONFIG}"
+    if (folder / "config.json").is_file() and weight_files(folder):
+        cure = "move the adapter's files to a folder of their own, and give that as lora if it is to be applied"
+        return StartupError(f"{found} beside its weights: {cure}")
+    base = read_json(folder / hub_adapters.CONFIG).get("base_model_name_or_path")
+    return StartupError(f"{found}: give it as lora, and its base model{f' {base!r}' if base else ''} as the target")
+
+
 def _snapshot(name: str, weights: bool) -> Path:
     patterns = _DESCRIPTION + _WEIGHTS if weights else _DESCRIPTION
+    repository, revision = split_revision(name)
+    download = partial(snapshot_download, repository, revision=revision, allow_patterns=patterns)
     with explaining_hub_errors(name):
         with suppress(LocalEntryNotFoundError):
-            cached = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+            cached = Path(download(local_files_only=True))
             # The hub's client vouches for a snapshot only if it kept the listing, which other tools do not write.
             if not _missing(cached, weights) and (any(cached.glob("tokenizer*")) or _drafts_blocks(cached)):
                 return cached
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(download())
 
 
 def _missing(folder: Path, weights: bool) -> str | None:

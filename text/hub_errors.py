@@ -3,26 +3,33 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from foredraft.decoding.errors import StartupError, first_line
-from foredraft.text.gguf.names import local_path
+from foredraft.text.hub_names import local_path, split_revision
 
 
 @contextmanager
-def explaining_hub_errors(name: str) -> Iterator[None]:
+def explaining_hub_errors(name: str, kind: str = "model") -> Iterator[None]:
     """Turns whatever the hub's client raises about the repository `name` into a `StartupError`."""
     try:
         yield
     except StartupError:
         raise
     except Exception as error:  # The client's transport errors share no base class with its own.
-        raise StartupError(f"model {name!r} {_problem(name, error)}") from error
+        raise StartupError(f"{kind} {name!r} {_problem(name, kind, error)}") from error
 
 
-def _problem(name: str, error: Exception) -> str:
+def _problem(name: str, kind: str, error: Exception) -> str:
     if isinstance(error, GatedRepoError):
         return "is gated: accept its terms on the hub and set HF_TOKEN"
+    repository, revision = split_revision(name)
+    if revision and local_path(repository).exists():
+        return "has a revision, but only a repository on the hub has those"
+    if isinstance(error, RevisionNotFoundError):
+        return f"is not on the hub: {repository} has no branch, tag or commit {revision or 'main'!r}"
+    if local_path(name).is_file() and kind == "adapter":
+        return "is a file: name its folder"
     if local_path(name).is_file():
         return "is a file: name a folder, or a GGUF file by a name that ends in .gguf, with no tag"
     if isinstance(error, HFValidationError):

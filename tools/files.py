@@ -9,24 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from foredraft.cluster.text_files import decode as decode
+from foredraft.cluster.text_files import read_text as read_text
 from foredraft.decoding.errors import ForedraftError
 from foredraft.tools.usage import UsageError, flag
-
-
-def read_text(path: Path) -> str:
-    try:
-        return decode(path.read_bytes(), str(path))
-    except OSError as error:
-        raise ForedraftError(f"cannot read {path}: {error.strerror}") from None
-
-
-def decode(content: bytes, source: str) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark, and with any line ending turned into a newline."""
-    try:
-        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ForedraftError(f"{source}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:

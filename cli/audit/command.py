@@ -10,7 +10,10 @@ from foredraft.cli.audit import provider, replay
 from foredraft.tools.audit.verdict import Verdict
 from foredraft.tools.usage import UsageError, flag
 
-_OF_THE_REFERENCE = {"target", "dtype", "quantization", "kv_cache_dtype", "context_length", "device", "target_threads"}
+_OF_THE_REFERENCE = {
+    *("target", "revision", "lora", "chat_template"),
+    *("dtype", "quantization", "kv_cache_dtype", "context_length", "device", "target_threads"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     provider.add_testing_arguments(
         parser.add_argument_group(
             "with --url or --samples",
-            "--target, --dtype, --quantization, --kv-cache-dtype, --context-length, --device and --target-threads "
-            "load the reference in this process.",
+            "--target, --revision, --lora, --chat-template, --dtype, --quantization, --kv-cache-dtype, "
+            "--context-length, --device and --target-threads load the reference in this process.",
         )
     )
     servers.add_connection_arguments(parser)

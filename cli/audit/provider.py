@@ -80,9 +80,9 @@ def run(arguments: argparse.Namespace) -> Verdict:
 
     if arguments.target is None:
         raise UsageError("name the reference weights with --target")
-    config = settings.read(arguments)
+    config = settings.read(arguments).with_full_names()
     check_outputs({"json": arguments.json}, {name: vars(arguments)[name] for name in ("samples", "save", "prompts")})
-    fetch_pair(config.target, None)  # Better to fail before any request is paid for.
+    fetch_pair(config.target, None, {"chat_template": config.chat_template})  # Before any request is paid for.
     path = arguments.samples or _collect(arguments)
     header, records = read_samples(path)
     if not (samples := [record for record in records if isinstance(record, Sample)]):

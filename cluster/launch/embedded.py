@@ -60,11 +60,12 @@ class EmbeddedServer:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
             self._reserve_ports(cleanup)
-            fetch_pair(self._config.target, self._config.draft_model, dict(self._config))
+            named = self._config.with_full_names()
+            fetch_pair(named.target, named.draft_model, dict(named))
             self._progress("starting Ray")
             self._spawn_head(cleanup)
             self._ask(head.Command.START_RAY, self._config)
-            models = " and ".join(filter(None, (self._config.target, self._config.draft_model)))
+            models = " and ".join(filter(None, (named.target, named.draft_model)))
             self._progress(f"loading {models} (a first start also compiles kernels, for a minute or so)")
             self._ask(head.Command.DEPLOY)
             self._cleanup = cleanup.pop_all()
@@ -77,6 +78,11 @@ class EmbeddedServer:
         """Block for as long as the server runs. A signal handler may end the wait by raising."""
         self._head.wait()
         raise self._lost()
+
+    def check_running(self) -> None:
+        """Raise if the server has stopped for good."""
+        if self._head.poll() is not None:
+            raise self._lost()
 
     def drain(self) -> None:
         """Refuse new requests, and give the open ones `drain_seconds` to reach their clients."""

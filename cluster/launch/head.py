@@ -24,6 +24,7 @@ LOG_PIPE = "log.fifo"  # In the private home.
 CAUSE_FILE = "cause.txt"  # There too, if the head has given up.
 _OBJECT_STORE_BYTES = 128 << 20  # Only large requests, and features for a block drafter, pass through it.
 _ANSWER_SECONDS = 10.0
+_PARENT_POLL_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)
 
@@ -134,9 +135,11 @@ def main(descriptor: int) -> None:
 
 def _follow_parent(connection: Connection, commands: queue.SimpleQueue) -> None:
     """Pass commands on until the parent hangs up or is killed, and then leave nothing behind."""
+    parent = os.getppid()
     with contextlib.suppress(EOFError, OSError):
-        while True:
-            commands.put(connection.recv())
+        while os.getppid() == parent:  # A process that the parent forked holds the pipe open after its death.
+            if connection.poll(_PARENT_POLL_SECONDS):
+                commands.put(connection.recv())
     kill_session(os.getpid())
     shutil.rmtree(os.environ["RAY_TMPDIR"], ignore_errors=True)
     os._exit(0)

@@ -39,7 +39,7 @@ class JoinedServer:
         if config.metrics_port is not None:
             raise SettingError("metrics_port", f"cannot be set on a cluster: {app.METRICS_ADVICE}")
         # The replicas do not share this process's working folder.
-        models = {"target": config.target, "drafter": config.draft_model}
+        models = {"target": config.target, "drafter": config.draft_model, "lora": config.lora}
         self._config = config.model_copy(update={name: absolute(model) for name, model in models.items() if model})
         self._address = address
         self._progress = progress

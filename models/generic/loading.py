@@ -12,6 +12,7 @@ from foredraft.decoding.errors import StartupError, first_line
 from foredraft.models import selfcheck
 from foredraft.models.families.registry import served_context
 from foredraft.models.families.rope import takes_long_factors
+from foredraft.models.generic.adapting import merge_adapter
 from foredraft.models.generic.attention import UnpageableError
 from foredraft.models.generic.check import check
 from foredraft.models.generic.runner import GenericRunner
@@ -34,7 +35,10 @@ def load_generic(
     name, text = checkpoint.name, config.get_text_config()
     context_length = served_context(name, text, context_length)
     rope_anchor = context_length - 1 if takes_long_factors(text, context_length) else None
-    model = _read_model(checkpoint, config, dtype).to(device)
+    model = _read_model(checkpoint, config, dtype)
+    if checkpoint.adapter:
+        merge_adapter(name, model, checkpoint.adapter)
+    model = model.to(device)
     try:
         check(model, context_length, rope_anchor)
         runner = GenericRunner(model, context_length, rope_anchor)

@@ -8,18 +8,24 @@ from pathlib import Path
 import torch
 
 from foredraft.models.group import Group
+from foredraft.models.weights.adapter import Adapter
 from foredraft.models.weights.formats.gguf_tensors import map_gguf_tensors
 from foredraft.models.weights.safetensors_files import map_tensors
 from foredraft.models.weights.tensors import Tensors
 from foredraft.text.gguf.config import read_settings
 from foredraft.text.gguf.names import is_gguf
 from foredraft.text.gguf.sources import fetch_gguf
-from foredraft.text.hub import fetch, read_json, weight_files
+from foredraft.text.hub import check_adapter, fetch, read_json, weight_files
+from foredraft.text.hub_names import split_adapter
 
 
 class Checkpoint:
     def __init__(self, name: str) -> None:
         self.name = name
+        base, adapter = split_adapter(name)
+        if adapter is not None:
+            check_adapter(base, adapter)
+        self.adapter = None if adapter is None else Adapter.read(adapter)  # Whoever loads the target applies it.
         self.is_gguf = is_gguf(name)
         if self.is_gguf:
             self._gguf = fetch_gguf(name)
@@ -41,7 +47,7 @@ class Checkpoint:
         return Tensors(self.name, map_tensors(self.name, self.folder, self._files), dtype)
 
     def digest(self, group: Group | None = None) -> str:
-        """A hash of the weights and the settings, wherever they are kept.
+        """A hash of the weights, the settings and the adapter, wherever they are kept.
 
         All ranks of a `group` call this at once, and divide the work.
         """
@@ -49,6 +55,9 @@ class Checkpoint:
         settings = {key: value for key, value in beside_weights.items() if key != "transformers_version"}
         weights = _sha256_together(self._files, group) if group else map(_sha256, self._files)
         parts = [json.dumps(settings, sort_keys=True), *weights]
+        if self.adapter:
+            scales = sorted((name, update.scale) for name, update in self.adapter.updates.items())
+            parts += [_sha256(self.adapter.file), repr(scales)]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 

@@ -20,6 +20,7 @@ _TOWERS = "vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|em
 NOT_FOR_TEXT = re.compile(rf"^({_TOWERS})\.|\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$")
 # The embeddings and the head, whose errors go straight into the logits.
 TABLES = re.compile(r"^(embed_tokens|embed_tokens_per_layer|embeddings|lm_head|wte|wpe)\.")
+EMBEDDINGS, HEAD = ("embed_tokens.weight", "embeddings.weight", "wte.weight"), "lm_head.weight"
 # Routers, and other matrices of a few rows that each decide for a whole expert or head.
 GATES = re.compile(r"\.(gate|router|router\.proj|shared_expert_gate|in_proj_(a|b|ba))\.weight$")
 # What some routers add to their scores. It may be a hundred times their spread, which 16 bits would drown.

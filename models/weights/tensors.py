@@ -5,8 +5,19 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from foredraft.decoding.errors import StartupError
+from foredraft.models.weights.adapter import Adapter
+from foredraft.models.weights.low_rank import AdaptedMatrix
 from foredraft.models.weights.matrix import FloatMatrix, Matrix
-from foredraft.models.weights.names import CHOICE_BIASES, GATES, NOT_FOR_TEXT, TABLES, is_large, short_name
+from foredraft.models.weights.names import (
+    CHOICE_BIASES,
+    EMBEDDINGS,
+    GATES,
+    HEAD,
+    NOT_FOR_TEXT,
+    TABLES,
+    is_large,
+    short_name,
+)
 from foredraft.models.weights.rounding import ROUNDINGS, rounded
 
 _SERVED_TYPES = {torch.float32, torch.float16, torch.bfloat16}
@@ -31,6 +42,7 @@ class Tensors:
         # Those that have been read, as they are served, in pieces of rows.
         self._matrices: dict[str, list[Matrix]] = {}
         self._quantization: str | None = None
+        self._adapter: Adapter | None = None
         plain = {name: tensor for name, tensor in self._stored.items() if isinstance(tensor, torch.Tensor)}
         self.is_quantized = len(plain) < len(self._stored)
         for_text = {name: tensor for name, tensor in plain.items() if not NOT_FOR_TEXT.search(name)}
@@ -47,6 +59,17 @@ class Tensors:
             raise StartupError(f"quantization is {quantization!r}, but {self.model_name} is quantised already")
         self._quantization, self.is_quantized = quantization, True
 
+    def adapt(self, adapter: Adapter, has_tied_tables: bool) -> None:
+        """Has the weights read with the adapter merged in. Tied tables come apart if it changes only one."""
+        embedding = next((name for name in EMBEDDINGS if name in self or adapter.changes(name)), EMBEDDINGS[0])
+        tables = (embedding, HEAD)
+        if has_tied_tables and any(map(adapter.changes, tables)):
+            shared = self._stored.get(embedding, self._stored.get(HEAD))
+            self._stored = {name: shared for name in tables if shared is not None} | self._stored
+        adapter.check_names(self.model_name, {name: tensor.shape for name, tensor in self._stored.items()})
+        self._stored |= adapter.replacements
+        self._adapter = adapter
+
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
@@ -55,18 +78,25 @@ class Tensors:
         return any(".experts." in name for name in self._read)
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        """The tensor as it is stored."""
-        tensor = self._take(name, shape)
+        """The tensor as it is stored, or in float32 if an adapter adds to it."""
+        tensor = self._with_update(name, self._take(name, shape))
         return tensor.dense() if isinstance(tensor, Matrix) else tensor
+
+    def _with_update(self, name: str, stored: Stored) -> Stored:
+        """The [outputs, inputs] weight plus the adapter's update, if there is one for it."""
+        if not self._adapter or not (update := self._adapter.updates.get(name)):
+            return stored
+        self._adapter.check_shape(name, update.shape, stored.shape)
+        return AdaptedMatrix(stored.dense() if isinstance(stored, Matrix) else stored, update, torch.float32)
 
     def matrix(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
         """A `transposed` one is stored as [inputs, outputs], unless it is quantised."""
-        if isinstance(found := self._stored.get(name), Matrix):
-            self._take(name, (outputs, inputs))
+        is_flipped = transposed and not isinstance(self._stored.get(name), Matrix)
+        found = self._take(name, (inputs, outputs) if is_flipped else (outputs, inputs))
+        if isinstance(found, Matrix):
             matrix = found.served_in(self.dtype)
         else:
-            stored = self.read(name, inputs, outputs).T if transposed else self.read(name, outputs, inputs)
-            matrix = self.served(name, stored)
+            matrix = self.served(name, self._with_update(name, found.T if transposed else found))
         self._matrices[name] = [matrix]
         return matrix
 
@@ -85,15 +115,15 @@ class Tensors:
         self._matrices[name] = [self.matrix(f"{name}.{half}", outputs // 2, inputs) for half in range(2)]
         return self._matrices[name]
 
-    def served(self, name: str, stored: torch.Tensor) -> Matrix:
+    def served(self, name: str, stored: Stored) -> Matrix:
         """The matrix that is served for [outputs, inputs] floats of the tensor `name`.
 
         `quantize` leaves gates as they are, and rounds tables to no fewer than 8 bits.
         """
-        if GATES.search(name):
-            return FloatMatrix(stored, self.dtype if stored.dtype == self.dtype else torch.float32)
-        matrix = FloatMatrix(stored, self.dtype)
-        if not self._quantization:
+        is_gate = GATES.search(name)
+        dtype = torch.float32 if is_gate and stored.dtype != self.dtype else self.dtype
+        matrix = stored.served_in(dtype) if isinstance(stored, Matrix) else FloatMatrix(stored, dtype)
+        if is_gate or not self._quantization:
             return matrix
         return rounded(matrix, ROUNDINGS["int8" if TABLES.search(name) else self._quantization])
 
@@ -116,7 +146,8 @@ class Tensors:
 
     def peek(self, full_name: str) -> Stored | None:
         """The stored tensor for a name of transformers', if there is one. It does not count as read."""
-        return self._stored.get(short_name(full_name))
+        name = short_name(full_name)
+        return self._with_update(name, self._stored[name]) if name in self else None
 
     def peek_matrix(self, full_name: str) -> list[Matrix]:
         """The pieces of the matrix that was read under a name of transformers', if one was."""

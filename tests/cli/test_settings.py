@@ -110,12 +110,12 @@ def test_a_bad_flag(foredraft, flags, status, cause):
     assert_one_line(foredraft("serve", "--target", "/no/model", *ports(), *flags), status, cause)
 
 
-@pytest.mark.parametrize("unknown", ["--api-key", "--revision", "--trust-remote-code", "--tokenizer"])
+@pytest.mark.parametrize("unknown", ["--api-key", "--trust-remote-code", "--tokenizer"])
 def test_a_flag_that_is_like_none_of_ours_gets_no_suggestion(foredraft, unknown):
     assert_one_line(foredraft("serve", unknown, "x"), 2, f"{unknown} is not a flag (see foredraft serve --help)")
 
 
-@pytest.mark.parametrize("text", ["revision: main", "dtype: auto\nkernels: fast", "device: ''"])
+@pytest.mark.parametrize("text", ["tokenizer: mine", "dtype: auto\nkernels: fast", "device: ''"])
 def test_nor_does_such_a_setting_or_value(foredraft, tmp_path, text):
     (tmp_path / "server.yaml").write_text(text)
     result = foredraft("serve", "--config", tmp_path / "server.yaml", "--target", "/no/model")

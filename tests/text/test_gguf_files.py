@@ -1,9 +1,11 @@
 """Finding a GGUF model, and refusing one that is damaged or not supported."""
 
 import io
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import gguf
 import numpy as np
@@ -133,25 +135,34 @@ def remote(monkeypatch, tmp_path):
     remote = SimpleNamespace(folder=tmp_path / "org/repo", downloaded=[], is_up=True, serves_ranges=True)
     cached, read_cache = tmp_path / "cache/models--org--repo", sources.snapshot_download
 
-    def listing(_repository):
+    remote.revisions = set()  # That were asked for.
+
+    def listing(repository, revision=None):
+        assert repository == "org/repo"
+        remote.revisions.add(revision)
         if not remote.is_up:
             raise OSError("no route")
         return [str(path.relative_to(remote.folder)) for path in remote.folder.rglob("*.gguf")]
 
-    def download(repository, allow_patterns, local_files_only=False):
+    def download(repository, allow_patterns, revision=None, local_files_only=False):
         if not local_files_only:
-            for file in filter_repo_objects(listing(repository), allow_patterns=allow_patterns):
-                for path in (copy := cached / "snapshots" / ("a" * 40) / file), (ref := cached / "refs/main"):
+            for file in filter_repo_objects(listing(repository, revision), allow_patterns=allow_patterns):
+                for path in (
+                    (copy := cached / "snapshots" / ("a" * 40) / file),
+                    (ref := cached / "refs" / (revision or "main")),
+                ):
                     path.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(remote.folder / file, copy)
                 ref.write_text("a" * 40)
                 remote.downloaded.append(file)
-        return read_cache(repository, allow_patterns=allow_patterns, local_files_only=True)
+        return read_cache(repository, revision=revision, allow_patterns=allow_patterns, local_files_only=True)
 
     def open_remote(path, mode, **_):
         if not remote.serves_ranges:
             raise OSError("no ranges")
-        return (tmp_path / path).open(mode)
+        pinned = re.search("@([^/]+)", path)
+        remote.revisions.add(pinned and unquote(pinned[1]))
+        return (tmp_path / re.sub("@[^/]+", "", path)).open(mode)
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(sources, "list_repo_files", listing)
@@ -176,6 +187,18 @@ def test_only_the_tags_files_are_downloaded_and_then_no_network_is_needed(remote
     for name in ("org/repo:Q8_0", "org/repo:F16"):
         with pytest.raises(StartupError, match=r"cannot be downloaded: no route$"):
             sources.fetch_gguf(name)
+
+
+def test_every_call_to_the_hub_is_for_the_revision(remote):
+    write(remote.folder / "m-F16.gguf")
+    name = names.with_revision("org/repo:F16", "team/v2")
+    Tokenizer.load(name)
+    hub.fetch_pair(name, None)
+    assert (remote.downloaded, remote.revisions) == (["m-F16.gguf"], {"team/v2"})
+    remote.is_up = False
+    assert sources.fetch_gguf(name).files
+    with pytest.raises(StartupError, match="no route"):
+        sources.fetch_gguf("org/repo:F16")
 
 
 @pytest.mark.parametrize("serves_ranges", [True, False])

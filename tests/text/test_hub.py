@@ -10,7 +10,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import filter_repo_objects
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text import hub
+from foredraft.text import hub, hub_adapters
 
 LLAMA = {"model_type": "llama"}
 INDEX = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
@@ -32,10 +32,11 @@ def downloads(monkeypatch, tmp_path):
 
     seen, read_cache = Downloads(), hub.snapshot_download
 
-    def download(name, allow_patterns, local_files_only=False):
+    def download(name, allow_patterns, revision=None, local_files_only=False):
         if local_files_only:
-            return read_cache(name, allow_patterns=allow_patterns, local_files_only=True)
+            return read_cache(name, revision=revision, allow_patterns=allow_patterns, local_files_only=True)
         seen.append(allow_patterns)
+        seen.revision = revision
         raise seen.error
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
@@ -63,8 +64,8 @@ SHARDS = ["model.safetensors.index.json", "model-1.safetensors", "model-2.safete
 @pytest.mark.parametrize(
     ("files", "settings", "told"),
     [
-        ([*SINGLE, "adapter_config.json", "adapter_model.safetensors"], {}, "adapter_config.json.*merge_and_unload"),
-        (["adapter_config.json", "adapter_model.safetensors"], {}, "adapter_config.json.*merge_and_unload"),
+        ([*SINGLE, "adapter_config.json", "adapter_model.safetensors"], {}, "adapter_config.json beside its weights"),
+        (["adapter_config.json", "adapter_model.safetensors"], {"base_model_name_or_path": "a/b"}, "as lora.*'a/b'"),
         (SINGLE + SHARDS, {}, "both model.safetensors and the shards"),
         ([*SINGLE, "tuned.safetensors"], {"transformers_weights": "tuned.safetensors"}, "'tuned.safetensors'"),
     ],
@@ -86,11 +87,11 @@ def test_an_index_of_another_form_is_one_line(tmp_path):
         hub.fetch(str(tmp_path), weights=True)
 
 
-def cache(root, name, files, **settings):
+def cache(root, name, files, branch="main", commit="a" * 40, **settings):
     """A snapshot in the hub's cache."""
     repository = root / f"models--{name.replace('/', '--')}"
-    (write(repository / "refs", []) / "main").write_text("a" * 40)
-    return write(repository / "snapshots" / ("a" * 40), files, **settings)
+    (write(repository / "refs", []) / branch).write_text(commit)
+    return write(repository / "snapshots" / commit, files, **settings)
 
 
 @pytest.mark.parametrize(
@@ -188,6 +189,34 @@ def test_the_cache_is_used_alone_exactly_when_it_is_complete(downloads, tmp_path
     write(snapshot, ["model.safetensors"])
     assert hub.fetch("some/model", weights=True) == snapshot
     assert len(downloads) == 1
+
+
+def test_a_name_with_a_revision_gives_that_revision_or_fails(downloads, tmp_path):
+    main, tagged = cache(tmp_path, "some/model", SINGLE), cache(tmp_path, "some/model", SINGLE, "v2", "b" * 40)
+    names = ["some/model", "some/model@v2", f"some/model@{'b' * 40}", "some/model@v2+lora=/runs/12:30"]
+    assert [hub.fetch(name, weights=True) for name in names] == [main, tagged, tagged, tagged]
+    downloads.error = errors.RevisionNotFoundError(
+        "", response=httpx2.Response(404, request=httpx2.Request("GET", "/"))
+    )
+    with pytest.raises(StartupError, match="some/model has no branch, tag or commit 'refs/pr/3'"):
+        hub.fetch_pair("some/model", "some/model@refs/pr/3")
+    assert downloads.revision == "refs/pr/3"
+
+
+def test_a_folder_may_have_any_name_but_no_revision(downloads, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("model@v2", "a+lora=b", "plain"):
+        write(tmp_path / name, SINGLE)
+        assert hub.fetch(name, weights=True) == Path(name)
+    with pytest.raises(StartupError, match="only a repository on the hub has those"):
+        hub.fetch("plain@v2", weights=True)
+
+
+def test_an_adapter_on_the_hub_is_read_from_the_cache_at_its_revision(downloads, tmp_path):
+    files = [hub_adapters.CONFIG, hub_adapters.WEIGHTS]
+    cache(tmp_path, "some/adapter", files)
+    tagged = cache(tmp_path, "some/adapter", files, "v2", "b" * 40)
+    assert hub_adapters.fetch_adapter("some/adapter@v2") == tagged
 
 
 def test_only_one_copy_of_the_weights_is_downloaded(downloads, tmp_path):

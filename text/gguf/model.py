@@ -1,6 +1,5 @@
 """One GGUF model, which may be split over several files."""
 
-import re
 import struct
 from collections.abc import Callable
 from typing import Any, BinaryIO
@@ -8,20 +7,7 @@ from typing import Any, BinaryIO
 from foredraft.decoding.errors import StartupError
 from foredraft.text.gguf.header import TensorInfo, read_header
 
-_PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 REQUIRED: Any = object()
-
-
-def parts_of(file: str) -> list[str]:
-    """All the files of the model that `file` belongs to, in order."""
-    if not (part := _PART.search(file)) or not (count := int(part[1])):
-        return [file]
-    return [f"{file[: part.start()]}-{number:05}-of-{part[1]}{part[2]}" for number in range(1, count + 1)]
-
-
-def stem_of(file: str) -> str:
-    """The file's name without its suffix and the number of its part."""
-    return _PART.sub(r"\2", file)[: -len(".gguf")]
 
 
 class GgufModel:

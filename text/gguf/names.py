@@ -1,24 +1,20 @@
 """The names of GGUF models: a file, or a tag that picks one model of a repository or a folder."""
 
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text.gguf.model import parts_of, stem_of
+from foredraft.text.hub_names import local_path, split_adapter, with_adapter
 
 _USUAL_TAG = re.compile(r"(?<![a-z0-9])(?:(?:UD-)?[IT]?Q\d\w*|B?FP?16|FP?32|[MN][XV]FP4\w*)$", re.IGNORECASE)
+_PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _PART_OF_A_MODEL = re.compile(r"mmproj|^mtp-", re.IGNORECASE)
-
-
-def local_path(name: str) -> Path:
-    """The path that a name may be. `Path.expanduser` raises on a slip such as ~models/m.gguf."""
-    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def is_gguf(name: str) -> bool:
     """Whether the name is of a GGUF file, or has a tag. No name on the hub has a colon."""
+    name, _ = split_adapter(name)
     return (name.lower().endswith(".gguf") or bool(split_tag(name)[1])) and not local_path(name).is_dir()
 
 
@@ -31,9 +27,36 @@ def split_tag(name: str) -> tuple[str, str]:
 
 def absolute(name: str) -> str:
     """A name for the same model from any working folder. A name on the hub is that already."""
+    base, adapter = split_adapter(name)
+    if adapter:
+        return with_adapter(absolute(base), absolute(adapter))
+    return str(Path(name).absolute()) if is_local(name) else name
+
+
+def is_local(name: str) -> bool:
+    """Whether the name is of a folder or a GGUF model on this machine."""
     place = Path(split_tag(name)[0])
-    is_local = place.is_dir() or (is_gguf(name) and place.is_file())
-    return str(Path(name).absolute()) if is_local else name
+    return place.is_dir() or (is_gguf(name) and place.is_file())
+
+
+def with_revision(name: str, revision: str | None) -> str:
+    """The name of a model on the hub, at that revision."""
+    if revision is None:
+        return name
+    repository, tag = split_tag(name)
+    return f"{repository}@{revision}:{tag}" if tag else f"{repository}@{revision}"
+
+
+def parts_of(file: str) -> list[str]:
+    """All the files of the model that `file` belongs to, in order."""
+    if not (part := _PART.search(file)) or not (count := int(part[1])):
+        return [file]
+    return [f"{file[: part.start()]}-{number:05}-of-{part[1]}{part[2]}" for number in range(1, count + 1)]
+
+
+def stem_of(file: str) -> str:
+    """The file's name without its suffix and the number of its part."""
+    return _PART.sub(r"\2", file)[: -len(".gguf")]
 
 
 def files_in(folder: Path) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
+from urllib.parse import quote
 
 from huggingface_hub import HfFileSystem, get_cached_repo_tree, list_repo_files, snapshot_download
 
@@ -14,9 +15,11 @@ from foredraft.decoding.errors import StartupError, first_line
 from foredraft.text.gguf import names
 from foredraft.text.gguf.config import read_settings
 from foredraft.text.gguf.header import SUPPORTED_TYPES
-from foredraft.text.gguf.model import GgufModel, parts_of
+from foredraft.text.gguf.model import GgufModel
+from foredraft.text.gguf.names import parts_of
 from foredraft.text.gguf.splitting import read_splitting
 from foredraft.text.hub_errors import explaining_hub_errors
+from foredraft.text.hub_names import local_path, split_revision
 
 _REFUSED_TAG = re.compile(r"(?<![a-z0-9])([IT]?Q[123]_|NVFP4|Q4_0_\d)", re.IGNORECASE)
 
@@ -29,9 +32,10 @@ def fetch_gguf(name: str) -> GgufModel:
         return _open_local(name, files)
     files = _files_on_hub(name)
     _open_remote(name, files)
-    repository, _ = names.split_tag(name)
-    with explaining_hub_errors(repository):
-        snapshot = Path(snapshot_download(repository, allow_patterns=list(map(glob.escape, files))))
+    place, _ = names.split_tag(name)
+    repository, revision = split_revision(place)
+    with explaining_hub_errors(place):
+        snapshot = Path(snapshot_download(repository, revision=revision, allow_patterns=list(map(glob.escape, files))))
     return _open_local(name, [str(snapshot / file) for file in files])
 
 
@@ -52,13 +56,14 @@ def refuse_untagged(name: str, folder: Path) -> None:
 def _files_at_hand(name: str) -> list[str] | None:
     """The model's files, unless they have to come from the hub."""
     place, tag = names.split_tag(name)
-    path = names.local_path(place)
+    path = local_path(place)
     if not tag:
         return parts_of(str(path))
     if path.is_dir():
         return [str(path / file) for file in names.choose(place, tag, names.files_in(path))]
+    repository, revision = split_revision(place)
     with explaining_hub_errors(place), suppress(FileNotFoundError):
-        snapshot = Path(snapshot_download(place, allow_patterns=[], local_files_only=True))
+        snapshot = Path(snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True))
         found = names.matching(tag, names.models_among(_listing(place, snapshot)))
         if len(found) == 1 and all((snapshot / file).is_file() for file in parts_of(found[0])):
             return [str(snapshot / file) for file in parts_of(found[0])]
@@ -67,16 +72,18 @@ def _files_at_hand(name: str) -> list[str] | None:
 
 def _listing(place: str, folder: Path) -> list[str]:
     """The files of a folder, or of a repository as far as is known without a network."""
-    if folder != names.local_path(place):
+    if folder != local_path(place):
+        repository, revision = split_revision(place)
         with suppress(Exception):  # Only some ways to download keep the listing.
-            return [file.path for file in get_cached_repo_tree(place)]
+            return [file.path for file in get_cached_repo_tree(repository, revision=revision)]
     return names.files_in(folder)
 
 
 def _files_on_hub(name: str) -> list[str]:
-    repository, tag = names.split_tag(name)
-    with explaining_hub_errors(repository):
-        return names.choose(repository, tag, list_repo_files(repository))
+    place, tag = names.split_tag(name)
+    repository, revision = split_revision(place)
+    with explaining_hub_errors(place):
+        return names.choose(place, tag, list_repo_files(repository, revision=revision))
 
 
 def _open_local(name: str, files: list[str]) -> GgufModel:
@@ -91,9 +98,11 @@ def _open_local(name: str, files: list[str]) -> GgufModel:
 
 def _open_remote(name: str, files: list[str]) -> GgufModel | None:
     """Reads the headers on the hub. If that fails, only the tag can speak against the download."""
-    repository, tag = names.split_tag(name)
+    place, tag = names.split_tag(name)
+    repository, revision = split_revision(place)
+    root = f"{repository}@{quote(revision, safe='')}" if revision else repository
     try:
-        paths = [f"{repository}/{file}" for file in files]
+        paths = [f"{root}/{file}" for file in files]
         return _open_supported(name, paths, lambda path: HfFileSystem().open(path, "rb", cache_type="none"))
     except StartupError:
         raise

@@ -61,7 +61,7 @@ class Reference:
             quantization=config.quantization,
             kv_cache_dtype=config.kv_cache_dtype,
         )
-        return cls(Tokenizer.load(config.target), target.runner)
+        return cls(Tokenizer.load(config.target, config.chat_template), target.runner)
 
     def read(self, samples: Sequence[Sample]) -> list[Reading]:
         may_trim = not any(sample.text[:1].isspace() for sample in samples)
