@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from foredraft.cli import audit, bench, chat, generate, pair, serve
+from foredraft.cli import audit, batch, bench, chat, generate, pair, serve
 from foredraft.client import ClientError
 from foredraft.cluster.setting_errors import nearest
 from foredraft.decoding.errors import ForedraftError
@@ -25,6 +25,7 @@ COMMANDS = {
     "serve": serve,
     "generate": generate,
     "chat": chat,
+    "batch": batch,
     "bench": bench,
     "audit": audit,
     "pair": pair,
