@@ -82,7 +82,11 @@ def check_tools(tokenizer: Tokenizer) -> str:
     )
     reply = reply[:calls_end].replace("{'metric': True}", '{"metric": true}').replace("{metric:", '{"metric":')
     assert not allows(tokenizer, matcher, reply.replace("3", "x")), "the grammar allows a wrong type"
-    return "round trip" if allows(tokenizer, matcher, reply) else "round trip; the grammar writes it otherwise"
+    return (
+        "round trip"
+        if allows(tokenizer, matcher, reply)
+        else "round trip; the grammar writes it otherwise" + repr(reply)
+    )
 
 
 def _endings(tokenizer: Tokenizer) -> list[str]:
@@ -97,6 +101,7 @@ def check_reasoning(tokenizer: Tokenizer) -> str:
     if THOUGHT not in reply:
         opener = "" if plan.reader().in_thought else thought.opener
         reply = f"{opener}\n{THOUGHT}\n{thought.closer}\n\n{reply.rpartition(thought.closer)[2]}"
+    assert ANSWER in reply, f"the template writes {reply!r}"
     reply = reply[: reply.index(ANSWER) + len(ANSWER)]
     found = read_at_every_cut(plan.reader, tokenizer.markup.marked(reply))
     assert found == (THOUGHT, ANSWER, []), f"{reply!r} gives {found}"

@@ -1,5 +1,7 @@
 """What a call can raise. Each message is one line that names the cause."""
 
+from typing import Any
+
 import grpc
 
 
@@ -71,8 +73,8 @@ def typed_error(failure: grpc.RpcError, address: str) -> ClientError:
     if kind is UnavailableError:
         refused = details.startswith(_NO_CONNECTION)
         details = f"cannot connect to {address}" if refused else f"{address} is unavailable: {details}"
-    reasons = [str(value) for key, value in failure.trailing_metadata() or () if key == "error-reason"]
-    return kind(details, code, reasons[0] if reasons else None)
+    trailers: Any = failure.trailing_metadata() or ()
+    return kind(details, code, dict(tuple(trailers)).get("error-reason"))
 
 
 def is_from_no_server(failure: grpc.RpcError) -> bool:

@@ -18,6 +18,7 @@ class Quirks:
     one_system_message: bool = False  # And only as the first.
     one_call_a_turn: bool = False
     no_content_beside_thought_and_call: bool = False
+    needs_thought: bool = False  # In each of the assistant's turns, though it may be empty.
     calls_written_as: CallFormat | None = None  # It writes no calls, so they go into the content in this format.
 
 
@@ -30,6 +31,8 @@ def fit(messages: Messages, quirks: Quirks) -> list[Message]:
     if quirks.one_call_a_turn:
         fitted = list(_with_one_call_a_turn(fitted))
     for message in fitted:
+        if quirks.needs_thought and message["role"] == "assistant":
+            message.setdefault("reasoning_content", "")
         if not message.get("tool_calls"):
             continue
         if quirks.calls_written_as:

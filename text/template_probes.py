@@ -2,11 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 from foredraft.decoding.errors import InvalidRequestError
-from foredraft.text.chat_template import ChatTemplate, Rendering
-from foredraft.text.history import Message, Quirks
+from foredraft.text.chat_template import ChatTemplate, Rendering, Tools
+from foredraft.text.history import Message, Messages, Quirks, fit
 from foredraft.text.replies.calls import Callables
 from foredraft.text.replies.formats import CALL_FORMATS, THOUGHT_FORMATS, WRITTEN_BY_CALLER, CallFormat, ThoughtFormat
 from foredraft.text.replies.markup import Markup
@@ -20,21 +19,36 @@ _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "Defin
 _QUESTION = {"role": "user", "content": "What is a draft?"}
 _ANSWER = {"role": "assistant", "content": "A first version."}
 _THOUGHT = {"reasoning_content": "It is a noun."}
+_LATE_SYSTEM = (
+    {"role": "system", "content": "Be brief."},
+    _QUESTION,
+    _ANSWER,
+    {"role": "system", "content": "Use no zephyr."},
+    {"role": "user", "content": "And a galley?"},
+)
 
 
 def probe(template: ChatTemplate, specials: SpecialTokens, added_tokens: Collection[str]) -> tuple[Markup, Quirks]:
     """The formats in which the model writes, where we know them, and what its template cannot take."""
+    needs_thought = not _rendered(template, [_QUESTION, _ANSWER], tools=())
+    quirks = Quirks(
+        needs_thought=needs_thought and bool(_rendered(template, [_QUESTION, _ANSWER | _THOUGHT], tools=()))
+    )
+
+    def rendered(*messages: Message, tools: Tools = _TOOLS) -> str:
+        return _rendered(template, fit(messages, quirks), tools=tools)
+
+    quirks = replace(quirks, one_system_message=not _has_all_in_order(rendered(*_LATE_SYSTEM, tools=()), _LATE_SYSTEM))
     prompt = _rendered(template, [_QUESTION], open_reply=True)
-    called = _rendered(template, [_QUESTION, _calling("draft")])
-    quirks = Quirks(one_system_message=_loses_late_system_message(template))
+    called = rendered(_QUESTION, _calling("draft"))
     calls = None
     if _NAME in prompt and _NAME in called.rpartition(_QUESTION["content"])[2]:
         calls = next((each for each in CALL_FORMATS if _reads_back(each, specials, prompt, called)), None)
         beside_thought = _calling("draft") | _ANSWER | _THOUGHT
         quirks = replace(
             quirks,
-            one_call_a_turn="zephyr" not in _rendered(template, [_QUESTION, _calling("draft", "zephyr")]),
-            no_content_beside_thought_and_call=not _rendered(template, [_QUESTION, beside_thought]),
+            one_call_a_turn="zephyr" not in rendered(_QUESTION, _calling("draft", "zephyr")),
+            no_content_beside_thought_and_call=not rendered(_QUESTION, beside_thought),
         )
     elif _NAME in prompt:
         known = [each for each in WRITTEN_BY_CALLER if _is_used(each.opener.strip(), template, added_tokens)]
@@ -43,7 +57,7 @@ def probe(template: ChatTemplate, specials: SpecialTokens, added_tokens: Collect
     return Markup(specials, _thought_format(template), calls), quirks
 
 
-def _rendered(template: ChatTemplate, messages: list[Any], open_reply: bool = False, tools: Any = _TOOLS) -> str:
+def _rendered(template: ChatTemplate, messages: Messages, open_reply: bool = False, tools: Tools = _TOOLS) -> str:
     """The chat's text, or none if the template refuses it."""
     try:
         return template.render(messages, tools, Rendering(add_generation_prompt=open_reply))
@@ -66,6 +80,8 @@ def _reads_back(format: CallFormat, specials: SpecialTokens, prompt: str, called
         reply = called.rpartition(_QUESTION["content"])[2]
     else:  # The call must open the reply.
         reply = called[next(end for end in range(len(prompt), -1, -1) if called.startswith(prompt[:end])) :]
+    if format.listed and not reply.partition(markup.marked(format.opener))[2].lstrip().startswith("["):
+        return False
     reader = ReplyReader(markup, Thinking.IN_CONTENT, Callables({_NAME: _PARAMETERS}))
     calls = Reply.of(reader.feed(reply) + reader.finish()).calls
     return [call.arguments for call in calls] == ['{"word": "draft"}']
@@ -82,7 +98,6 @@ def _thought_format(template: ChatTemplate) -> ThoughtFormat | None:
     return next((each for each in THOUGHT_FORMATS if each.opener in evidence and each.closer in evidence), None)
 
 
-def _loses_late_system_message(template: ChatTemplate) -> bool:
-    system = [{"role": "system", "content": content} for content in ("Be brief.", "Use no zephyr.")]
-    text = _rendered(template, [system[0], _QUESTION, _ANSWER, system[1], _QUESTION], tools=())
-    return not 0 <= text.find(system[0]["content"]) < text.find(_ANSWER["content"]) < text.find(system[1]["content"])
+def _has_all_in_order(text: str, messages: Messages) -> bool:
+    places = [text.find(message["content"]) for message in messages]
+    return min(places) >= 0 and places == sorted(places)

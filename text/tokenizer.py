@@ -22,6 +22,8 @@ from foredraft.text.replies.formats import CallFormat
 from foredraft.text.special_tokens import SpecialTokens
 from foredraft.text.template_probes import probe
 
+_NEXT_TURN = Rendering()
+
 
 class Tokenizer:
     """Never changes once built, so any thread may use it."""
@@ -97,7 +99,7 @@ class Tokenizer:
         return self._encoder.encode_continuation(text)
 
     def encode_chat(
-        self, messages: Messages, tools: Tools = (), limit: int | None = None, how: Rendering = Rendering()
+        self, messages: Messages, tools: Tools = (), limit: int | None = None, how: Rendering = _NEXT_TURN
     ) -> list[int]:
         """The prompt for the assistant's next turn. Only the template can put a special token into it."""
         if not self.template.source:

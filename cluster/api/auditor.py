@@ -43,7 +43,7 @@ class Auditor:
             prompt_ids=request.prompt,
             max_tokens=request.max_tokens,
             sampling=request.sampling,
-            date=chat and chat.date,
+            date=chat.date if chat else None,
             separate_reasoning=bool(chat and chat.reasoning.separate),
         )
 

@@ -66,7 +66,7 @@ class Intake:
         eos_ids = frozenset(token for token in self._tokenizer.eos_ids if 0 <= token < vocab_size)
         prompt = await self._prompt(issued.prompt_ids if issued else query.input, vocab_size, context_length)
         chat = query.input if isinstance(query.input, Chat) else None
-        plan = chat and ReplyPlan(chat, query.constraint, prompt, self._tokenizer)
+        plan = ReplyPlan(chat, query.constraint, prompt, self._tokenizer) if chat else None
         room = context_length - len(prompt)
         max_tokens = min(issued.max_tokens, room) if issued else self._max_tokens(query, plan, room)
         grammar = await self._grammar(query, plan, has_eos=bool(eos_ids))

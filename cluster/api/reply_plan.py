@@ -137,7 +137,9 @@ class ReplyPlan:
     def _forces_bare_object(self) -> bool:
         """Whether a forced call is its JSON object alone, as in release 0.1.0, whose replies keep their tokens."""
         calls, format = self._calls, self._markup.calls
-        is_object = format is not None and format.arguments == CallObject()
+        is_object = (
+            format is not None and isinstance(format.arguments, CallObject) and format.arguments.name_key == "name"
+        )
         return bool(calls and calls.required and is_object and not self._chat.reasoning.separate)
 
     def _allowed_calls(self) -> Calls | None:

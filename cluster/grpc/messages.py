@@ -127,7 +127,7 @@ def write_chunk(chunk: Chunk) -> pb.GenerateResponse:
         token_ids=chunk.token_ids,
         origins=[_ORIGINS[origin] for origin in chunk.origins],  # type: ignore[misc]
         logprobs=_logprobs(chunk.logprobs),
-        echo=chunk.echo and _echo(chunk.echo),
+        echo=_echo(chunk.echo) if chunk.echo else None,
         **write_parts(chunk.parts),
         **(_ending(chunk.summary) if chunk.summary else {}),
     )

@@ -27,7 +27,7 @@ class _Phase(Enum):
 
 class State(NamedTuple):
     phase: _Phase
-    count: int = 0  # Of the phase's tokens.
+    tokens: int = 0  # In this phase.
     recent: bytes = b""  # The end of the phase's text.
 
 
@@ -48,7 +48,7 @@ class Countdown:
 
     def forced(self, state: State) -> int | None:
         """The token that must come next, if any must."""
-        return self._closing_tokens[state.count] if state.phase is _Phase.CLOSING else None
+        return self._closing_tokens[state.tokens] if state.phase is _Phase.CLOSING else None
 
     def after(self, state: State, tokens: Sequence[int]) -> State:
         for token in tokens:
@@ -58,7 +58,7 @@ class Countdown:
         return state
 
     def _step(self, state: State, token: int) -> State:
-        count, text = state.count + 1, state.recent + (self._marks.get(token) or self._tokenizer.text_bytes(token))
+        count, text = state.tokens + 1, state.recent + (self._marks.get(token) or self._tokenizer.text_bytes(token))
         if state.phase is _Phase.CLOSING:
             return State(_Phase.CLOSING, count) if count < len(self._closing_tokens) else State(_Phase.AFTER)
         if state.phase is _Phase.THINKING:

@@ -44,8 +44,8 @@ class CallReader:
     ) -> None:
         self._cursor, self._markup, self._format, self._callables, self._emit = cursor, markup, format, callables, emit
         arguments = format.arguments
-        has_raw_strings = isinstance(arguments, ListedArguments) and arguments.quote != '"'
-        self._literals = Literals(cursor, markup.source(arguments.quote) if has_raw_strings else "(?!)")  # type: ignore[union-attr]
+        raw_quote = arguments.raw_quote if isinstance(arguments, ListedArguments) else None
+        self._literals = Literals(cursor, markup.source(raw_quote) if raw_quote else markup.source())
         self._count = 0  # Of the calls that have begun, dropped ones included.
         self._open: _Call | None = None
         self._held: list[Part] = []

@@ -51,7 +51,8 @@ class ListedArguments:
     """The values are literals, with commas between them."""
 
     opener: str
-    quote: str
+    raw_quote: str | None = None  # Around a string that has no escapes. Without one, strings are Python's.
+    sorted: bool = False  # The model has learnt to write them in the order of their keys.
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class CallFormat:
     def markers(self) -> Iterator[str]:
         yield from (self.opener, self.closer, self.tail, *self.heads)
         if isinstance(self.arguments, TaggedArguments | ListedArguments):
-            yield from filter(None, vars(self.arguments).values())
+            yield from (each for each in vars(self.arguments).values() if isinstance(each, str))
 
 
 def _think_tags(tag: str) -> ThoughtFormat:
@@ -138,10 +139,10 @@ def _json_section(name: str, opener: str, closer: str, head: str, tail: str) -> 
 _DEEPSEEK_SECTION = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 
 HERMES = CallFormat("Hermes", "<tool_call>\n", "\n</tool_call>")  # Also Qwen2.5, Qwen3, Granite 4 and SmolLM3.
-BARE = CallFormat("Llama 3", "")
+BARE = CallFormat("Llama 3", "", arguments=CallObject(arguments_key="parameters"))
 GRANITE_3 = CallFormat("Granite 3", "<|tool_call|>", listed=True)
 LFM = CallFormat(
-    "LFM", "<|tool_call_start|>", "<|tool_call_end|>", ListedArguments("$key=", '"'), ("$name(",), ")", listed=True
+    "LFM", "<|tool_call_start|>", "<|tool_call_end|>", ListedArguments("$key="), ("$name(",), ")", listed=True
 )
 KIMI_K2 = _json_section(
     "Kimi K2",
@@ -157,7 +158,12 @@ CALL_FORMATS = (
     _function_tags("Qwen3.5", "tool_call", "\n"),
     _function_tags("Seed", "seed:tool_call", ""),
     CallFormat(
-        "Gemma 4", "<|tool_call>", "<tool_call|>", ListedArguments("$key:", '<|"|>'), ("call:$name{",), tail="}"
+        "Gemma 4",
+        "<|tool_call>",
+        "<tool_call|>",
+        ListedArguments("$key:", '<|"|>', sorted=True),
+        ("call:$name{",),
+        tail="}",
     ),
     CallFormat(
         "Harmony",
@@ -201,6 +207,7 @@ CALL_FORMATS = (
     ),
     _invoke_tags("MiniMax M2", "minimax:tool_call", ""),
     _invoke_tags("Muse", "atem:function_calls", "atem:"),
+    CallFormat("Apriel", "<tool_calls>", "</tool_calls>", listed=True),
     CallFormat("MiniMax M1", "<tool_calls>\n", "\n</tool_calls>", repeats=True),
     CallFormat("Nemotron", "<TOOLCALL>", "</TOOLCALL>", listed=True),
     CallFormat("Command", "<|START_ACTION|>", "<|END_ACTION|>", CallObject("tool_name", "parameters"), listed=True),

@@ -23,7 +23,10 @@ JSON_WHITESPACE = r" |\n[ \t]{0,32}"
 
 _TERMINALS = r"""TEXT: /(?s:.+)/
 SPACE: /[ \n]{1,8}/
-WORD: /[A-Za-z0-9_]{1,64}/"""
+WORD: /[A-Za-z0-9_]{1,64}/
+ESCAPE: /\\([\\'"nrt]|u[0-9a-fA-F]{4})/
+PYTHON_STRING: "'" (/[^'\\]/ | ESCAPE)* "'" | "\"" (/[^"\\]/ | ESCAPE)* "\""
+"""
 _MAX_FRAMING = 6  # Markers in a row. Harmony has five before a call.
 _DEFINITIONS = ("$defs", "definitions")
 # What a schema may say of all the arguments together, where they are not written as one JSON object.
@@ -125,7 +128,9 @@ class ReplyGrammar:
             )
         if not (isinstance(properties, Mapping) and isinstance(required, list)):
             raise InvalidRequestError(f"tool {name!r}: properties must be an object, and required a list")
-        keys = dict.fromkeys([*properties, *map(str, required)])
+        keys = list(dict.fromkeys([*properties, *map(str, required)]))
+        if isinstance(arguments, ListedArguments) and arguments.sorted:
+            keys.sort()
         separator = '"," " "?' if isinstance(arguments, ListedArguments) else ""
         # What may follow once an argument has been written, and what may come while none has.
         rest = first = '""'
@@ -149,11 +154,13 @@ class ReplyGrammar:
 
         if isinstance(format, ListedArguments):
             opener = self._marker(format.opener, key=key)
-            if format.quote == '"' or not (parameter.is_free_text or choices):
-                types = ["string", "null"] if parameter.is_nullable else ["string"]
-                return f"{opener} {as_json or self._json({'type': types})}"
-            quote = self._marker(format.quote)
-            string = f"{quote} ({choices}) {quote}" if choices else f"{quote} {self._text_until(format.quote)}"
+            if not (parameter.is_free_text or (choices and format.raw_quote)):
+                return f"{opener} {as_json}"
+            if format.raw_quote:
+                quote = self._marker(format.raw_quote)
+                string = f"{quote} ({choices}) {quote}" if choices else f"{quote} {self._text_until(format.raw_quote)}"
+            else:
+                string = "PYTHON_STRING"
             return f'{opener} ({string} | "null")' if parameter.is_nullable else f"{opener} {string}"
 
         is_raw = parameter.is_free_text or bool(choices)

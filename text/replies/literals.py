@@ -19,8 +19,8 @@ _STRING_ENDS = {quote: regex.compile(rf"{quote}|\\") for quote in "\"'"}
 class Literals:
     """Reads the values of one reply."""
 
-    def __init__(self, cursor: Cursor, raw_quote: str = "(?!)") -> None:
-        """`raw_quote` is a regex for the quote around a string that has no escapes, if the format has such."""
+    def __init__(self, cursor: Cursor, raw_quote: str) -> None:
+        """`raw_quote` is a regex for the quote around a string that has no escapes. It may match nothing."""
         self._cursor = cursor
         self._raw_quote = regex.compile(raw_quote)
         word = r"(?P<word>[\w.+$-]{1,4096})(?=[^\w.+$-])"

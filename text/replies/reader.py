@@ -57,10 +57,8 @@ class ReplyReader:
         return self.feed("")
 
     def _reply(self) -> Parser[None]:
-        cursor = self._cursor
-        if self.in_thought or (
-            self._separates and (yield from cursor.match(regex.compile(SPACE + self._thought_opener)))
-        ):
+        opener = regex.compile(SPACE + self._thought_opener)
+        if self.in_thought or (self._separates and (yield from self._cursor.match(opener))):
             yield from self._thought()
         if self._calls and not self._call_openers:
             while (yield from self._calls.section()):
@@ -86,8 +84,9 @@ class ReplyReader:
             if found["thought"] and not self._answer_has_begun:
                 yield from self._thought()
             elif found["calls"] and self._calls:
-                if false_openers == _MAX_FALSE_OPENERS or not (yield from self._calls.section()):
-                    false_openers = min(false_openers + 1, _MAX_FALSE_OPENERS)
+                is_call = false_openers < _MAX_FALSE_OPENERS and (yield from self._calls.section())
+                if not is_call:
+                    false_openers += 1
                     self._add_content(text)
 
     def _thought(self) -> Parser[None]:
