@@ -82,11 +82,7 @@ def check_tools(tokenizer: Tokenizer) -> str:
     )
     reply = reply[:calls_end].replace("{'metric': True}", '{"metric": true}').replace("{metric:", '{"metric":')
     assert not allows(tokenizer, matcher, reply.replace("3", "x")), "the grammar allows a wrong type"
-    return (
-        "round trip"
-        if allows(tokenizer, matcher, reply)
-        else "round trip; the grammar writes it otherwise" + repr(reply)
-    )
+    return "round trip" if allows(tokenizer, matcher, reply) else "round trip, but the grammar differs"
 
 
 def _endings(tokenizer: Tokenizer) -> list[str]:
@@ -99,8 +95,9 @@ def check_reasoning(tokenizer: Tokenizer) -> str:
     assert thought
     reply = written(tokenizer, CHAT, {"role": "assistant", "content": ANSWER, "reasoning_content": THOUGHT})
     if THOUGHT not in reply:
+        reply = reply.partition(thought.closer)[2] if thought.closer in reply.partition(ANSWER)[0] else reply
         opener = "" if plan.reader().in_thought else thought.opener
-        reply = f"{opener}\n{THOUGHT}\n{thought.closer}\n\n{reply.rpartition(thought.closer)[2]}"
+        reply = f"{opener}\n{THOUGHT}\n{thought.closer}\n\n{reply}"
     assert ANSWER in reply, f"the template writes {reply!r}"
     reply = reply[: reply.index(ANSWER) + len(ANSWER)]
     found = read_at_every_cut(plan.reader, tokenizer.markup.marked(reply))

@@ -1,6 +1,7 @@
 """Structured output with llguidance: checking a constraint, and following it token by token."""
 
 import json
+import re
 import threading
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -24,6 +25,7 @@ MAX_LARK_CHARS = 1024 * 1024
 
 _TRIED_GRAMMARS = 128
 _COMPILED_GRAMMARS = 32
+_TOKEN_NOTATION = re.compile(rb"\xff\[(\d+)\]")
 _BUDGETED = '{"budget": '  # What opens a grammar with a budget, and none of llguidance's.
 
 _remembered_fault = lru_cache(_TRIED_GRAMMARS)(find_fault)
@@ -124,7 +126,7 @@ class Matcher:
             bits = np.frombuffer(self._state.compute_bitmask(), dtype=np.uint8)
             if not self._state.is_error():
                 mask = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
-                self._spell_out_forced_special_token(mask)
+                self._mend_forced_token(mask)
         if consumed:
             self._state.rollback(consumed)
         if path and self._state.is_error():  # Errors are permanent, and a mere draft must not cause one.
@@ -132,17 +134,19 @@ class Matcher:
             self._state.consume_tokens(self._committed)
         return mask
 
-    def _spell_out_forced_special_token(self, mask: NDArray[np.bool_]) -> None:
-        """Where the grammar's own text spells a special token, allow its first byte in place of that token.
+    def _mend_forced_token(self, mask: NDArray[np.bool_]) -> None:
+        """Correct the two cases in which llguidance allows a single token, and would then reject it.
 
-        llguidance tokenises text that must come next, and allows only its first token. It would then reject this one.
+        Where an added token must come, it allows the first byte of its own notation for that. And where the grammar's
+        text spells a special token, it allows that token rather than the text's first byte.
         """
         if np.count_nonzero(mask) != 1 or self._state.is_accepting():
             return
-        token = int(mask.argmax())
-        if self._vocabulary.is_special_token(token) and (forced := self._state.compute_ff_bytes()):
-            mask[token] = False
-            mask[self._vocabulary.tokenize_bytes(forced[:1])[0]] = True
+        token, forced = int(mask.argmax()), self._state.compute_ff_bytes()
+        if reference := _TOKEN_NOTATION.match(forced):
+            mask[token], mask[int(reference[1])] = False, True
+        elif forced and self._vocabulary.is_special_token(token):
+            mask[token], mask[self._vocabulary.tokenize_bytes(forced[:1])[0]] = False, True
 
 
 class BudgetedMatcher:

@@ -60,9 +60,9 @@ def to_query(request: pb.GenerateRequest) -> Query:
         resume=_resume(request.resume) if request.HasField("resume") else None,
         receipt=request.receipt,
         echo=request.echo,
-        more_prompts=[
+        more_prompts=tuple(
             tuple(each.tokens.ids) if each.HasField("tokens") else each.prompt for each in request.more_prompts
-        ],
+        ),
     )
 
 

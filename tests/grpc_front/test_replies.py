@@ -8,7 +8,7 @@ import pytest
 
 from foredraft.client import AsyncClient, DeadlineError, InvalidRequestError
 from foredraft.client.request import generate_request
-from foredraft.cluster.api.chat import Chat
+from foredraft.cluster.api.chat import Chat, Tool
 from foredraft.cluster.api.query import JsonSchema, Query, Regex
 from foredraft.cluster.grpc.messages import read_query
 from foredraft.decoding.request import Exact, Margin, Mode, Rejection, Speculation, TopK
@@ -77,7 +77,7 @@ def test_tools_take_the_shape_that_chat_templates_expect():
     answered = {"role": "tool", "content": "2", "tool_call_id": "c1"}
     call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
     assert translated([called, answered], tools=[tool]).input == Chat(
-        [{"role": "assistant", "content": "", "tool_calls": [call]}, answered], [{"type": "function", "function": tool}]
+        [{"role": "assistant", "content": "", "tool_calls": [call]}, answered], [Tool(**tool)]
     )
 
 

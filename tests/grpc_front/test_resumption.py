@@ -121,7 +121,7 @@ def test_another_model_or_other_defaults_give_an_error_and_not_other_text(
 )
 def test_what_serve_says_of_a_lost_replica_is_worth_another_call(loss):
     status = get_grpc_response_status(loss, None, "id")
-    failure = SimpleNamespace(code=lambda: status.code, details=lambda: status.message)
+    failure = SimpleNamespace(code=lambda: status.code, details=lambda: status.message, trailing_metadata=tuple)
     assert isinstance(typed_error(failure, "there"), client.UnavailableError)
 
 

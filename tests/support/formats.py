@@ -15,10 +15,11 @@ from support import tiny
 
 
 def tokenizer_with(template, special=(), added=()):
-    """The tiny tokenizer with another template and more tokens."""
+    """The tiny tokenizer with another template and more tokens. Its EOS is no format's marker."""
     pretrained = copy.deepcopy(tiny.tokenizer())
     pretrained.add_tokens(list(special), special_tokens=True)
     pretrained.add_tokens(list(added))
+    pretrained.add_special_tokens({"eos_token": "<|eos|>"})
     pretrained.chat_template = template
     return Tokenizer("tiny", pretrained, {}, {})
 
@@ -52,7 +53,7 @@ def matcher_for(tokenizer, grammar):
 
 
 def allows(tokenizer, matcher, text):
-    """Whether the grammar takes `text` and may end there. Its masks insist on one tokenisation of what is forced."""
+    """Whether the grammar takes `text` and may end there."""
     matcher = matcher.fresh()
     for token in tokenizer.encode_output(text):
         matcher.advance(token)

@@ -8,7 +8,8 @@ import pytest
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.text import grammar_trial
 from foredraft.text.grammar import MAX_SCHEMA_CHARS, Grammars, json_schema_grammar, regex_grammar
-from foredraft.text.tool_calls import call_schema
+from foredraft.text.replies.formats import CallObject
+from foredraft.text.replies.grammar import call_schema
 from support import tiny, vocabularies
 
 TOKENIZER = vocabularies.byte_level()
@@ -97,7 +98,7 @@ def test_whitespace_is_bounded(grammars):
 
 def test_each_tool_keeps_its_own_definitions(grammars):
     parameters = {"numbers": SCHEMA, "flags": SCHEMA | {"$defs": {"Count": {"type": "boolean"}}}}
-    grammar = json_schema_grammar(json.dumps(call_schema(parameters)))
+    grammar = json_schema_grammar(json.dumps(call_schema(parameters, CallObject())))
     calls = [json.loads(TOKENIZER.decode(walk(grammars.matcher(grammar), seed)[0])) for seed in range(20)]
     assert {call["name"] for call in calls} == set(parameters)
     for call in calls:

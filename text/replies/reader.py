@@ -83,6 +83,8 @@ class ReplyReader:
                 text, self._keeps_space = text.lstrip(), False
             if found["thought"] and not self._answer_has_begun:
                 yield from self._thought()
+            elif found["thought"]:
+                self._add_content(text)
             elif found["calls"] and self._calls:
                 is_call = false_openers < _MAX_FALSE_OPENERS and (yield from self._calls.section())
                 if not is_call:
