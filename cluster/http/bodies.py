@@ -1,5 +1,6 @@
 """The shape of request bodies. Values are checked in the service, for both fronts alike, and only lengths here."""
 
+import datetime
 from codecs import BOM_UTF8
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -14,6 +15,9 @@ from foredraft.decoding.request import SAMPLING_OPTIONS
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # A long list of wrong items costs one error, not one each.
+
+_CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")  # Every prefix is cached, with them or without.
+_UNSET = (-1,)  # How other servers spell "no value" for a number.
 
 
 class Body(BaseModel):
@@ -89,6 +93,8 @@ def _only_text(kind: Any) -> Any:
 
 
 class TextPart(Body):
+    metadata_fields = _CACHE_HINTS
+
     type: Annotated[Literal["text"], BeforeValidator(_only_text)]
     text: str
 
@@ -101,7 +107,7 @@ class CalledFunction(Body):
 
 
 class PastToolCall(Body):
-    metadata_fields = ("index",)
+    metadata_fields = ("index", *_CACHE_HINTS)
 
     id: str
     type: Literal["function"] = "function"
@@ -113,13 +119,16 @@ def _as_parts(content: Any) -> Any:
 
 
 class Message(Body):
-    metadata_fields = ("annotations", "parsed")
+    metadata_fields = ("annotations", "parsed", "provider_specific_fields", *_CACHE_HINTS)
+    no_op_values: ClassVar = {"type": ("text", "message"), "thinking_blocks": ([],), "refusal": ("",)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Items[TextPart], BeforeValidator(_as_parts)] | None = None
     name: str | None = None
     tool_calls: Items[PastToolCall] = []
     tool_call_id: str | None = None
+    reasoning_content: str = ""
+    reasoning: str = ""  # Another name for it.
 
 
 class Function(Body):
@@ -130,6 +139,8 @@ class Function(Body):
 
 
 class Tool(Body):
+    metadata_fields = _CACHE_HINTS
+
     type: Literal["function"]
     function: Function
 
@@ -177,10 +188,18 @@ class StreamOptions(Body):
     no_op_values: ClassVar = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 def _as_list(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
+
+
+def _as_date(date: Any) -> Any:
+    try:
+        return datetime.date.fromisoformat(date)
+    except (TypeError, ValueError):
+        raise ValueError("Input should be a date such as 2031-05-17") from None
 
 
 if TYPE_CHECKING:  # A type checker cannot follow a base class that is made at run time.
@@ -194,7 +213,26 @@ else:
 class GenerationBody(Body, SamplingFields):
     """What the two endpoints share. It inherits a field for each sampling option."""
 
-    metadata_fields = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+    metadata_fields = (
+        *("user", "metadata", "safety_identifier", "request_id", "keep_alive"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "cache_control"),
+    )
+    no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "seed": _UNSET,
+        "max_tokens": _UNSET,
+        "stop": ("", [""]),
+        "logit_bias": ([],),
+        "priority": (0,),
+        "store": (False,),
+        "service_tier": ("auto", "default"),
+        "best_of": (1,),
+        "use_beam_search": (False,),
+        "length_penalty": (1,),
+        "typical_p": (1,),
+        "skip_special_tokens": (True,),
+        "include_stop_str_in_output": (False,),
+        "return_token_ids": (False,),
+    }
 
     model: str | None = None
     n: int | None = None
@@ -222,41 +260,98 @@ def _few_calls(messages: Any) -> Any:
     return messages
 
 
-class ChatBody(GenerationBody):
-    no_op_values: ClassVar = {
-        "store": (False,),
+Messages = Annotated[Items[Message], BeforeValidator(_few_calls), _at_most(limits.MAX_CHAT_MESSAGES, "messages")]
+
+
+class ReasoningOptions(Body):
+    """OpenRouter's way to give the effort and the budget."""
+
+    no_op_values: ClassVar = {"exclude": (False,)}
+
+    effort: str | None = None
+    max_tokens: int | None = None
+
+
+class ChatFields(Body):
+    """What decides a chat's prompt."""
+
+    messages: Messages
+    tools: Annotated[Items[Tool], _at_most(limits.MAX_TOOLS, "tools")] = []
+    tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] = ToolChoice(type="auto")
+    reasoning_effort: str | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    date: Annotated[datetime.date, BeforeValidator(_as_date)] | None = None
+
+
+class ChatBody(GenerationBody, ChatFields):
+    no_op_values: ClassVar = GenerationBody.no_op_values | {
+        "max_completion_tokens": _UNSET,
+        "thinking_token_budget": _UNSET,
+        "thinking_budget_tokens": _UNSET,
+        "thinking_budget": _UNSET,
         "modalities": (["text"],),
-        "service_tier": ("auto", "default"),
         "verbosity": ("medium",),
         "functions": ([],),
         "function_call": ("none",),
+        "echo": (False,),
+        "add_special_tokens": (False,),
+        "include_reasoning": (True,),
     }
 
-    messages: Annotated[Items[Message], BeforeValidator(_few_calls), _at_most(limits.MAX_CHAT_MESSAGES, "messages")]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: Annotated[Items[Tool], _at_most(limits.MAX_TOOLS, "tools")] = []
-    tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
+    stream_tool_calls: bool = False
+    separate_reasoning: bool | None = None
+    thinking_token_budget: int | None = None
+    thinking_budget_tokens: int | None = None  # Two more names for it.
+    thinking_budget: int | None = None
 
 
-def _one_prompt(prompt: Any) -> Any:
-    """A string or a list of token ids, which may come as a batch of one."""
-    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    if is_batch:
-        if len(prompt) > 1:
-            raise ValueError("a batch of prompts is not supported; send one request for each")
-        prompt = prompt[0]
-    is_token_ids = isinstance(prompt, list) and set(map(type, prompt)) <= {int}  # A bool would pass `isinstance`.
-    if isinstance(prompt, str) or is_token_ids:
-        return prompt
-    raise ValueError("Input should be a string or a list of token ids")
+def _as_prompts(prompt: Any) -> Any:
+    """A list of prompts, each a string or a list of token ids. One may come on its own."""
+    is_list_of_prompts = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts = prompt if is_list_of_prompts else [prompt]
+    if len(prompts) > limits.MAX_CHOICES:
+        raise ValueError(f"has {len(prompts)} prompts; the limit is {limits.MAX_CHOICES}")
+    if all(isinstance(each, str) or _is_token_ids(each) for each in prompts):
+        return prompts
+    raise ValueError("Input should be a string, a list of token ids, or a list of those")
+
+
+def _is_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {int}  # A bool would pass `isinstance`.
+
+
+def _false_as_none(value: Any) -> Any:
+    return None if value is False else value
 
 
 class CompletionBody(GenerationBody):
-    no_op_values: ClassVar = {"echo": (False,), "suffix": ("",), "best_of": (1,)}
+    no_op_values: ClassVar = GenerationBody.no_op_values | {"suffix": ("",), "add_special_tokens": (True,)}
     has_token_ids = True
 
-    prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
-    logprobs: int | None = None
+    prompts: Annotated[list[str | list[int]], BeforeValidator(_as_prompts)] = Field(alias="prompt")
+    logprobs: Annotated[int | None, BeforeValidator(_false_as_none)] = None
+    echo: bool = False
+
+
+class TokenizeBody(ChatFields):
+    """A prompt, or else a chat."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages = []
+    add_special_tokens: bool | None = None  # None is true for a prompt. A chat has those of its template.
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    has_token_ids = True
+
+    model: str | None = None
+    tokens: Items[int]

@@ -17,29 +17,23 @@ from foredraft.cluster.http.completion import Completion
 from foredraft.cluster.http.events import event_stream
 from foredraft.cluster.http.large_json import LargeJsonResponse
 from foredraft.cluster.http.queries import chat_query, completion_query
-from foredraft.cluster.http.tools import ToolUse, tool_use
 from foredraft.cluster.http.transport import CancellableResponse, read_body
 
 
 def router(service: Service) -> APIRouter:
     started = int(time.time())
 
-    def read_chat(raw: bytes) -> tuple[ChatBody, ToolUse | None, Query]:
-        body = ChatBody.parse(raw)
-        tools = tool_use(body, service.tokenizer)
-        return body, tools, chat_query(body, tools)
-
     v1 = APIRouter(prefix="/v1")
 
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        body, tools, query = await read_without_blocking(read_chat, await read_body(request))
-        return _answer(service, body, query, lambda: ChatChoice(tools))
+        body, query = await read_without_blocking(_read_chat, await read_body(request))
+        return _answer(service, body, query, lambda: ChatChoice(body.stream_tool_calls))
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
-        body = await read_without_blocking(CompletionBody.parse, await read_body(request))
-        return _answer(service, body, completion_query(body), lambda: TextChoice(service.tokenizer))
+        body, query = await read_without_blocking(_read_completion, await read_body(request))
+        return _answer(service, body, query, lambda: TextChoice(service.tokenizer, body.logprobs is not None))
 
     @v1.get("/models")
     async def models() -> Response:
@@ -53,6 +47,16 @@ def router(service: Service) -> APIRouter:
     return v1
 
 
+def _read_chat(raw: bytes) -> tuple[ChatBody, Query]:
+    body = ChatBody.parse(raw)
+    return body, chat_query(body)
+
+
+def _read_completion(raw: bytes) -> tuple[CompletionBody, Query]:
+    body = CompletionBody.parse(raw)
+    return body, completion_query(body)
+
+
 def _answer(
     service: Service, body: GenerationBody, query: Query, new_choice: Callable[[], ChatChoice | TextChoice]
 ) -> Response:
@@ -61,9 +65,9 @@ def _answer(
     @asynccontextmanager
     async def respond() -> AsyncIterator[StreamingResponse]:
         async with service.open(query) as reply:
-            completion = Completion(reply, service.config.target, new_choice)
+            completion = Completion(reply, service.config.model_name, new_choice)
             if body.stream:
-                async with aclosing(completion.events(body.stream_options.include_usage)) as events:
+                async with aclosing(completion.events(body.stream_options)) as events:
                     yield event_stream(events)
             else:
                 yield LargeJsonResponse(await completion.whole())
@@ -73,7 +77,7 @@ def _answer(
 
 def _model(service: Service, started: int) -> Json:
     return {
-        "id": service.config.target,
+        "id": service.config.model_name,
         "object": "model",
         "created": started,
         "owned_by": "foredraft",

@@ -1,15 +1,17 @@
 """A reply as OpenAI's completion object, or as its stream of events."""
 
+import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 
 from foredraft.cluster.api.choice import join
 from foredraft.cluster.api.query import Chunk, Summary
 from foredraft.cluster.api.service import Reply
-from foredraft.cluster.http.choices import ChatChoice, Json, TextChoice
+from foredraft.cluster.http.bodies import StreamOptions
+from foredraft.cluster.http.choices import ChatChoice, Json, TextChoice, unfold_echo
 from foredraft.cluster.http.errors import describe
 from foredraft.cluster.http.events import DONE, event
 from foredraft.cluster.http.large_json import EncodedArray
@@ -39,38 +41,44 @@ class Completion:
             "system_fingerprint": reply.fingerprint,
             "guarantee": reply.guarantee.name,
         }
+        if reply.date:
+            self._header["date"] = reply.date.isoformat()
 
     async def whole(self) -> Json:
         """The completion object, once every choice has ended. Its logprobs are encoded as they come."""
         parts: list[list[Chunk]] = [[] for _ in self._choices]
         logprobs: list[Json] = [{} for _ in self._choices]
-        async with aclosing(self._reply.chunks()) as chunks:
+        async with aclosing(self._chunks()) as chunks:
             async for chunk in chunks:
                 _gather(logprobs[chunk.index], self._choices[chunk.index].logprobs(chunk) or {})
-                parts[chunk.index].append(replace(chunk, token_ids=(), origins=(), logprobs=()))
+                parts[chunk.index].append(replace(chunk, token_ids=(), origins=(), logprobs=(), echo=None))
         wholes = [join(each) for each in parts]
-        summaries = [chunk.summary for chunk in wholes if chunk.summary]
+        summaries = {chunk.index: chunk.summary for chunk in wholes if chunk.summary}
         return self._header | {
             "object": self._endpoint.whole_object,
             "choices": [
                 self._choices[chunk.index].whole(chunk) | {"logprobs": logprobs[chunk.index] or None}
                 for chunk in wholes
             ],
-            "usage": _usage(summaries),
+            "usage": self._usage(summaries),
             "speculation": _speculation(summaries),
         }
 
-    async def events(self, include_usage: bool) -> AsyncGenerator[str, None]:
+    async def events(self, options: StreamOptions) -> AsyncGenerator[str, None]:
         """The server-sent events. The one that ends the last choice has the speculation counts of all."""
         header: Json = self._header | {"object": self._endpoint.streamed_object}
-        if include_usage:
+        if options.include_usage:
             header["usage"] = None
-        summaries: list[Summary] = []
+        summaries: dict[int, Summary] = {}
+        tokens = 0
         try:
-            async with aclosing(self._reply.chunks()) as chunks:
+            async with aclosing(self._chunks()) as chunks:
                 async for chunk in chunks:
                     if chunk.summary:
-                        summaries.append(chunk.summary)
+                        summaries[chunk.index] = chunk.summary
+                    tokens += len(chunk.token_ids)
+                    if options.include_usage and options.continuous_usage_stats:
+                        header["usage"] = _counts(self._reply.prompt_tokens, tokens)
                     all_ended = len(summaries) == len(self._choices)
                     for choice in self._choices[chunk.index].streamed(chunk):
                         totals = (
@@ -80,9 +88,27 @@ class Completion:
         except ForedraftError as error:  # The status line is gone, so the error is an event.
             yield event(describe(error).body)
         else:
-            if include_usage:
-                yield event(header | {"choices": [], "usage": _usage(summaries)})
+            if options.include_usage:
+                yield event(header | {"choices": [], "usage": self._usage(summaries)})
         yield DONE
+
+    async def _chunks(self) -> AsyncGenerator[Chunk, None]:
+        async with aclosing(self._reply.chunks()) as chunks:
+            async for chunk in chunks:
+                for piece in unfold_echo(chunk):
+                    yield piece
+                    if chunk.echo:
+                        await asyncio.sleep(0)
+
+    def _usage(self, summaries: Mapping[int, Summary]) -> Json:
+        usage = _counts(self._reply.prompt_tokens, sum(summary.completion_tokens for summary in summaries.values()))
+        # A prompt counts once, and what one choice found only thanks to another was not cached before the call.
+        n, cached = self._reply.choices_per_prompt, [summaries[index].cached_tokens for index in sorted(summaries)]
+        cached_tokens = sum(min(cached[start : start + n]) for start in range(0, len(cached), n))
+        usage["prompt_tokens_details"] = {"cached_tokens": cached_tokens}
+        if reasoning_tokens := sum(summary.reasoning_tokens for summary in summaries.values()):
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
+        return usage
 
 
 def _gather(whole: Json, part: Json) -> None:
@@ -94,17 +120,10 @@ def _gather(whole: Json, part: Json) -> None:
             whole[name] = value
 
 
-def _usage(summaries: Sequence[Summary]) -> Json:
-    prompt_tokens = summaries[0].prompt_tokens
-    completion_tokens = sum(summary.completion_tokens for summary in summaries)
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        # The prompt counts once, and what one choice found only thanks to another was not cached before the call.
-        "prompt_tokens_details": {"cached_tokens": min(summary.cached_tokens for summary in summaries)},
-    }
+def _counts(prompt_tokens: int, completion_tokens: int) -> Json:
+    total_tokens = prompt_tokens + completion_tokens
+    return {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total_tokens}
 
 
-def _speculation(summaries: Sequence[Summary]) -> Json:
-    return {count: sum(getattr(summary, count) for summary in summaries) for count in _SPECULATION_COUNTS}
+def _speculation(summaries: Mapping[int, Summary]) -> Json:
+    return {count: sum(getattr(summary, count) for summary in summaries.values()) for count in _SPECULATION_COUNTS}

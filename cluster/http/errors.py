@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from foredraft.cluster.api.checks import UnknownModelError
 from foredraft.decoding.errors import (
+    ContextLengthError,
     FieldError,
     ForedraftError,
     InvalidRequestError,
@@ -46,6 +47,8 @@ def describe(error: Exception) -> Failure:
     match error:
         case UnknownModelError():
             return Failure(404, str(error), "model_not_found", "model")
+        case ContextLengthError():
+            return Failure(400, str(error), "context_length_exceeded")
         case FieldError():
             return Failure(400, str(error), param=error.field)
         case InvalidRequestError():

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from fastapi.responses import StreamingResponse
 
 _PIECE_BYTES = 64 * 1024
+_PIECE_ITEMS = 4096
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
@@ -17,6 +19,15 @@ class EncodedArray:
 
     def __init__(self) -> None:
         self.items = bytearray()  # With commas, but no brackets.
+
+    @classmethod
+    async def of(cls, items: Iterable[Any]) -> "EncodedArray":
+        """Encode a long list, and let other streams have their turns."""
+        array, left = cls(), iter(items)
+        while some := list(islice(left, _PIECE_ITEMS)):
+            array.extend(some)
+            await asyncio.sleep(0)
+        return array
 
     def extend(self, items: list[Any]) -> None:
         if items and self.items:

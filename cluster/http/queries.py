@@ -2,71 +2,95 @@
 
 import json
 import re
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from pydantic_core import to_json
 
-from foredraft.cluster.api.chat import Chat, Tool
+from foredraft.cluster.api.chat import Chat, Reasoning, Tool, ToolChoice, past_call
 from foredraft.cluster.api.checks import check_count
 from foredraft.cluster.api.json_reader import JsonReader
 from foredraft.cluster.api.query import JsonSchema, Query, Regex
 from foredraft.cluster.http.bodies import (
     ChatBody,
+    ChatFields,
     CompletionBody,
-    FieldError,
     GenerationBody,
     Message,
-    PastToolCall,
     ResponseFormat,
     SpeculationOptions,
 )
-from foredraft.cluster.http.tools import ToolUse
+from foredraft.decoding.errors import FieldError
 from foredraft.decoding.request import SAMPLING_OPTIONS, Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
 from foredraft.text.grammar import MAX_SCHEMA_CHARS
+
+T = TypeVar("T")
 
 _TOKEN_ID = re.compile("0|[1-9][0-9]{0,17}")
 
 
 def completion_query(body: CompletionBody) -> Query:
-    return _query(body, body.prompt, body.max_tokens, body.logprobs, _constraint(body.response_format))
+    first, *others = body.prompts
+    return replace(_query(body, first, body.max_tokens, body.logprobs), echo=body.echo, more_prompts=others)
 
 
-def chat_query(body: ChatBody, tools: ToolUse | None) -> Query:
+def chat_query(body: ChatBody) -> Query:
     if body.top_logprobs and not body.logprobs:
         raise FieldError("top_logprobs", "needs logprobs to be true")
-    max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    if body.max_tokens not in (None, max_tokens):
-        raise FieldError("max_tokens", "differs from max_completion_tokens; give one of them")
-    constraint = _constraint(body.response_format)
-    if tools is not None and constraint is not None:
-        raise FieldError("response_format", "would rule out tool calls; it needs tool_choice 'none'")
-    if tools is not None and tools.call_schema is not None:
-        constraint = _schema_constraint(tools.call_schema)
+    max_tokens = _one_value({"max_completion_tokens": body.max_completion_tokens, "max_tokens": body.max_tokens})
+    budgets = body.model_dump(include={"thinking_token_budget", "thinking_budget_tokens", "thinking_budget"})
+    budget = _one_value(budgets | {"reasoning.max_tokens": body.reasoning.max_tokens})
+    chat = chat_of(body)
+    chat = replace(
+        chat,
+        parallel_calls=body.parallel_tool_calls,
+        stream_calls=body.stream and body.stream_tool_calls,
+        reasoning=replace(chat.reasoning, separate=body.separate_reasoning, budget=budget),
+    )
+    return _query(body, chat, max_tokens, body.top_logprobs if body.logprobs else None)
+
+
+def chat_of(body: ChatFields) -> Chat:
     arguments = JsonReader("the arguments of tool calls")
-    messages = [_message(f"messages.{index}", message, arguments) for index, message in enumerate(body.messages)]
-    return _query(
-        body,
-        Chat(messages, [Tool(**each["function"]) for each in tools.definitions] if tools else ()),
-        max_tokens,
-        body.top_logprobs if body.logprobs else None,
-        constraint,
+    functions = [tool.function for tool in body.tools]
+    effort = _one_value({"reasoning_effort": body.reasoning_effort, "reasoning.effort": body.reasoning.effort})
+    return Chat(
+        messages=[_message(f"messages.{index}", message, arguments) for index, message in enumerate(body.messages)],
+        tools=[Tool(each.name, each.description, each.parameters, each.strict) for each in functions],
+        tool_choice=_tool_choice(body),
+        reasoning=Reasoning(effort=effort),
+        template_kwargs=body.chat_template_kwargs,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        date=body.date,
     )
 
 
-def _query(
-    body: GenerationBody,
-    given: str | list[int] | Chat,
-    max_tokens: int | None,
-    logprobs: int | None,
-    constraint: JsonSchema | Regex | None,
-) -> Query:
+def _one_value(by_name: Mapping[str, T | None]) -> T | None:
+    """The value of an option that has several names."""
+    given = [(name, value) for name, value in by_name.items() if value is not None]
+    for name, value in given[1:]:
+        if value != given[0][1]:
+            raise FieldError(name, f"differs from {given[0][0]}; give one of them")
+    return given[0][1] if given else None
+
+
+def _tool_choice(body: ChatFields) -> ToolChoice:
+    choice = body.tool_choice
+    _check_goes_with("tool_choice.function", choice.function, "type", choice.type, "function")
+    mode = "required" if choice.type == "function" else choice.type
+    return ToolChoice(mode, choice.function.name if choice.function else None)
+
+
+def _query(body: GenerationBody, given: str | list[int] | Chat, max_tokens: int | None, logprobs: int | None) -> Query:
     if not all(map(_TOKEN_ID.fullmatch, body.logit_bias)):
         raise FieldError("logit_bias", "its keys must be token ids")
     return Query(
         input=given,
         model=body.model,
         n=body.n,
-        sampling=body.model_dump(include=set(SAMPLING_OPTIONS), exclude_none=True),
+        sampling=_sampling(body),
         logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
         max_tokens=max_tokens,
         min_tokens=body.min_tokens,
@@ -76,9 +100,19 @@ def _query(
         speculation=_speculation(body.speculation),
         prediction=_prediction(body),
         logprobs=logprobs,
-        constraint=constraint,
+        constraint=_constraint(body.response_format),
         cache_salt=body.cache_salt,
     )
+
+
+def _sampling(body: GenerationBody) -> dict[str, float]:
+    """The options that are set, with other servers' spellings of "no top-k" and "greedy" put as ours."""
+    sampling = body.model_dump(include=set(SAMPLING_OPTIONS), exclude_none=True)
+    if sampling.get("top_k") == -1:
+        sampling["top_k"] = 0
+    if sampling.get("top_p") == 0:
+        sampling |= {"top_p": 1.0, "temperature": 0.0}
+    return sampling
 
 
 def _prediction(body: GenerationBody) -> str:
@@ -99,18 +133,15 @@ def _message(field: str, message: Message, arguments: JsonReader) -> dict[str, A
         raise FieldError(f"{field}.tool_call_id", "a tool message needs it, and no other takes it")
     made = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
     made["content"] = "\n".join(part.text for part in message.content or ())
+    if thought := message.reasoning_content or message.reasoning:
+        if message.role != "assistant":
+            raise FieldError(f"{field}.reasoning_content", "only an assistant message has it")
+        made["reasoning_content"] = thought
     if message.tool_calls:
-        calls = enumerate(message.tool_calls)
-        made["tool_calls"] = [_call(f"{field}.tool_calls.{index}", call, arguments) for index, call in calls]
+        made["tool_calls"] = [
+            past_call(call.id, call.function.name, call.function.arguments, arguments) for call in message.tool_calls
+        ]
     return made
-
-
-def _call(field: str, call: PastToolCall, reader: JsonReader) -> dict[str, Any]:
-    """A past tool call as chat templates take it: its arguments are an object, where OpenAI has a string."""
-    arguments = reader.read_object(call.function.arguments)
-    if arguments is None:
-        raise FieldError(f"{field}.function.arguments", "must be a string that holds a JSON object")
-    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
 
 
 def _constraint(wanted: ResponseFormat) -> JsonSchema | Regex | None:

@@ -18,7 +18,7 @@ from foredraft.decoding.request import Exact, Margin, Rejection, Rule, Sampling,
 from foredraft.decoding.target.job import Job, Verdict
 from foredraft.models.runner import Output
 from foredraft.models.sampling.rules import decide
-from foredraft.models.sampling.sampler import DeadEndError, ProcessedLogits
+from foredraft.models.sampling.sampler import DeadEndError, ProcessedLogits, logprobs
 from foredraft.models.sampling.truncation import truncate
 
 _SPARE_RIVALS = 8  # How many are looked at beyond those that the rule tolerates. The rest could only add to an error.
@@ -28,7 +28,10 @@ _LARGEST_EXPONENT = 700  # `exp` overflows near 710.
 
 
 def replay(job: Job, rows: Sequence[Output]) -> Verdict:
-    """Return the claim's next tokens, each with its doubt if the target has one. `rows` are their raw logits."""
+    """Return the claim's next tokens, each with its doubt if the target has one. `rows` are their raw logits.
+
+    A claim that asks for logprobs is a text to be scored, and gets those in place of doubts.
+    """
     sequence, request, claim = job.sequence, job.sequence.request, job.sequence.request.claim
     assert claim is not None
     start = len(sequence.tokens) - len(request.prompt)
@@ -38,6 +41,9 @@ def replay(job: Job, rows: Sequence[Output]) -> Verdict:
         if not np.isfinite(raw.max()):
             return "the logits are not finite"
         token = claim.tokens[position]
+        if request.logprobs is not None:
+            tokens.append(Token(token, logprobs=logprobs(raw, token, request.logprobs)))
+            continue
         rule = claim.rule if position in claim.excused else Exact()
         try:
             untruncated = sequence.sampler.process(raw, sequence.tokens, claim.tokens[start:position])

@@ -37,9 +37,14 @@ def error_of(response, status):
         (CHAT, {"speculation": {"rule": "top_k"}}, "speculation.k"),
         (CHAT, {"speculation": {"delta": 1}}, "speculation.delta"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
-        (TEXT, {"echo": True}, "echo"),
+        (CHAT, {"echo": True}, "echo"),
+        (CHAT, {"priority": 1}, "priority"),
+        (CHAT, {"date": "17 May"}, "date"),
+        (CHAT, {"thinking_token_budget": 1, "thinking_budget": 2}, "thinking_budget"),
+        (CHAT, {"messages": [{"role": "user", "content": "", "reasoning": "hm"}]}, "messages.0.reasoning_content"),
+        (TEXT, {"skip_special_tokens": False}, "skip_special_tokens"),
         (TEXT, {"best_of": 2}, "best_of"),
-        (TEXT, {"prompt": ["a", "b"]}, "prompt"),
+        (TEXT, {"prompt": ["a", 1]}, "prompt"),
         (TEXT, {"prompt": [1, True]}, "prompt"),
     ],
 )
@@ -109,9 +114,13 @@ RICH = {
         "tool_choice": {"type": "function", "function": {"name": "f"}},
         "speculation": {"mode": "serial", "rule": "top_k", "k": 2, "max_draft_tokens": 2},
         "logprobs": True,
+        "reasoning": {"effort": "low"},
+        "chat_template_kwargs": {"enable_thinking": True},
     },
     TEXT: {
-        "prompt": [5, 6],
+        "prompt": [[5, 6], "hi"],
+        "echo": True,
+        "logprobs": 1,
         "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "string"}}},
         "speculation": {"rule": "margin", "delta": 1},
         "logit_bias": {"5": 1},
@@ -141,7 +150,9 @@ def test_no_body_gives_a_500(front, path, kind):
     @settings(max_examples=400)
     @given(st.data())
     def post_a_damaged_body(data):
-        body = copy.deepcopy(dict.fromkeys(kind.model_fields) | RICH[path])
+        body = copy.deepcopy(
+            dict.fromkeys(field.alias or name for name, field in kind.model_fields.items()) | RICH[path]
+        )
         places = list(slots(body))
         for index in data.draw(st.lists(st.integers(0, len(places) - 1), min_size=1, max_size=2)):
             container, key = places[index]

@@ -1,5 +1,7 @@
 """Both endpoints, through the official client."""
 
+from typing import Literal
+
 import openai
 import pydantic
 import pytest
@@ -76,7 +78,7 @@ def test_a_large_reply_is_encoded_and_sent_a_little_at_a_time(front, monkeypatch
 def test_of_two_tokens_that_are_spelled_alike_the_likelier_stays(front):
     piece, byte = Logprob(1, b"a", -1.0), Logprob(2, b"a", -9.0)
     chunk = Chunk(0, "a", (2,), (), (Logprob(2, b"a", -9.0, top=(piece, byte)),))
-    assert TextChoice(front().tokenizer).logprobs(chunk)["top_logprobs"] == [{"a": -1.0}]
+    assert TextChoice(front().tokenizer, True).logprobs(chunk)["top_logprobs"] == [{"a": -1.0}]
 
 
 def test_chat_logprobs_carry_each_tokens_bytes(front):
@@ -171,3 +173,17 @@ def test_a_failure_in_mid_stream_is_raised_by_the_client(front):
     assert [next(stream).choices[0].delta.content for _ in range(2)] == ["", "the"]
     with pytest.raises(openai.APIError, match="the target died"):
         next(stream)
+
+
+def test_a_generated_schema_is_served_or_refused_by_name(front):
+    class Berths(pydantic.BaseModel):
+        ticket: pydantic.UUID4
+        photo: bytes
+        free: dict[Literal["fore", "aft"], int]
+
+    def post(schema):
+        wanted = {"type": "json_schema", "json_schema": {"name": "berths", "schema": schema}}
+        return front().http.post("/v1/chat/completions", json=CHAT | {"response_format": wanted})
+
+    assert post(Berths.model_json_schema()).status_code == 200
+    assert "uniqueItems" in post(pydantic.TypeAdapter(set[str]).json_schema()).json()["error"]["message"]

@@ -81,10 +81,53 @@ def test_a_template_without_tools_refuses_them(front):
         ({"tool_choice": {"type": "function", "function": {"name": "other"}}}, "not among the tools"),
         ({"tools": [], "tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS * 2}, "same name"),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
-        ({"response_format": {"type": "json_object"}}, "rule out tool calls"),
     ],
 )
 def test_contradictions_are_refused(front, options, told):
     with pytest.raises(openai.BadRequestError, match=told):
         front(template=TAGGED_TOOLS).client.chat.completions.create(**ASK | options)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_arguments_stream_only_when_asked_for(front, asked):
+    create = front(TWO_CALLS, sizes=(2,), template=TAGGED_TOOLS).client.chat.completions.create
+    events, state = (
+        list(create(**ASK, stream=True, extra_body={"stream_tool_calls": asked})),
+        ChatCompletionStreamState(),
+    )
+    for event in events:
+        state.handle_chunk(event)
+    (choice,) = state.get_final_completion().choices
+    assert (calls(choice), choice.finish_reason) == ([("weather", {"city": "Kraków"}), ("time", {})], "tool_calls")
+    with_calls = [event for event in events if event.choices[0].delta.tool_calls]
+    assert len(with_calls) > 4 if asked else with_calls == events[-1:]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tools": [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS, "strict": True}}]},
+        {"response_format": {"type": "json_object"}},
+    ],
+)
+def test_under_auto_a_grammar_leaves_room_for_a_call(front, options):
+    server = front(f"<tool_call>\n{WEATHER}\n</tool_call>", template=TAGGED_TOOLS)
+    assert calls(server.client.chat.completions.create(**ASK | options).choices[0]) == [("weather", {"city": "Kraków"})]
+    assert "weather" in server.engine.requests[0].grammar
+
+
+def test_a_chat_goes_on_after_arguments_that_are_no_json(front):
+    server = front(template=TAGGED_TOOLS)
+    broken = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Gda'}}
+    history = [{"role": "assistant", "tool_calls": [broken]}, {"role": "tool", "tool_call_id": "a", "content": "?"}]
+    server.client.chat.completions.create(**ASK | {"messages": ASK["messages"] + history})
+    assert "Gda" in server.tokenizer.decode(server.engine.requests[0].prompt)
+
+
+def test_two_calls_go_back_to_a_template_that_takes_one_a_turn(front):
+    refusal = "{{ raise_exception('too many') if m.tool_calls and m.tool_calls[1:] else '' }}{{ m.content }}"
+    server = front(f"{WEATHER}; {WEATHER}", template=BARE_TOOLS.replace("{{ m.content }}", refusal))
+    message = server.client.chat.completions.create(**ASK).choices[0].message
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "hail"} for call in message.tool_calls]
+    server.client.chat.completions.create(**ASK | {"messages": [*ASK["messages"], message, *results]})
+    assert server.tokenizer.decode(server.engine.requests[1].prompt).count("hail") == len(results) > 0

@@ -77,7 +77,7 @@ def with_tool(parameters):
 
 
 def chat_query(**fields):
-    return queries.chat_query(ChatBody.parse(json.dumps({"messages": [USER]} | fields).encode()), None)
+    return queries.chat_query(ChatBody.parse(json.dumps({"messages": [USER]} | fields).encode()))
 
 
 @given(JSON_VALUES, st.sampled_from([None, 1]))
@@ -109,7 +109,7 @@ def test_a_body_with_too_many_values_is_not_parsed(spy, kind, item, limit):
 
 def test_token_ids_have_a_limit_of_their_own():
     ids = [5] * (limits.MAX_JSON_VALUES + 1)
-    assert CompletionBody.parse(json.dumps({"prompt": ids}).encode()).prompt == ids
+    assert CompletionBody.parse(json.dumps({"prompt": ids}).encode()).prompts == [ids]
 
 
 def test_the_json_within_strings_has_one_limit_for_all_of_them(monkeypatch):
@@ -196,7 +196,8 @@ def test_an_agent_at_the_limits_of_messages_and_tools_is_within_the_others():
         {"role": "assistant", "content": "I will look.", "tool_calls": [call('{"path": "a.py", "lines": [1, 9]}')]},
         {"role": "tool", "tool_call_id": "a", "content": [{"type": "text", "text": "print(1, [2])\n" * 20}]},
     ]
-    history = chat_query(messages=turn * (limits.MAX_CHAT_MESSAGES // 2), tools=tools).input.messages
+    defined = [tool.definition for tool in tools]
+    history = chat_query(messages=turn * (limits.MAX_CHAT_MESSAGES // 2), tools=defined).input.messages
     assert check_text_input(Chat(history, tools)) < limits.MAX_PROMPT_CHARS
 
 

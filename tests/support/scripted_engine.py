@@ -17,7 +17,7 @@ class ScriptedEngine:
     """Like the real one, it ends a request at an end token or at `max_tokens`; it repeats a script that has neither.
 
     `script` is a list of ids, or a function from a request to one. `sizes` are the deltas' lengths, in a cycle.
-    Each delta is one pass: accepted drafts, then the target's correction.
+    A prompt to be scored is its own script. Each delta is one pass: accepted drafts, then the target's correction.
     """
 
     def __init__(self, script, sizes=(3,), vocab_size=320, context_length=512):
@@ -75,7 +75,8 @@ class ScriptedEngine:
                 self.complete(request_id)
 
     def _deltas(self, request):
-        ids = cycle(self.script(request) if callable(self.script) else self.script)
+        script = request.claim.tokens if request.claim and request.logprobs is not None else self.script
+        ids = cycle(script(request) if callable(script) else script)
         length, drafted = len(request.output), 0
         ids = islice(ids, length, None)
         for passes, size in enumerate(cycle(self.sizes), start=1):

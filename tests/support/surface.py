@@ -105,7 +105,10 @@ def http_replies():
         async with scripted_service(tokenizer, "hi").open(Query("go", logprobs=1)) as reply:
             return await Completion(reply, "tiny", new_choice).whole()
 
-    for route, new_choice in (("chat", lambda: ChatChoice(None)), ("completions", lambda: TextChoice(tokenizer))):
+    for route, new_choice in (
+        ("chat", lambda: ChatChoice(False)),
+        ("completions", lambda: TextChoice(tokenizer, True)),
+    ):
         reply = asyncio.run(whole(new_choice))
         yield f"http {route} reply guarantee {reply['guarantee']}"
         for part in ("", "usage", "speculation"):
