@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from foredraft.text.tokenizer import Tokenizer
-from support import tiny
+from support import tiny, vocabularies
 from support.cluster import Cluster
 from support.server import Server
 
@@ -39,7 +39,9 @@ def tiny_tokenizer(tiny_target):
 @pytest.fixture(scope="session")
 def server(tiny_target, tiny_drafter):
     """One real server for all tests. A test leaves it serving, with no request open."""
-    with Server("--target", tiny_target, "--drafter", tiny_drafter, metrics=True) as running:
+    with Server(
+        "--target", tiny_target, "--drafter", tiny_drafter, "--chat-template", vocabularies.THINKING_TOOLS, metrics=True
+    ) as running:
         yield running
 
 

@@ -23,6 +23,12 @@ def tool_template(call):
 
 TAGGED_TOOLS = tool_template("<tool_call>\n{{ f | tojson }}\n</tool_call>")
 BARE_TOOLS = tool_template('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}')
+# A plain chat gets the same prompt as from the tiny template.
+THINKING_TOOLS = (
+    "{% if dated %}{{ strftime_now('%F') }}{% endif %}"
+    + TAGGED_TOOLS.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
+    + "{% if enable_thinking is defined %}<think>{% if not enable_thinking %}</think>{% endif %}{% endif %}"
+)
 
 
 def byte_level(template=tiny.CHAT_TEMPLATE, config=None, generation=None):

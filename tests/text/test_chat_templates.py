@@ -9,7 +9,7 @@ from support.formats import tokenizer_with
 from support.vocabularies import BARE_TOOLS, TAGGED_TOOLS, tool_template
 
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "", "parameters": {}}}]
-KEYED = "{% for key, value in f.arguments.items() %}<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}"
+KEYED = "{% for k, v in f.arguments.items() %}<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}"
 LOOP = "{% for m in messages %}"
 
 

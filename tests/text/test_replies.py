@@ -68,7 +68,8 @@ def reading(text, calls=HERMES, thought=None, thinking=Thinking.MAY_OPEN, **opti
         (
             "GLM",
             "<tool_call>find\n<arg_key>q</arg_key>\n<arg_value>7</arg_value><arg_key>n</arg_key><arg_value>7</arg_value>"
-            "<arg_key>o</arg_key><arg_value>{'a': [True, None, 'é']}</arg_value></tool_call><tool_call>wait</tool_call>",
+            "<arg_key>o</arg_key><arg_value>{'a': [True, None, 'é']}</arg_value></tool_call>"
+            "<tool_call>wait</tool_call>",
         ),
         ("Mistral", f"[TOOL_CALLS]find[ARGS]{ARGUMENTS}[TOOL_CALLS]wait[CALL_ID]abcdefghi[ARGS]{{}}"),
         (
