@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
             note(f"resuming: {arguments.output} has {journal.done} of the {len(journal.jobs)} results")
         record_faults(journal)
         if journal.failures:
-            note(f"warning: {len(journal.failures)} lines cannot be sent: {journal.failures[min(journal.failures)]}")
+            note(f"warning: not every line can be sent: {_first_failure(journal)}")
         if journal.pending():
             with _endpoint(server, arguments) as endpoint:
                 asyncio.run(answer_pending(journal, endpoint, concurrency))
@@ -82,7 +82,8 @@ def _endpoint(server: Config | str, arguments: argparse.Namespace) -> Iterator["
 
 def _summary(journal: Journal, output: Path) -> str:
     summary = f"{output}: {journal.done - len(journal.failures)} of {len(journal.jobs)} lines answered"
-    if not journal.failures:
-        return summary
-    first = min(journal.failures)
-    return f"{summary}. The first to fail was line {first}: {journal.failures[first]}"
+    return f"{summary}; the first failure: {_first_failure(journal)}" if journal.failures else summary
+
+
+def _first_failure(journal: Journal) -> str:
+    return journal.failures[min(journal.failures)]

@@ -113,7 +113,7 @@ class EmbeddedServer:
         self._connection, theirs = multiprocessing.Pipe()
         with theirs, self._head_output.open("w") as output:
             # With -m, Ray would put this folder on every worker's import path.
-            command = f"from {head.__name__} import main; main({theirs.fileno()})"
+            command = f"from {head.__name__} import main; main({theirs.fileno()}, {os.getpid()})"
             self._head = subprocess.Popen(
                 [sys.executable, "-P", "-c", command],
                 env=loopback.private_environment(home, self._config.host, self._config.metrics_port is not None),

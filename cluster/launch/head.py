@@ -113,11 +113,11 @@ class _Head:
             raise UnavailableError(f"the server did not finish its {method} within {seconds:g} s") from None
 
 
-def main(descriptor: int) -> None:
-    """Answer the commands that come over the pipe with this file descriptor, until the parent goes."""
+def main(descriptor: int, parent: int) -> None:
+    """Answer the commands that come over the pipe with this file descriptor, until the process `parent` goes."""
     connection = Connection(descriptor)
     commands: queue.SimpleQueue[tuple[Command, tuple[object, ...]]] = queue.SimpleQueue()
-    threading.Thread(target=_follow_parent, args=(connection, commands), daemon=True).start()
+    threading.Thread(target=_follow_parent, args=(connection, parent, commands), daemon=True).start()
     log_to_parent()
     head = _Head()
     while True:  # On the main thread, because Ray's processes die with the thread that started them.
@@ -133,9 +133,8 @@ def main(descriptor: int) -> None:
             connection.send((command, answer))
 
 
-def _follow_parent(connection: Connection, commands: queue.SimpleQueue) -> None:
+def _follow_parent(connection: Connection, parent: int, commands: queue.SimpleQueue) -> None:
     """Pass commands on until the parent hangs up or is killed, and then leave nothing behind."""
-    parent = os.getppid()
     with contextlib.suppress(EOFError, OSError):
         while os.getppid() == parent:  # A process that the parent forked holds the pipe open after its death.
             if connection.poll(_PARENT_POLL_SECONDS):

@@ -82,7 +82,7 @@ def test_every_line_gets_its_result_in_order(batch):
     bad = ['{"custom_id": "cut', [], line("x") | {"url": "/v1/embeddings"}, line("y", stream=True), "[" * 100_000]
     ran = batch.run([line("a"), "", chat, line("other", model="gpt-4o"), *bad, line("z")])
     first, chatted, refused, *unsent, last = batch.results()
-    assert (ran.status, ran.out) == (3, "") and "3 of 9 lines answered. The first to fail was line 4" in ran.err
+    assert (ran.status, ran.out) == (3, "") and "3 of 9 lines answered; the first failure: line 4 got" in ran.err
     assert [each["response"]["body"]["choices"][0]["text"] for each in (first, last)] == ["a", "z"]
     assert (chatted["error"], chatted["response"]["body"]["object"]) == (None, "chat.completion")
     assert (refused["response"]["status_code"], refused["error"]["code"]) == (404, "model_not_found")
@@ -105,6 +105,11 @@ def test_a_file_that_was_cut_at_any_byte_resumes_to_the_same_results(batch):
     assert (batch.texts(), len(batch.engine.requests)) == (TEXTS, 2)
     assert batch.output.read_bytes().endswith(whole[:second])
     assert sorted(path.name for path in batch.output.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_a_requests_id_is_the_one_that_stored_results_have(tmp_path):
+    (tmp_path / "in.jsonl").write_text(json.dumps(line("a")))
+    assert read_jobs(tmp_path / "in.jsonl")[0].id == "PINNED"
 
 
 def test_a_finished_batch_needs_no_server(batch, foredraft):

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def open_journal(path: Path, jobs: Sequence[Job]) -> Iterator["Journal"]:
-    """Takes up an earlier run's file, less the lines that failed, or begins one. A file that is refused is untouched."""
+    """Takes up an earlier run's file, less the lines that failed, or begins one. A refused file is untouched."""
     journal = Journal(path, jobs)
     try:
         journal.resume()
@@ -44,7 +44,7 @@ class Journal:
         self._name, self._path, self.jobs = path, Path(os.path.realpath(path)), jobs
         self._spans: dict[str, tuple[int, int]] = {}  # By a job's id: where its line starts in the file, and its size.
         self._fingerprints: set[str] = set()
-        self.failures: dict[int, str] = {}  # By the line of the input.
+        self.failures: dict[int, str] = {}  # A sentence for each, by the line of the input.
         if path.exists() and not path.is_file():
             raise ForedraftError(f"{path} is not a regular file, and a batch must be able to read its output again")
         with writing(path):
@@ -78,7 +78,7 @@ class Journal:
         self._spans[job.id] = start, len(line)
         self._note_fingerprint(result)
         if result["error"] is not None:
-            self.failures[job.line] = result["error"]["message"]
+            self.failures[job.line] = f"line {job.line} {job.fault or 'got: ' + str(result['error']['message'])}"
 
     def put_in_order(self) -> None:
         """Replaces the file with one that has just the results that count, in the order of the input."""

@@ -51,10 +51,10 @@ class Sender:
         url = f"{self._endpoint.base_url}/models"
         try:
             status, _ = await asyncio.wait_for(self._call("GET", url), 3 * _CONNECT_SECONDS)
+        except aiohttp.ClientResponseError:
+            raise ForedraftError(f"{url} does not answer in HTTP: name the HTTP port, and not gRPC's") from None
         except _TRANSPORT_ERRORS as error:
-            raise ForedraftError(
-                f"no HTTP server answers at {url} (is it the HTTP port?): {self._told(error)}"
-            ) from None
+            raise ForedraftError(f"no HTTP server answers at {url}: {self._told(error)}") from None
         if status not in (200, _FULL, *_DOWN):
             raise ForedraftError(f"{url} answers with the status {status}, so it is no OpenAI-compatible server")
 
