@@ -6,6 +6,7 @@ import logging
 import os
 import queue
 import shutil
+import sys
 import threading
 import time
 from enum import Enum
@@ -139,9 +140,14 @@ def _follow_parent(connection: Connection, parent: int, commands: queue.SimpleQu
         while os.getppid() == parent:  # A process that the parent forked holds the pipe open after its death.
             if connection.poll(_PARENT_POLL_SECONDS):
                 commands.put(connection.recv())
+    # Ray's threads end this process soon after its raylet dies, so a new program takes its place to clean up.
+    os.execv(sys.executable, [sys.executable, "-P", "-c", f"from {__name__} import clean_up; clean_up()"])
+
+
+def clean_up() -> None:
+    """Kill the rest of this process's session, and remove its private home."""
     kill_session(os.getpid())
     shutil.rmtree(os.environ["RAY_TMPDIR"], ignore_errors=True)
-    os._exit(0)
 
 
 def log_to_parent() -> None:

@@ -109,7 +109,7 @@ def test_a_file_that_was_cut_at_any_byte_resumes_to_the_same_results(batch):
 
 def test_a_requests_id_is_the_one_that_stored_results_have(tmp_path):
     (tmp_path / "in.jsonl").write_text(json.dumps(line("a")))
-    assert read_jobs(tmp_path / "in.jsonl")[0].id == "PINNED"
+    assert read_jobs(tmp_path / "in.jsonl")[0].id == "batch_req_4e83d7ef8608652e1840597dad645f06"
 
 
 def test_a_finished_batch_needs_no_server(batch, foredraft):
