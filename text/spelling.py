@@ -2,7 +2,6 @@
 
 import codecs
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from foredraft.text.tokenizer import Tokenizer
 
@@ -37,9 +36,3 @@ def without_added(tokenizer: Tokenizer, tokens: list[int], prompt: str) -> list[
     before = framed.index(bare[0])
     after = len(framed) - before - len(bare)
     return tokens[before : len(tokens) - after]
-
-
-def tokenizer_settings(tokenizer: Tokenizer) -> dict[str, Any]:
-    """What a client needs to write prompts of its own, under the keys of tokenizer_config.json."""
-    names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
-    return {name: getattr(tokenizer._pretrained, name) for name in names}

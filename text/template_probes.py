@@ -54,7 +54,11 @@ def probe(template: ChatTemplate, specials: SpecialTokens, added_tokens: Collect
         known = [each for each in WRITTEN_BY_CALLER if _is_used(each.opener.strip(), template, added_tokens)]
         calls = known[0] if known else None
         quirks = replace(quirks, calls_written_as=calls)
-    return Markup(specials, _thought_format(template), calls), quirks
+    shown = _thought_format(template)
+    spelled = next(
+        (each for each in THOUGHT_FORMATS if each.opener in added_tokens and each.closer in added_tokens), None
+    )
+    return Markup(specials, shown or spelled, calls, expects_thought=shown is not None), quirks
 
 
 def _rendered(template: ChatTemplate, messages: Messages, open_reply: bool = False, tools: Tools = _TOOLS) -> str:

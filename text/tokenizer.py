@@ -134,6 +134,11 @@ class Tokenizer:
         """The text that `tokens` add to whatever precedes them."""
         return b"".join(map(self.text_bytes, tokens)).decode(errors="replace")
 
+    def settings(self) -> dict[str, Any]:
+        """What a client needs to write prompts of its own, under the keys of tokenizer_config.json."""
+        names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
+        return {name: getattr(self._pretrained, name) for name in names}
+
     def to_json(self) -> str:
         """In the format of tokenizer.json."""
         return self._backend.to_str()

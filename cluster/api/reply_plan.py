@@ -67,6 +67,8 @@ class ReplyPlan:
         self._thought_state = self._state_after(prompt)
         self._separates = bool(chat.reasoning.separate and self._markup.thought)
         self._thinking = self._thought_state if self._separates else Thinking.IN_CONTENT
+        if self._thinking is Thinking.MAY_OPEN and not self._markup.expects_thought:
+            self._thinking = Thinking.CLOSED
         self._calls = self._allowed_calls()
 
     @property

@@ -46,7 +46,7 @@ def field(file, message, name):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda file: named(file.message_type, "Usage").field.pop(),
+        lambda file: named(file.message_type, "Usage").field.pop(0),
         lambda file: setattr(field(file, "Usage", "cached_tokens"), "number", 9),
         lambda file: setattr(field(file, "Usage", "cached_tokens"), "name", "reused_tokens"),
         lambda file: setattr(seed := field(file, "Sampling", "seed"), "type", seed.TYPE_UINT32),

@@ -21,10 +21,6 @@ OPENS_THOUGHT = TAGGED_TOOLS + "{% if add_generation_prompt %}<think>\n{% endif 
 SAID = "<think>\nSee the board.\n</think>\n\nAt six."
 
 
-# These templates spell one marker or none, so only the vocabulary shows that the model thinks.
-UNDETECTED = pytest.mark.xfail(strict=True, reason="a thought's format is looked for in the template alone")
-
-
 @pytest.fixture
 def front(front):
     return partial(front, thinks=True)
@@ -40,7 +36,7 @@ def last_prompt(server):
 
 @pytest.mark.parametrize(
     ("template", "said"),
-    [(THINKING, SAID), pytest.param(OPENS_THOUGHT, SAID.removeprefix("<think>\n"), marks=UNDETECTED)],
+    [(THINKING, SAID), (OPENS_THOUGHT, SAID.removeprefix("<think>\n"))],
 )
 @pytest.mark.parametrize("sizes", [(1,), (4,), (100,)])
 def test_the_thought_comes_apart_whole_and_streamed(front, template, said, sizes):
@@ -68,7 +64,7 @@ def test_the_thought_stays_in_the_content_unless_the_caller_or_the_operator_asks
     assert create(**ASK, extra_body={"separate_reasoning": False}).choices[0].message.content == SAID
 
 
-@pytest.mark.parametrize("template", [THINKING, pytest.param(TAGGED_TOOLS, marks=UNDETECTED)])
+@pytest.mark.parametrize("template", [THINKING, TAGGED_TOOLS])
 def test_a_call_that_is_only_thought_of_is_not_made(front, template):
     thought = f"Perhaps {call('Monday')} but no boat goes then."
     create = front(

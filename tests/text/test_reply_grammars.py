@@ -177,3 +177,10 @@ def test_a_budget_lets_a_character_finish():
     matcher = BudgetedMatcher(Countdown(Budget(1, "<think>", "</think>", True), tokenizer), None, tokenizer.size)
     path = tokenizer.encode_output("😀")
     assert [matcher.allowed(path[:end]) is None for end in range(1, len(path) + 1)] == [True, True, False]
+
+
+def test_a_grammar_offers_no_thought_that_only_the_vocabulary_knows_of():
+    tokenizer = tokenizer_with(tiny.CHAT_TEMPLATE, added=["<think>", "</think>"])
+    plan, matcher = planned(tokenizer, tools=[], constraint=Regex("a"))
+    assert [allows(tokenizer, matcher, each) for each in ("a", "<think>x</think>a")] == [True, False]
+    assert read(plan.reader(), ["<think>x</think>a"]) == ("x", "a", [])

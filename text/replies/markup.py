@@ -26,8 +26,17 @@ SPACE = r"\s{0,16}"  # Bounded, since what may belong to a marker is held back a
 class Markup:
     """One model's formats, as its tokenizer spells them. Any thread may use it."""
 
-    def __init__(self, specials: SpecialTokens, thought: ThoughtFormat | None, calls: CallFormat | None) -> None:
+    def __init__(
+        self,
+        specials: SpecialTokens,
+        thought: ThoughtFormat | None,
+        calls: CallFormat | None,
+        expects_thought: bool = True,
+    ) -> None:
         self.thought, self.calls = thought, calls
+        # Some models have a thought's markers in their vocabulary, and were never taught to use them. A grammar that
+        # offered those would let such a model escape it.
+        self.expects_thought = expects_thought
         self._specials = specials
         self.pattern = cache(self._pattern)
 

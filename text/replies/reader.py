@@ -23,7 +23,7 @@ class Thinking(Enum):
     IN_CONTENT = auto()  # A thought is not looked for, and stays in the content.
     MAY_OPEN = auto()
     OPEN = auto()  # The prompt has opened it.
-    CLOSED = auto()  # The prompt has closed it, so a grammar allows none.
+    CLOSED = auto()  # None is expected, so a grammar allows none. One that comes is separated all the same.
 
 
 class ReplyReader:
