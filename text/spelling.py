@@ -29,7 +29,7 @@ def offsets(tokenizer: Tokenizer, tokens: Iterable[int], text: str) -> Iterator[
 
 def without_added(tokenizer: Tokenizer, tokens: list[int], prompt: str) -> list[int]:
     """The ids of a prompt, less those that the tokenizer has put around it, such as a BOS."""
-    bos = tokenizer_settings(tokenizer)["bos_token"]
+    bos = tokenizer.settings()["bos_token"]
     if bos and prompt.startswith(bos):  # Then it has added none.
         return tokens
     bare, framed = tokenizer.encode_output("a"), tokenizer.encode("a")

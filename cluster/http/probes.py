@@ -43,7 +43,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
-        return JSONResponse(spelling.service.tokenizer.settings())
+        return JSONResponse(service.tokenizer.settings())
 
     return routes
 
