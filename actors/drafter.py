@@ -14,7 +14,8 @@ from foredraft.actors.reports import DrafterInfo, Report
 from foredraft.decoding.drafter.planner import Step
 from foredraft.decoding.protocol import Sync
 from foredraft.decoding.request import Request
-from foredraft.models.drafters.kinds import Setting, open_drafter
+from foredraft.models.drafters.kinds import open_drafter
+from foredraft.models.drafters.source import Setting
 from foredraft.models.sampling.sampler import Sampler, warm_up
 
 

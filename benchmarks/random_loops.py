@@ -15,7 +15,7 @@ from foredraft.actors.reports import ModelChoice
 from foredraft.actors.target import Target
 from foredraft.models import loading
 from foredraft.models.backends.choice import drafter_backends, target_backends
-from foredraft.models.drafters.kinds import SmallModel
+from foredraft.models.drafters.small_model import SmallModel
 
 
 class RandomTarget:

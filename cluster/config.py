@@ -191,7 +191,7 @@ class Config(BaseModel):
         for name, field in cls.model_fields.items():  # Pydantic would take YAML's yes for 1.
             if isinstance(settings.get(name), bool) and field.annotation is not bool:
                 raise SettingError(name, f"is {settings[name]}, but it is not a switch")
-        if settings.get("target", DEFAULT_TARGET) != DEFAULT_TARGET:  # It may well have another tokenizer.
+        if settings.get("target", DEFAULT_TARGET) != DEFAULT_TARGET:  # The default drafter may not suit it.
             settings.setdefault("drafter", LOOKUP_DRAFTER)
         return settings
 

@@ -21,7 +21,8 @@ from foredraft.cluster.loopback import is_embedded
 from foredraft.cluster.relay.courier import Couriers
 from foredraft.cluster.relay.inbox import Relayed
 from foredraft.cluster.scaling import autoscaling, routing
-from foredraft.text.hub import is_block_drafter
+from foredraft.text.drafters import Kind
+from foredraft.text.hub import kind_of
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -48,12 +49,17 @@ class Replica(GrpcFront):
             api_key = ApiKey.from_environment()
         self._engine = Engine(config.with_full_names(), RayLauncher(config))
         # The actors load while the tokenizers do. If either fails, they die with this process.
-        _, tokenizer = await asyncio.gather(self._engine.start(), asyncio.to_thread(_load_tokenizer, config))
+        _, (tokenizer, drafters) = await asyncio.gather(
+            self._engine.start(), asyncio.to_thread(_load_tokenizers, config)
+        )
 
         from foredraft.cluster.api.service import Service
 
         super().__init__(
-            Service(config, tokenizer, self._engine), self._engine, api_key, Couriers(ray_internals.RemoteProxy)
+            Service(config, tokenizer, self._engine, drafters),
+            self._engine,
+            api_key,
+            Couriers(ray_internals.RemoteProxy),
         )
 
     def __serve_build_asgi_app__(self) -> "FastAPI":
@@ -101,16 +107,18 @@ class ClusterReplica(Replica):
         return routing.report(self._engine.serving, has_room)
 
 
-def _load_tokenizer(config: Config) -> "Tokenizer":
-    """Load the target's tokenizer, and refuse a draft model that has another."""
+def _load_tokenizers(config: Config) -> tuple["Tokenizer", "Tokenizer | None"]:
+    """Load the target's tokenizer, and the draft model's if that has another."""
     config = config.with_full_names()
     with _torch_hidden():
-        from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
+        from foredraft.text.tokenizer import Tokenizer
+        from foredraft.text.translation import have_same_tokens
 
         tokenizer = Tokenizer.load(config.target, config.chat_template)
-        if config.draft_model and not is_block_drafter(config.draft_model):
-            check_same_tokenizer(tokenizer, Tokenizer.load(config.draft_model))
-    return tokenizer
+        if not config.draft_model or kind_of(config.draft_model) is not Kind.MODEL:
+            return tokenizer, None
+        drafters = Tokenizer.load(config.draft_model)
+    return tokenizer, None if have_same_tokens(tokenizer, drafters) else drafters
 
 
 @contextmanager

@@ -131,6 +131,7 @@ class Request:
     logprobs: int | None = None  # How many alternatives to report; None reports nothing.
     grammar: str | None = None  # As text/grammar.py makes them, and known to compile.
     prediction: tuple[int, ...] = ()  # What the caller expects the output to be. It affects only the speed.
+    drafter_prompt: tuple[int, ...] = ()  # The prompt for a drafter with another tokenizer. So does this.
     cache_salt: str = ""
     output: tuple[int, ...] = ()  # What another replica has written. It is short of `max_tokens`, with no end token.
     claim: Claim | None = None  # Makes it an audit. Its mode is off, and `max_tokens` at most the claim's length.

@@ -407,7 +407,7 @@ class SpeculationStats(_message.Message):
     def __init__(self, target_passes: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., relaxed_tokens: _Optional[int] = ..., unproposed_tokens: _Optional[int] = ..., ready_windows: _Optional[int] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("sampler_version", "target", "fingerprint", "tokenizer_digest", "prompt_ids", "sampling_defaults", "max_tokens", "date", "separate_reasoning", "request", "index", "text", "token_ids", "origins", "finish_reason")
+    __slots__ = ("sampler_version", "target", "fingerprint", "tokenizer_digest", "prompt_ids", "sampling_defaults", "max_tokens", "date", "separate_reasoning", "served_model_name", "request", "index", "text", "token_ids", "origins", "finish_reason")
     SAMPLER_VERSION_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -417,6 +417,7 @@ class Receipt(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DATE_FIELD_NUMBER: _ClassVar[int]
     SEPARATE_REASONING_FIELD_NUMBER: _ClassVar[int]
+    SERVED_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -432,13 +433,14 @@ class Receipt(_message.Message):
     max_tokens: int
     date: str
     separate_reasoning: bool
+    served_model_name: str
     request: GenerateRequest
     index: int
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     origins: _containers.RepeatedScalarFieldContainer[Origin]
     finish_reason: FinishReason
-    def __init__(self, sampler_version: _Optional[int] = ..., target: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., date: _Optional[str] = ..., separate_reasoning: _Optional[bool] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., origins: _Optional[_Iterable[_Union[Origin, str]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ...) -> None: ...
+    def __init__(self, sampler_version: _Optional[int] = ..., target: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., date: _Optional[str] = ..., separate_reasoning: _Optional[bool] = ..., served_model_name: _Optional[str] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., origins: _Optional[_Iterable[_Union[Origin, str]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ...) -> None: ...
 
 class AuditRequest(_message.Message):
     __slots__ = ("receipt", "tolerance", "cache_salt")

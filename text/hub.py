@@ -13,6 +13,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 from foredraft.decoding.errors import StartupError, first_line
 from foredraft.text import generic, hub_adapters, supported
+from foredraft.text.drafters import Kind, check_drafter, kind_in
 from foredraft.text.gguf.names import is_gguf
 from foredraft.text.gguf.sources import fetch_gguf, peek_gguf, refuse_untagged
 from foredraft.text.hub_errors import explaining_hub_errors
@@ -71,13 +72,13 @@ def fetch_pair(target: str, drafter: str | None, options: supported.Settings | N
             peek_gguf(name)
             continue
         folder = _fetch_supported(name)
-        if not _drafts_blocks(folder):
+        if (kind := kind_of(name)) is Kind.MODEL:
             check_tokenizer_files(name, folder)
         elif name == target:
-            raise StartupError(f"{name} is a block drafter: give it as the drafter of the model that it was made for")
+            raise StartupError(f"{name} is {kind.value}: give it as the drafter of the model that it was made for")
     if not is_gguf(target):
         settings = read_json(fetch(target, weights=False) / "config.json")
-        if drafter and is_block_drafter(drafter):
+        if drafter and kind_of(drafter).reads_features:
             supported.check_block_target(target, settings)
         if not supported.has_family(settings):
             generic.check_options(target, options or {})
@@ -125,8 +126,9 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / _SINGLE] if (folder / _SINGLE).is_file() else _shards(folder)
 
 
-def is_block_drafter(name: str) -> bool:
-    return not is_gguf(name) and _drafts_blocks(fetch(name, weights=False))
+def kind_of(name: str) -> Kind:
+    """What kind of drafter a model is."""
+    return Kind.MODEL if is_gguf(name) else kind_in(name, read_json(fetch(name, weights=False) / "config.json"))
 
 
 def _warn_of_other_template(base: Path, adapter: Path) -> None:
@@ -143,8 +145,8 @@ def _template_in(folder: Path) -> tuple[object, Path]:
     return read_json(file := folder / "tokenizer_config.json").get("chat_template"), file
 
 
-def _drafts_blocks(folder: Path) -> bool:
-    return supported.drafts_blocks(read_json(folder / "config.json"))
+def _needs_no_tokenizer(name: str, folder: Path) -> bool:
+    return kind_in(name, read_json(folder / "config.json")) is not Kind.MODEL
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -160,8 +162,10 @@ def _fetch_supported(name: str) -> Path:
     folder = _locate(name, weights=False)
     settings = read_json(folder / "config.json")
     try:
-        check = supported.check_block_drafter if supported.drafts_blocks(settings) else supported.check_model
-        check(name, settings)
+        if (kind := kind_in(name, settings)) is Kind.MODEL:
+            supported.check_model(name, settings)
+        else:
+            check_drafter(name, kind, settings)
     except TypeError as error:
         raise StartupError(f"{name} has a setting of the wrong type in config.json: {error}") from error
     if (named := settings.get("transformers_weights")) not in (None, _SINGLE, _WEIGHT_INDEX):
@@ -209,7 +213,7 @@ def _snapshot(name: str, weights: bool) -> Path:
         with suppress(LocalEntryNotFoundError):
             cached = Path(download(local_files_only=True))
             # The hub's client vouches for a snapshot only if it kept the listing, which other tools do not write.
-            if not _missing(cached, weights) and (any(cached.glob("tokenizer*")) or _drafts_blocks(cached)):
+            if not _missing(cached, weights) and (any(cached.glob("tokenizer*")) or _needs_no_tokenizer(name, cached)):
                 return cached
         return Path(download())
 

@@ -45,7 +45,6 @@ FAMILIES = {
 # Models that also read images. Their `text_config` is of a family above, and that part is served.
 MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
 
-_SPECULATORS = ("dflash", "dflash2")
 _GEMMA4 = ("gemma4_text", "gemma4_unified_text")
 _OLDER_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
 # By `model_type`, the layers that a hybrid has beside full attention. Any other family may have sliding attention.
@@ -61,20 +60,6 @@ _HYBRID_LAYERS = {
 # transformers lets two of these follow the longest text in the batch. 'dynamic' does so only beyond
 # max_position_embeddings, which no request reaches. 'longrope' follows the served context here.
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
-
-
-def drafts_blocks(settings: Settings) -> bool:
-    """Whether this is a block drafter. It has no tokenizer: it writes the ids of the target that it was trained for."""
-    named = any(str(architecture).startswith("DFlash") for architecture in settings.get("architectures") or ())
-    return named or "dflash_config" in settings or "speculators_model_type" in settings
-
-
-def check_block_drafter(name: str, settings: Settings) -> None:
-    """Refuses another kind of speculator, or quantised weights."""
-    if (kind := settings.get("speculators_model_type", "dflash")) not in _SPECULATORS:
-        raise StartupError(f"{name} is a speculator of the type {kind!r}; supported are {' and '.join(_SPECULATORS)}")
-    if settings.get("quantization_config"):
-        raise StartupError(f"{name} sets quantization_config, but a block drafter must be unquantised")
 
 
 def has_family(settings: Settings) -> bool:

@@ -54,6 +54,7 @@ class Tokenizer:
 
         sources = (config, config.get("text_config") or {}, generation, {"eos_token_id": pretrained.eos_token_id})
         self.eos_ids = frozenset(index for source in sources for index in _as_ids(source.get("eos_token_id")))
+        self.end_of_turn: int | None = pretrained.eos_token_id  # The likeliest of those to end a chat's reply.
         self.sampling_defaults = _sampling_defaults(generation)
 
     @classmethod
@@ -142,17 +143,6 @@ class Tokenizer:
     def to_json(self) -> str:
         """In the format of tokenizer.json."""
         return self._backend.to_str()
-
-
-def check_same_tokenizer(target: Tokenizer, drafter: Tokenizer) -> None:
-    """Only ids pass between the two models, so each id that both know must spell the same."""
-    for token in range(min(target.size, drafter.size)):
-        ours, theirs = target.token_bytes(token), drafter.token_bytes(token)
-        if ours != theirs:
-            raise StartupError(
-                f"the drafter {drafter.name!r} has another tokenizer than the target {target.name!r}: "
-                f"token {token} is {theirs!r} in one and {ours!r} in the other"
-            )
 
 
 @contextmanager

@@ -17,17 +17,18 @@ from foredraft.cluster.api.query import Query
 from foredraft.cluster.api.receipts import AuditQuery, Departure, Findings, Issued, Objection, Receipt, Verdict
 from foredraft.cluster.api.resumption import ChangedModelError
 from foredraft.cluster.api.source import TokenSource
+from foredraft.cluster.config import Config
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Delta, Doubt, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Claim, Guarantee, Mode, Rejection, Request, Speculation
 from foredraft.text.tokenizer import Tokenizer
 
-_OPTIONAL = ("sampling", "date", "separate_reasoning")  # Of what a server issues.
+_OPTIONAL = ("served_model_name", "sampling", "date", "separate_reasoning")  # Of what a server issues.
 
 
 class Auditor:
-    def __init__(self, target: str, tokenizer: Tokenizer, intake: Intake, engine: TokenSource) -> None:
-        self._target = target
+    def __init__(self, config: Config, tokenizer: Tokenizer, intake: Intake, engine: TokenSource) -> None:
+        self._target, self._served_model_name = config.target, config.served_model_name or ""
         self._tokenizer = tokenizer
         self._intake = intake
         self._engine = engine
@@ -42,6 +43,7 @@ class Auditor:
             tokenizer_digest=self._tokenizer_digest,
             prompt_ids=request.prompt,
             max_tokens=request.max_tokens,
+            served_model_name=self._served_model_name,
             sampling=request.sampling,
             date=chat.date if chat else None,
             separate_reasoning=bool(chat and chat.reasoning.separate),

@@ -23,7 +23,7 @@ from foredraft.cluster.api.reply_plan import (
 )
 from foredraft.cluster.config import Config
 from foredraft.decoding.errors import ContextLengthError, InvalidRequestError
-from foredraft.decoding.request import Request, Sampling
+from foredraft.decoding.request import Mode, Rejection, Request, Sampling
 from foredraft.text.encoder import TooManyTokensError
 from foredraft.text.tokenizer import Tokenizer
 
@@ -34,10 +34,11 @@ _BRIEF_PROMPT = 256  # Characters, which take less time to tokenise than to hand
 class Intake:
     """Checks, tokenises and compiles. All that can take long runs in threads, off the replica's event loop."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer, drafter_tokenizer: Tokenizer | None = None) -> None:
         check_defaults(config.target, tokenizer.sampling_defaults)
         self._config = config
         self._tokenizer = tokenizer
+        self._drafter_tokenizer = drafter_tokenizer
         # Large inputs queue among themselves, so that no number of them can take every thread from the others.
         self._small_pool = ThreadPoolExecutor(4, "intake")
         self._large_pool = ThreadPoolExecutor(2, "intake-large")
@@ -63,6 +64,8 @@ class Intake:
         For an audit, `issued` has the prompt's ids and the length that the reply's server says it came to.
         """
         check_options(query, self._config, vocab_size)
+        if self._drafter_tokenizer and query.speculation.rule == Rejection():
+            raise InvalidRequestError("the rejection rule needs a drafter with the target's tokenizer")
         eos_ids = frozenset(token for token in self._tokenizer.eos_ids if 0 <= token < vocab_size)
         prompt = await self._prompt(issued.prompt_ids if issued else query.input, vocab_size, context_length)
         chat = query.input if isinstance(query.input, Chat) else None
@@ -86,6 +89,7 @@ class Intake:
             logprobs=query.logprobs,
             grammar=grammar,
             prediction=await self._prediction(query.prediction, vocab_size, context_length),
+            drafter_prompt=await self._drafter_prompt(query, prompt),
             cache_salt=query.cache_salt,
         )
         return [replace(request, id=f"{request.id}-{choice}", choice=choice) for choice in range(query.n or 1)]
@@ -132,6 +136,20 @@ class Intake:
         check_token_ids("prediction", tokens, vocab_size)
         return tuple(tokens)
 
+    async def _drafter_prompt(self, query: Query, prompt: tuple[int, ...]) -> tuple[int, ...]:
+        """The prompt for a drafter with another tokenizer: the chat in its own template, or else the same text."""
+        drafter, given = self._drafter_tokenizer, query.input
+        if drafter is None or query.speculation.mode is Mode.OFF:
+            return ()
+
+        def encode() -> list[int]:
+            if isinstance(given, Chat):
+                with suppress(InvalidRequestError):  # It has no template, or that cannot take this chat.
+                    return _encode_chat(given, drafter, limits.MAX_TOKEN_IDS)
+            return drafter.encode(self._tokenizer.decode(prompt))
+
+        return tuple(await run_in(self._pool_for(4 * len(prompt)), encode))
+
     async def _checked_size(self, given: str | Chat) -> int:
         if isinstance(given, str):
             return check_text_input(given)
@@ -143,8 +161,7 @@ class Intake:
     def _encode(self, given: str | Chat, limit: int) -> list[int]:
         if isinstance(given, str):
             return self._tokenizer.encode(given, limit)
-        tools = [tool.definition for tool in shown_tools(given)]
-        return self._tokenizer.encode_chat(given.messages, tools, limit, rendering_of(given, self._tokenizer))
+        return _encode_chat(given, self._tokenizer, limit)
 
     async def _grammar(self, query: Query, plan: ReplyPlan | None, has_eos: bool) -> str | None:
         if not (plan.needs_grammar if plan else query.constraint):
@@ -172,6 +189,11 @@ class Intake:
         sampling = Sampling(**values, logit_bias=tuple(sorted(query.logit_bias.items())))
         keeps_every_token = sampling.top_k >= vocab_size
         return replace(sampling, top_k=0) if keeps_every_token else sampling
+
+
+def _encode_chat(chat: Chat, tokenizer: Tokenizer, limit: int) -> list[int]:
+    tools = [tool.definition for tool in shown_tools(chat)]
+    return tokenizer.encode_chat(chat.messages, tools, limit, rendering_of(chat, tokenizer))
 
 
 def _too_long(length: str, context_length: int) -> ContextLengthError:

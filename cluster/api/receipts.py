@@ -20,6 +20,7 @@ class Issued:
     tokenizer_digest: str
     prompt_ids: tuple[int, ...]
     max_tokens: int
+    served_model_name: str = ""
     # These are set on the way out. On the way in, they have become part of the query.
     sampling: Sampling | None = None
     date: datetime.date | None = None

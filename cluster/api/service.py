@@ -100,14 +100,17 @@ async def _ending_at_once(requests: Sequence[Request]) -> AsyncGenerator[Delta, 
 class Service:
     """One replica's answers to calls, whichever front they came through."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, engine: TokenSource) -> None:
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer, engine: TokenSource, drafter_tokenizer: Tokenizer | None = None
+    ) -> None:
+        """`drafter_tokenizer` is given only if its tokens are not the target's."""
         self.config = config
         self.tokenizer = tokenizer
         self.engine = engine
-        self._intake = Intake(config, tokenizer)
+        self._intake = Intake(config, tokenizer, drafter_tokenizer)
         self._open_tokenize_calls = 0
         self._detokenize_pool = ThreadPoolExecutor(1, "detokenize")  # It holds the GIL, so more would be no faster.
-        self.auditor = Auditor(config.target, tokenizer, self._intake, engine)
+        self.auditor = Auditor(config, tokenizer, self._intake, engine)
 
     @asynccontextmanager
     async def open(self, query: Query) -> AsyncIterator[Reply]:

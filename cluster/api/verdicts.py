@@ -37,7 +37,7 @@ def model_objections(receipt: Receipt) -> Iterator[Objection]:
     """Object if the reply is from another model than the one that was asked for."""
     asked, served = receipt.query.model, receipt.issued.target
     last_part = PurePath(served[-1024:]).name  # The caller chose its length, and a path is split at every slash.
-    if asked and asked not in (served, last_part):
+    if asked and asked not in (served, last_part, receipt.issued.served_model_name):
         yield Objection(
             Verdict.INCONSISTENT, f"the request is for {asked[:200]!r}, but the reply is from {served[:200]!r}"
         )

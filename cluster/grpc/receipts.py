@@ -48,6 +48,7 @@ def _receipt(receipt: pb.Receipt) -> Receipt:
             tokenizer_digest=receipt.tokenizer_digest,
             prompt_ids=tuple(receipt.prompt_ids),
             max_tokens=receipt.max_tokens,
+            served_model_name=receipt.served_model_name,
         ),
         query=to_query(receipt.request),
         index=receipt.index,

@@ -195,9 +195,12 @@ class Planner:
         request = _without_copies(request, (tree.request for tree in self.trees.values()))
         try:
             if sampler := self._make_sampler(request):
-                self.trees[key] = DraftTree(request, sampler, self.pool, self.make_sources(request))
+                self.trees[key] = self._new_tree(request, sampler)
         except Exception as error:
             self._decline(key, request, error)
+
+    def _new_tree(self, request: Request, sampler: Any) -> DraftTree:
+        return DraftTree(request, sampler, self.pool, self.make_sources(request))
 
     def _give_up(self, tree: DraftTree, error: Exception) -> None:
         """Drop a tree, and decline its request."""
@@ -256,11 +259,11 @@ class Planner:
         table = tree.table
         rows = table.chunk(rows)
         start, end = table.computed, table.computed + rows
-        if len(tree.tokens) > self.context_length or not table.reserve(end):
+        if len(tree.model_text) > self.context_length or not table.reserve(end):
             return False
         if rows:
-            outputs = 1 if end == len(tree.tokens) else 0
-            step.expansions.append(Expansion(tree, (), table.segment(tree.tokens[start:end], outputs)))
+            outputs = 1 if end == len(tree.model_text) else 0
+            step.expansions.append(Expansion(tree, (), table.segment(tree.model_text[start:end], outputs)))
         return True
 
     def _plan_growth(self, tree: DraftTree, frontier: list[Tip], step: Step) -> bool:
@@ -269,11 +272,11 @@ class Planner:
             path, is_branch = tip.path, tip.chance < 1
             if is_branch and tree.table.room_for_branches <= len(self.trees):
                 break  # Branches leave room for each request's main line.
-            fits_context = len(tree.tokens) + len(path) <= self.context_length
-            segment = tree.allocate(path) if fits_context else None
-            if segment is None:
+            segments = tree.allocate(path) if tree.length_after(path) <= self.context_length else ()
+            if not segments:
                 return is_branch
-            step.expansions.append(Expansion(tree, path, segment, chance=tip.chance))
+            for segment in segments:
+                step.expansions.append(Expansion(tree, path, segment, chance=tip.chance))
         return True
 
     def _note_starved(self, starved: set[DraftTree]) -> None:
@@ -300,7 +303,9 @@ def _raise(request: Request, error: Exception) -> None:
 def _without_copies(request: Request, known: Iterable[Request]) -> Request:
     """The request, with the large fields of another choice of its call. Each `Sync` brings copies of its own."""
     for other in known:
-        large = {name: getattr(other, name) for name in ("sampling", "grammar", "prediction", "prompt")}
+        large = {
+            name: getattr(other, name) for name in ("sampling", "grammar", "prediction", "prompt", "drafter_prompt")
+        }
         if all(getattr(request, name) == value for name, value in large.items()):
             return replace(request, **large)
     return request

@@ -8,7 +8,7 @@ A node can also get its child from a hint, without the model. It then has no pag
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -36,6 +36,7 @@ class Node:
     children: list["Node"] | None = None  # None until it is expanded; empty at a dead end. The first is the proposal.
     page: int | None = None  # A reference that it holds, if the model expanded it. The root's has gone to the text.
     segment: Segment | None = None  # That expanded it, for as long as it has its page.
+    earlier_segments: Sequence[Segment] = ()  # If the model reads it as several tokens: the rows before that one.
     packed: tuple[PackedGuess, ...] | None = None  # What `pack` gave, until something below changes.
     hints: list["Node"] | None = None  # At what follows it, the most confident first. None until they are looked up.
 
@@ -76,11 +77,15 @@ class Tip(NamedTuple):
 class DraftTree:
     """One request's text, guesses and pages."""
 
-    def __init__(self, request: Request, sampler: Any, pool: PagePool, sources: list[Source]) -> None:
+    def __init__(
+        self, request: Request, sampler: Any, pool: PagePool, sources: list[Source], model_prompt: Sequence[int] = ()
+    ) -> None:
+        """`model_prompt` is for a model that reads other tokens than the target's. A subclass keeps its text up."""
         self.request = request
         self.sampler = sampler  # The model's state for this request. The core only keeps it alive.
         self.tokens = list(request.prompt)  # The committed text, as far as the target has sent it.
-        self.table = pool.table(self.tokens, request.cache_salt, request.prompt)
+        self.model_text = list(model_prompt) or self.tokens  # The same, as the model reads it.
+        self.table = pool.table(self.model_text, request.cache_salt, model_prompt or request.prompt)
         self.root = Node(self.tokens[-1])  # The last committed token.
         self.sources = sources  # Of hints.
         self.hit_rates: defaultdict[Hashable, DecayingMean] = defaultdict(DecayingMean)  # Of its guesses, by kind.
@@ -102,7 +107,7 @@ class DraftTree:
         self.root, self._tips = new_root, None
         if new_root.segment:
             self.table.adopt_branch(new_root.segment)
-            self.table.advance(len(self.tokens))
+            self.table.advance(len(self.model_text))
             new_root.page = new_root.segment = None
 
     def drop_guesses_if_behind(self) -> None:
@@ -151,10 +156,14 @@ class DraftTree:
             node = node.children[0]
         return node
 
-    def allocate(self, path: Path) -> Segment | None:
-        """Find a page for the last node of `path`. Returns the segment that expands it, or None if there is no room."""
+    def length_after(self, path: Path) -> int:
+        """How many tokens the model has read at the end of `path`."""
+        return len(self.model_text) + len(path)
+
+    def allocate(self, path: Path) -> Sequence[Segment]:
+        """Find a page for the last node of `path`. Returns the segments that expand it, or none if there is no room."""
         if not self.table.room_for_drafts:
-            return None
+            return ()
         node, parent, first = path[-1], self.end_of(path[:-1]), len(self.tokens)
         position = first + len(path) - 1
         # Of the nodes that fall into one page, the last has the copy that holds them all.
@@ -169,11 +178,11 @@ class DraftTree:
         elif self._pool.available:
             node.page, fork = self._pool.take(), shared_page
         else:
-            return None
+            return ()
         pages.append(node.page)
         draft = Segment([node.token], position, pages, outputs=1, fork=fork)
         node.segment = self.table.branch(draft, (ancestor.segment for ancestor in path[:-1]))
-        return node.segment
+        return (node.segment,)
 
     def _find_tips(
         self,

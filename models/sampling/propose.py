@@ -10,7 +10,7 @@ from foredraft.decoding.batch import Segment
 from foredraft.decoding.drafter.planner import Expansion, Step
 from foredraft.decoding.protocol import Distribution, Guess
 from foredraft.models.runner import MAX_TOP_TOKENS, Batch, Output, RowSampling, Runner, TopTokens, run_by_segment
-from foredraft.models.sampling.sampler import DeadEndError
+from foredraft.models.sampling.sampler import DeadEndError, rank_candidates
 from foredraft.models.sampling.truncation import Candidates, keep_highest
 
 CHILDREN = MAX_TOP_TOKENS  # The target's token is among the drafter's first eight about 19 times in 20.
@@ -82,6 +82,19 @@ def guess(expansion: Expansion, row: Output, vocab_size: int) -> list[Guess]:
         processed = replace(processed, candidates=keep_highest(processed.candidates, DISTRIBUTION_TOKENS))
         distribution = _distribution(processed.candidates)
     return _with_confidences(TopTokens(*processed.top_tokens(CHILDREN)), temperature, expansion.chance, distribution)
+
+
+def guess_among(expansion: Expansion, tokens: np.ndarray, logits: np.ndarray, vocab_size: int) -> list[Guess]:
+    """As `guess`, for a drafter that gives the `logits` of only a few `tokens`."""
+    if not np.isfinite(logits).all():
+        return []
+    tree = expansion.tree
+    edited = tree.sampler.edits_logits(tree.tokens, [node.token for node in expansion.path])
+    if not edited and (sampling := row_sampling_for(expansion)):
+        return guess(expansion, rank_candidates(tokens, logits, sampling), vocab_size)
+    row = np.full(vocab_size, -inf, np.float32)
+    row[tokens] = logits
+    return guess(expansion, row, vocab_size)
 
 
 def _without_unknown_tokens(segment: Segment, vocab_size: int) -> Segment:

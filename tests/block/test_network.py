@@ -15,7 +15,8 @@ from foredraft.models.backends.cpu.packing import Arithmetic
 from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.runner import forward
-from foredraft.text.hub import is_block_drafter
+from foredraft.text.drafters import Kind
+from foredraft.text.hub import kind_of
 from support import blocks, gguf_converter, gguf_files, tiny
 from support.blocks import BLOCK, MASK
 
@@ -90,7 +91,7 @@ def check(name, drafter, model, target, tolerance=5e-3):
 def test_logits_and_paths_are_the_references(variant, second, model, target, tmp_path):
     drafter = blocks.reference(second, **VARIANTS[variant])
     name = blocks.save(drafter, tmp_path / "z-lab")
-    assert is_block_drafter(name) and not is_block_drafter(target)
+    assert (kind_of(name), kind_of(target)) == (Kind.BLOCK, Kind.MODEL)
     check(name, drafter, model, target)
     if variant != "scaled":  # That format has no such settings.
         check(blocks.as_speculators(name, tmp_path / "speculators"), drafter, model, target)
@@ -165,7 +166,7 @@ def test_features_follow_their_pages_through_chunks_and_forks(make, target, tmp_
         ({"architectures": ["DFlash2DraftModel"]}, "has no conv_kernel_size"),
         ({"attention_bias": True}, "lacks the weight layers.0.self_attn.q_proj.bias"),
         ({"num_hidden_layers": 1, "layer_types": None}, "weights that are not supported, such as layers.1"),
-        ({"speculators_model_type": "eagle3"}, "of the type 'eagle3'; supported are dflash and dflash2"),
+        ({"speculators_model_type": "medusa"}, "of the type 'medusa'; supported are dflash"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused_with_the_reason(change, reason, target, tmp_path):

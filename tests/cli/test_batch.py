@@ -52,7 +52,8 @@ def batch(listener, foredraft, tmp_path, monkeypatch):
         if scope["method"] == "POST":
             await batch.gate()
             if batch.statuses and (status := batch.statuses.pop(0)) != 200:
-                return await JSONResponse({"error": {"message": "not now"}}, status)(scope, receive, send)
+                await JSONResponse({"error": {"message": "not now"}}, status)(scope, receive, send)
+                return
         await batch.front(scope, receive, send)
 
     def run(lines=None, *flags):

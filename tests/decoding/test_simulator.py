@@ -68,7 +68,7 @@ def trust_late_syncs(monkeypatch):
 def fork_without_copying(monkeypatch):
     allocate = DraftTree.allocate
     monkeypatch.setattr(
-        DraftTree, "allocate", lambda self, path: (found := allocate(self, path)) and replace(found, fork=None)
+        DraftTree, "allocate", lambda self, path: [replace(each, fork=None) for each in allocate(self, path)]
     )
 
 

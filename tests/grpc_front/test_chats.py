@@ -160,3 +160,8 @@ def test_a_reason_comes_through_serve(server):
         with pytest.raises(client.InvalidRequestError) as raised:
             call([5] * 5000)
         assert raised.value.reason == "context_length_exceeded"
+
+
+def test_a_receipt_for_the_served_name_is_not_from_another_model(thinker):
+    front = thinker("Noon.", served_model_name="tides")
+    assert front.client.audit(front.client.generate(CHAT, model="tides", receipt=True).receipt).verdict == "consistent"

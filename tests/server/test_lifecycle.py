@@ -11,7 +11,6 @@ import httpx2
 import pytest
 from ray._private.ray_constants import DEFAULT_DASHBOARD_AGENT_LISTEN_PORT
 
-from support import tiny
 from support.server import Command, Server, wait_until
 
 
@@ -70,13 +69,3 @@ def test_a_signal_during_start_up_leaves_nothing(tiny_target, number, status):
         assert starting.wait() == status
         wait_until(lambda: not starting.leftovers(), "nothing is left")
         assert "Traceback" not in starting.output
-
-
-def test_another_tokenizer_is_refused_in_one_line(tiny_target, tmp_path):
-    drafter = tiny.save(tiny.model(), tmp_path, corpus="quite other words make quite other merges " * 9)
-    with closing(Server("--target", tiny_target, "--drafter", drafter)) as refused:
-        assert refused.wait() == 1
-        *progress, error = refused.output.splitlines()
-        assert len(progress) == 2
-        assert error.startswith(f"error: the drafter {drafter!r} has another tokenizer")
-        assert not refused.leftovers()

@@ -182,7 +182,7 @@ def test_only_the_tags_files_are_downloaded_and_then_no_network_is_needed(remote
     assert sorted(remote.downloaded) == PARTS
     remote.is_up = False
     files = sources.fetch_gguf("org/repo:Q8_0").files
-    assert not hub.is_block_drafter("org/repo:Q8_0")
+    assert hub.kind_of("org/repo:Q8_0").name == "MODEL"
     Path(files[1]).unlink()
     for name in ("org/repo:Q8_0", "org/repo:F16"):
         with pytest.raises(StartupError, match=r"cannot be downloaded: no route$"):

@@ -2,7 +2,8 @@ import pytest
 from tokenizers import pre_tokenizers
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.text.translation import have_same_tokens
 from support import gguf_files, tiny
 
 TEXTS = [tiny.CORPUS, "a  1234 ½\n\n\t x   ", "nai\u0308ve It'S", "<|start|>the<|end|> <|end", "[PAD322]"]
@@ -31,7 +32,7 @@ def test_it_is_the_originals_tokenizer(load, tiny_tokenizer):
     assert tokenizer.encode_chat(chat) == tiny_tokenizer.encode_chat(chat)
     assert (tokenizer.size, tokenizer.eos_ids) == (tiny_tokenizer.size, tiny_tokenizer.eos_ids)
     assert tokenizer.sampling_defaults == {}
-    check_same_tokenizer(tokenizer, tiny_tokenizer)
+    assert have_same_tokens(tokenizer, tiny_tokenizer)
 
 
 def words(*spellings, kind=1):

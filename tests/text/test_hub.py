@@ -124,7 +124,7 @@ def cache(root, name, files, branch="main", commit="a" * 40, **settings):
         ({"layer_types": 3}, "wrong type"),
         ({"rope_scaling": {"type": "novel"}}, "'novel'"),
         ({"rope_parameters": {"full_attention": {"rope_type": "novel"}}}, "'novel'"),
-        ({"speculators_model_type": "eagle3"}, "'eagle3'"),
+        ({"speculators_model_type": "medusa"}, "'medusa'"),
     ],
 )
 def test_an_unsupported_model_is_refused_before_any_weights_are_downloaded(downloads, tmp_path, settings, told):

@@ -1,7 +1,7 @@
 import pytest
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text import supported
+from foredraft.text import drafters, supported
 from foredraft.text.quantization_config import Layout, Scheme, read_schemes
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
@@ -92,4 +92,4 @@ def test_a_name_comes_before_a_pattern_and_that_before_a_class():
 
 def test_a_block_drafter_must_be_unquantised():
     with pytest.raises(StartupError, match="block drafter must be unquantised"):
-        supported.check_block_drafter("tiny", {"dflash_config": {}, "quantization_config": GPTQ})
+        drafters.check_drafter("tiny", drafters.Kind.BLOCK, {"dflash_config": {}, "quantization_config": GPTQ})

@@ -10,7 +10,8 @@ from transformers import AutoTokenizer
 from foredraft.decoding.errors import InvalidRequestError, StartupError
 from foredraft.text.detokenizer import Detokenizer
 from foredraft.text.hub import fetch
-from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.text.translation import have_same_tokens
 from support import tiny, vocabularies
 
 BYTES = vocabularies.byte_level()
@@ -107,12 +108,11 @@ def test_a_drafter_may_differ_in_padding_but_not_in_tokens():
     longer = copy.deepcopy(tiny.tokenizer())
     longer.add_tokens(["<extra>"])
     padded = Tokenizer("padded", longer, {"vocab_size": 384}, {})
-    check_same_tokenizer(BYTES, padded)
-    check_same_tokenizer(padded, BYTES)
+    assert have_same_tokens(BYTES, padded)
+    assert have_same_tokens(padded, BYTES)
     other = Tokenizer("other", tiny.tokenizer(tiny.CORPUS[::-1]), {}, {})
     assert other.size == BYTES.size
-    with pytest.raises(StartupError, match="another tokenizer"):
-        check_same_tokenizer(BYTES, other)
+    assert not have_same_tokens(BYTES, other)
 
 
 @given(st.lists(st.integers(0, tiny.VOCAB_SIZE + 20)))

@@ -7,11 +7,13 @@ import torch
 from foredraft.cluster.config import LOOKUP_DRAFTER
 from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.control.estimates import ROUND_TRIP
-from foredraft.decoding.errors import ForedraftError
+from foredraft.decoding.errors import ForedraftError, StartupError
 from foredraft.models.loading import load_drafter, load_target, resolve_device
 from foredraft.models.timing import time_passes
-from foredraft.text.hub import fetch_pair, is_block_drafter
-from foredraft.text.tokenizer import Tokenizer, check_same_tokenizer
+from foredraft.text.drafters import Kind
+from foredraft.text.hub import fetch_pair, kind_of
+from foredraft.text.tokenizer import Tokenizer
+from foredraft.text.translation import have_same_tokens
 from foredraft.tools.pair.plan import Plan
 from foredraft.tools.pair.records import Costs
 from foredraft.tools.terminal import note
@@ -27,7 +29,8 @@ class Pair:
         self.tokenizer = Tokenizer.load(plan.target)
         if draft_model is not None:
             _refuse_block_drafter(draft_model)
-            check_same_tokenizer(self.tokenizer, Tokenizer.load(draft_model))
+            if not have_same_tokens(self.tokenizer, Tokenizer.load(draft_model)):
+                raise StartupError(f"the drafter {draft_model!r} has another tokenizer than the target")
         fetch_pair(plan.target, draft_model)
 
         note(f"loading {plan.target}" + (f" and {draft_model}" if draft_model else ""))
@@ -51,7 +54,7 @@ class Pair:
 
 
 def _refuse_block_drafter(name: str) -> None:
-    if is_block_drafter(name):
+    if kind_of(name) is not Kind.MODEL:
         raise ForedraftError(
             f"{name} is a block drafter: its proposals depend on where a block begins, and pair judges one token at "
             "a time. Serve it, and measure it with `foredraft bench`"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from math import inf
 
 import numpy as np
 
@@ -11,8 +10,7 @@ from foredraft.decoding.drafter.planner import Expansion, Step
 from foredraft.decoding.drafter.tree import Path
 from foredraft.decoding.protocol import Guess
 from foredraft.models.drafters.block.model import BlockModel, Slots
-from foredraft.models.sampling.propose import guess, row_sampling_for
-from foredraft.models.sampling.sampler import rank_candidates
+from foredraft.models.sampling.propose import guess_among
 
 PASS_ROWS = 512  # No expansion has more.
 
@@ -34,15 +32,7 @@ def _guess_slot(model: BlockModel, expansion: Expansion, slots: Slots, first: in
     """The slot's candidates pass through the request's own sampler, as any drafter's logits do."""
     slot, previous = first + len(path), path[-1].token if path else expansion.tree.tokens[-1]
     tokens, scores = slots.tokens[slot], model.scores(slots, slot, previous)
-    expansion, vocab_size = expansion._replace(path=path), model.config.shape.vocab_size
-    if not np.isfinite(scores).all():
-        return []
-    edited = expansion.tree.sampler.edits_logits(expansion.tree.tokens, [node.token for node in path])
-    if not edited and (sampling := row_sampling_for(expansion)):
-        return guess(expansion, rank_candidates(tokens, scores, sampling), vocab_size)
-    raw = np.full(vocab_size, -inf, np.float32)
-    raw[tokens] = scores
-    return guess(expansion, raw, vocab_size)
+    return guess_among(expansion._replace(path=path), tokens, scores, model.config.shape.vocab_size)
 
 
 def _passes(expansions: list[Expansion]) -> Iterator[list[Expansion]]:

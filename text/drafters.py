@@ -1,0 +1,48 @@
+"""What kind of drafter a config.json describes, and whether it can be served. It needs neither torch nor weights."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+from foredraft.decoding.errors import StartupError
+
+
+class Kind(Enum):
+    """Each value is what a message calls it. All but `MODEL` write the ids of the target that they were made for."""
+
+    MODEL = "a language model"
+    BLOCK = "a block drafter"  # DFlash, DFlash2 and DSpark.
+    D3D = "a D3D drafter"
+    EAGLE3 = "an EAGLE-3 head"
+    MTP = "an MTP head"  # In the target's own files.
+
+    @property
+    def reads_features(self) -> bool:
+        """Whether it needs the target's hidden states."""
+        return self in (Kind.BLOCK, Kind.EAGLE3, Kind.MTP)
+
+
+_SPECULATORS = {"dflash": Kind.BLOCK, "dflash2": Kind.BLOCK, "dspark": Kind.BLOCK, "eagle3": Kind.EAGLE3}
+
+
+def kind_in(name: str, settings: Mapping[str, Any]) -> Kind:
+    """The kind of the model `name`, whose config is `settings`."""
+    architectures = " ".join(map(str, settings.get("architectures") or ())).lower()
+    if (speculator := settings.get("speculators_model_type")) is not None:
+        if str(speculator) not in _SPECULATORS:
+            raise StartupError(
+                f"{name} is a speculator of the type {speculator!r}; supported are {', '.join(_SPECULATORS)}"
+            )
+        return _SPECULATORS[speculator]
+    if "dflash" in architectures or "dspark" in architectures or "dflash_config" in settings:
+        return Kind.BLOCK
+    if settings.get("model_type") == "d3d":
+        return Kind.D3D
+    # The first EAGLE-3 checkpoints call themselves plain Llamas.
+    return Kind.EAGLE3 if "eagle3" in architectures or "draft_vocab_size" in settings else Kind.MODEL
+
+
+def check_drafter(name: str, kind: Kind, settings: Mapping[str, Any]) -> None:
+    """Refuses quantised weights, for a drafter that is no language model."""
+    if settings.get("quantization_config"):
+        raise StartupError(f"{name} sets quantization_config, but {kind.value} must be unquantised")
