@@ -130,8 +130,11 @@ class Request:
     min_tokens: int = 0  # No end token is picked until the output is this long.
     logprobs: int | None = None  # How many alternatives to report; None reports nothing.
     grammar: str | None = None  # As text/grammar.py makes them, and known to compile.
-    prediction: tuple[int, ...] = ()  # What the caller expects the output to be. It affects only the speed.
-    drafter_prompt: tuple[int, ...] = ()  # The prompt for a drafter with another tokenizer. So does this.
+    # These three affect only the speed.
+    prediction: tuple[int, ...] = ()  # What the caller expects the output to be.
+    memory: tuple[int, ...] = ()  # Earlier replies with its salt, the newest first, each ending in a `BOUNDARY`.
+    drafter_prompt: tuple[int, ...] = ()  # The prompt for a drafter with another tokenizer.
+
     cache_salt: str = ""
     output: tuple[int, ...] = ()  # What another replica has written. It is short of `max_tokens`, with no end token.
     claim: Claim | None = None  # Makes it an audit. Its mode is off, and `max_tokens` at most the claim's length.

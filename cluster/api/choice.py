@@ -25,7 +25,8 @@ class Choice:
     """
 
     def __init__(self, query: Query, request: Request, tokenizer: Tokenizer, guarantee: Guarantee) -> None:
-        self._request = request
+        self.request = request
+        self.output: list[int] = []
         self._tokenizer = tokenizer
         self._guarantee = guarantee
         self._parting = None
@@ -49,8 +50,9 @@ class Choice:
         text, tokens, stopped = "", [], False
         for token in delta.tokens:
             tokens.append(token)
+            self.output.append(token.id)
             self._origins[token.origin] += 1
-            if token.id not in self._request.end_tokens:
+            if token.id not in self.request.end_tokens:
                 written = self._detokenizer.feed(token.id)
                 shown, stopped = self._scan(written, token.id)
                 text += shown
@@ -66,7 +68,7 @@ class Choice:
                 self._parting.show(shown)
         finish = Finish.STOP if stopped else delta.finish
         return Chunk(
-            index=self._request.choice,
+            index=self.request.choice,
             text=text,
             token_ids=tuple(token.id for token in tokens),
             origins=tuple(token.origin for token in tokens),
@@ -80,7 +82,7 @@ class Choice:
 
         What this holds back, as a possible start of a stop string, that replica held back too.
         """
-        request = self._request
+        request = self.request
         chunk = self.take(Delta(request.id, tuple(map(Token, request.output, origins)), Stats()))
         if chunk.summary:
             raise InvalidRequestError(f"choice {request.choice} of resume has a stop string that would have ended it")
@@ -91,7 +93,7 @@ class Choice:
     def _scan(self, piece: str, token: int | None = None) -> tuple[str, bool]:
         """Return the text that can be shown now, and whether a stop string has ended it."""
         # As with an end token, none of the first `min_tokens` tokens may end the text.
-        return self._stops.feed(piece, token, may_stop=self._origins.total() > self._request.min_tokens)
+        return self._stops.feed(piece, token, may_stop=self._origins.total() > self.request.min_tokens)
 
     def _logprobs(self, tokens: Sequence[Token]) -> tuple[Logprob, ...]:
         spell = self._tokenizer.token_bytes
@@ -111,14 +113,14 @@ class Choice:
         return Summary(
             finish=finish,
             guarantee=self._guarantee,
-            prompt_tokens=len(self._request.prompt),
+            prompt_tokens=len(self.request.prompt),
             completion_tokens=origins.total(),
             cached_tokens=stats.cached_tokens,
             target_passes=stats.target_passes,
             drafted_tokens=stats.drafted_tokens,
             accepted_tokens=origins[Origin.ACCEPTED] + origins[Origin.RELAXED],
             relaxed_tokens=origins[Origin.RELAXED],
-            unproposed_tokens=origins[Origin.ALONE] if self._request.speculation.needs_proposals else 0,
+            unproposed_tokens=origins[Origin.ALONE] if self.request.speculation.needs_proposals else 0,
             ready_windows=stats.ready_windows,
             reasoning_tokens=self._parting.reasoning_tokens if self._parting else 0,
             stop_string=self._stops.found,

@@ -13,6 +13,7 @@ from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.checks import check_count, check_token_ids
 from foredraft.cluster.api.choice import Choice
 from foredraft.cluster.api.intake import Intake
+from foredraft.cluster.api.memory import ReplyMemory
 from foredraft.cluster.api.offload import run_in
 from foredraft.cluster.api.prompt_lists import check_prompt_list, further_queries, naming_prompt, prompts_of
 from foredraft.cluster.api.query import Chunk, Echo, Query, Resume
@@ -20,10 +21,10 @@ from foredraft.cluster.api.receipts import Issued
 from foredraft.cluster.api.resumption import check_resumable, request_digest, resumed
 from foredraft.cluster.api.scoring import check_echo, echo_prompts, echoed_logprobs
 from foredraft.cluster.api.source import Reservation, TokenSource
-from foredraft.cluster.config import Config
+from foredraft.cluster.config import NO_DRAFTER, Config
 from foredraft.decoding.errors import InvalidRequestError, OverloadedError
 from foredraft.decoding.output import Delta, Finish, Stats
-from foredraft.decoding.request import Request
+from foredraft.decoding.request import Mode, Request
 from foredraft.text.spelling import spell_out
 from foredraft.text.tokenizer import Tokenizer
 
@@ -31,7 +32,9 @@ from foredraft.text.tokenizer import Tokenizer
 class Reply:
     """A checked call. Nothing reaches the engine until its chunks are read, which can be done once."""
 
-    def __init__(self, query: Query, requests: Sequence[Request], tokenizer: Tokenizer, engine: TokenSource) -> None:
+    def __init__(
+        self, query: Query, requests: Sequence[Request], tokenizer: Tokenizer, engine: TokenSource, memory: ReplyMemory
+    ) -> None:
         """`requests` has the choices of each prompt in turn, or those of one prompt that are left to resume."""
         self.seed = requests[0].sampling.seed
         self.fingerprint = engine.info.fingerprint
@@ -50,6 +53,7 @@ class Reply:
         self._requests = requests
         self._tokenizer = tokenizer
         self._engine = engine
+        self._memory = memory
         self._choices = {request.id: Choice(query, request, tokenizer, self.guarantee) for request in requests}
 
     @cached_property
@@ -65,7 +69,10 @@ class Reply:
             async for delta in deltas:
                 if is_scored:  # What the reply found in the cache, the scoring has just computed.
                     delta = replace(delta, stats=replace(delta.stats, cached_tokens=0))
-                chunk = self._choices[delta.request_id].take(delta)
+                choice = self._choices[delta.request_id]
+                chunk = choice.take(delta)
+                if chunk.summary:
+                    self._memory.remember(choice.request, choice.output)
                 if chunk.logprobs:
                     _check_logprobs(logprobs := logprobs + sum(1 + len(each.top) for each in chunk.logprobs))
                 at_stop_string = chunk.summary is not None and delta.finish is None  # The target cannot see those.
@@ -108,6 +115,7 @@ class Service:
         self.tokenizer = tokenizer
         self.engine = engine
         self._intake = Intake(config, tokenizer, drafter_tokenizer)
+        self._memory = ReplyMemory()
         self._open_tokenize_calls = 0
         self._detokenize_pool = ThreadPoolExecutor(1, "detokenize")  # It holds the GIL, so more would be no faster.
         self.auditor = Auditor(config, tokenizer, self._intake, engine)
@@ -160,7 +168,7 @@ class Service:
         if query.resume:  # Reading the outputs so far can take long enough to hold up other streams.
             reply = await asyncio.to_thread(self._resumed, query, query.resume, requests)
         else:
-            reply = Reply(query, requests, self.tokenizer, self.engine)
+            reply = Reply(query, requests, self.tokenizer, self.engine, self._memory)
         if query.receipt:
             reply.issued = await asyncio.to_thread(self.auditor.issue, query, requests[0])
         return reply
@@ -173,10 +181,14 @@ class Service:
             with naming_prompt(place):
                 requests += await self._intake.requests(further, *sizes)
             await asyncio.sleep(0)  # A brief prompt is tokenised on the event loop.
-        return requests
+        may_be_drafted = query.speculation.mode is not Mode.OFF and self.config.drafter != NO_DRAFTER
+        memory = self._memory.recall(query.cache_salt) if may_be_drafted else ()
+        return [replace(request, memory=memory) for request in requests] if memory else requests
 
     def _resumed(self, query: Query, resume: Resume, requests: Sequence[Request]) -> Reply:
-        return Reply(query, resumed(requests, resume, self.engine.info.vocab_size), self.tokenizer, self.engine)
+        return Reply(
+            query, resumed(requests, resume, self.engine.info.vocab_size), self.tokenizer, self.engine, self._memory
+        )
 
 
 def _logprobs_for_sure(request: Request) -> int:

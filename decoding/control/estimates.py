@@ -13,6 +13,7 @@ ROUND_TRIP = 0.0005  # Seconds to the drafter and back. The measured wait ratio 
 # Priors, and how many observations each counts as. Acceptance starts high, so that drafting gets its trial.
 ACCEPTANCE_PRIOR, ACCEPTANCE_PRIOR_WEIGHT = 0.9, 1
 PREDICTION_PRIOR = 0.95  # For a request that says what it expects to write. Others start from the mean of all.
+MEMORY_PRIOR = 0.8  # The least for one with earlier replies, which the mean knows nothing of.
 REQUEST_PRIOR_WEIGHT = 8
 SHARED_DEVICE_WAIT_PRIOR, OWN_DEVICE_WAIT_PRIOR, WAIT_PRIOR_WEIGHT = 1.0, 0.3, 2
 MAX_WAIT_RATIO = 10  # One stall counts as no more than this.
@@ -42,6 +43,7 @@ class Estimates:
             prior = PREDICTION_PRIOR
         else:
             prior = self._acceptance.estimate(ACCEPTANCE_PRIOR, ACCEPTANCE_PRIOR_WEIGHT, self.passes)
+            prior = max(prior, MEMORY_PRIOR) if sequence.request.memory else prior
         return sequence.acceptance.estimate(prior, REQUEST_PRIOR_WEIGHT, self.passes)
 
     def drafting_seconds(self, length: int, windows: int) -> float:

@@ -28,8 +28,8 @@ class Calibration:
     def learn(self, tree: DraftTree, token: int) -> None:
         """Score every guess at the tree's next position against `token`, which is about to be committed there."""
         root = tree.root
-        # A prediction keeps its place by the lookups at the root, so it is asked again.
-        hints = _hints(tree, ()) if root.hints is None or tree.request.prediction else root.hints
+        # A prediction or a memory keeps its place by the lookups at the root, so it is asked again.
+        hints = _hints(tree, ()) if root.hints is None or len(tree.sources) > 1 else root.hints
         for node in hints + [child for child in root.children or () if not child.hinted]:
             self._hit_rates[node.kind].observe(node.token == token)
             tree.hit_rates[node.kind].observe(node.token == token)

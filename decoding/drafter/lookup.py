@@ -1,7 +1,6 @@
 """Draft sources that need no model: find the end of the text somewhere else, and guess what followed it there."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple, Protocol
 
 from foredraft.decoding.drafter.ngrams import NGRAM_LENGTHS, FixedIndex, GrowingIndex
@@ -10,7 +9,10 @@ from foredraft.decoding.sharing import Shared
 
 LONGEST_MATCH = 32
 CANDIDATES = 6  # How many occurrences of an n-gram are compared, on each side of the expected position.
+BOUNDARY = 2**31 - 1  # Between two texts in one index. No token has this id.
 
+_PREDICTION_BELIEFS = (0.4, 0.75, 0.94, 0.97, 0.98, 0.99)
+_MEMORY_BELIEFS = (0.3, 0.6, 0.85, 0.92, 0.95, 0.97)
 _INDEXES = Shared(FixedIndex)
 
 
@@ -34,8 +36,14 @@ def sources_for(request: Request) -> list[Source]:
     # How far a hint is trusted depends on other requests, so it must not reach a text that depends on its proposals.
     if request.speculation.needs_proposals:
         return []
-    repetition = Repetition(request.prompt, request.cache_salt)
-    return [Prediction(request), repetition] if request.prediction else [repetition]
+    sources: list[Source] = []
+    if request.prediction:
+        # With the end of the prompt in front, the first token is found like any other.
+        index = _INDEXES.get(request.cache_salt, (*request.prompt[-NGRAM_LENGTHS[0] :], *request.prediction))
+        sources.append(Expectation(index, "prediction", _PREDICTION_BELIEFS))
+    if request.memory:
+        sources.append(Expectation(_INDEXES.get(request.cache_salt, request.memory), "memory", _MEMORY_BELIEFS))
+    return [*sources, Repetition(request.prompt, request.cache_salt)]
 
 
 class Repetition:
@@ -62,19 +70,20 @@ class Repetition:
         return followers + self._prompt.followers(ngram, len(self._prompt.text), CANDIDATES - len(followers))
 
 
-class Prediction:
-    """Looks in what the caller expects the output to be. After an edit it resumes near where it left off."""
+class Expectation:
+    """Looks in a text that the output is expected to follow. After a difference it resumes near where it left off."""
 
-    _BELIEFS = (0.4, 0.75, 0.94, 0.97, 0.98, 0.99)  # For a match of 1, 2, 4, 8, 16 and 32 tokens.
-
-    def __init__(self, request: Request) -> None:
-        # With the end of the prompt in front, the first token is found like any other.
-        self._index = _INDEXES.get(request.cache_salt, (*request.prompt[-NGRAM_LENGTHS[0] :], *request.prediction))
+    def __init__(self, index: FixedIndex, kind: str, beliefs: Sequence[float]) -> None:
+        """`beliefs` are for a match of 1, 2, 4, 8, 16 and 32 tokens."""
+        self._index, self._kind, self._beliefs = index, kind, beliefs
         self._corpus = self._index.text
         self._position = 0  # Where in the corpus the committed text last matched well.
 
     def hint(self, text: Sequence[int], path: Sequence[int]) -> Hint | None:
-        followers = partial(self._index.followers, near=self._position + len(path), count=CANDIDATES)
+        def followers(ngram: Sequence[int]) -> list[int]:
+            found = self._index.followers(ngram, self._position + len(path), CANDIDATES)
+            return [position for position in found if self._corpus[position] != BOUNDARY]
+
         match = _search(self._corpus, _suffix(text, path), followers)
         if match is None:
             return None
@@ -82,7 +91,7 @@ class Prediction:
         if not path and length >= NGRAM_LENGTHS[0]:
             self._position = position
         bucket = _floor_log2(length)
-        return Hint(self._corpus[position], ("prediction", bucket), self._BELIEFS[bucket])
+        return Hint(self._corpus[position], (self._kind, bucket), self._beliefs[bucket])
 
 
 def _search(

@@ -304,7 +304,8 @@ def _without_copies(request: Request, known: Iterable[Request]) -> Request:
     """The request, with the large fields of another choice of its call. Each `Sync` brings copies of its own."""
     for other in known:
         large = {
-            name: getattr(other, name) for name in ("sampling", "grammar", "prediction", "prompt", "drafter_prompt")
+            name: getattr(other, name)
+            for name in ("sampling", "grammar", "prediction", "memory", "prompt", "drafter_prompt")
         }
         if all(getattr(request, name) == value for name, value in large.items()):
             return replace(request, **large)

@@ -32,8 +32,11 @@ def _request(rng, number, stems, context):
     )
 
 
-def run_schedule(seed, layers="attention"):
-    """Raises on any violation, and else returns counts of what happened. `layers` may be hybrid or sliding too."""
+def run_schedule(seed, layers="attention", wrap=None):
+    """Raises on any violation, and else returns counts of what happened. `layers` may be hybrid or sliding too.
+
+    `wrap` makes another kind of drafter out of the toy one.
+    """
     rng = random.Random(seed)
     world = replace(
         rng.choice([World(), CPU]),
@@ -54,7 +57,9 @@ def run_schedule(seed, layers="attention"):
         sizes = [StateSizes(rng.choice([1, 2, 3, 30, 30]), rng.choice([0, 3, 20, 200, 200])) for _ in range(2)]
         world = replace(world, target_states=sizes[0], drafter_states=sizes[1])
     drafter = make_drafter(toy.blurred(model, rng.choice([0, 0.7, 0.7, 20])), rng.choice([40, 4096, 4096]))
-    if (kind := rng.random()) < 0.3:
+    if wrap:
+        simulation = Simulation(target(model), wrap(drafter), world, seed)
+    elif (kind := rng.random()) < 0.3:
         blocks = toy.ToyBlocks(drafter.model, rng.choice([2, 6, 17]), drafter.shape.context_length)
         simulation = Simulation(toy.tapped(model, target), blocks, world, seed)
     else:
@@ -68,6 +73,8 @@ def run_schedule(seed, layers="attention"):
             requests[n] = replace(
                 request, prediction=tuple(t for t in toy.alone(model, request) if rng.random() < 0.95)
             )
+    if wrap:  # The rejection rule needs the drafter's own distribution over the target's tokens.
+        requests = [request for request in requests if request.speculation.rule != Rejection()]
     for request in requests:
         arrival = rng.choice([0, rng.uniform(0, span)])
         simulation.at(arrival, lambda request=request: simulation.open(request))

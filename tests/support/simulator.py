@@ -237,6 +237,7 @@ class Simulation:
         self.ledger, self.streams = Ledger(self.world.max_running), defaultdict(lambda: Stream([], []))
         self.seen, self.passes, self.features_sent = Counter(), [], []
         self._drafter_host = BlockDrafterHost if hasattr(drafter_runner, "remember") else DrafterHost
+        self._drafter_host = getattr(drafter_runner, "host", self._drafter_host)  # A kind may bring its own.
         self.target = TargetHost(self, 0)
         self.drafter = drafter_runner and self._drafter_host(self, 0)
         self._introduce()
