@@ -46,7 +46,7 @@ class _App(FastAPI):
             return stack
         return CORSMiddleware(
             stack,
-            allow_origins=[origin.lower().removesuffix("/") for origin in origins],  # As a browser writes them.
+            allow_origins=origins,
             allow_methods=("GET", "POST"),
             allow_headers=("*",),  # The SDKs add some with each release.
             allow_private_network=True,

@@ -24,7 +24,7 @@ def router(service: Service) -> APIRouter:
 
         def new_writer(reply: Reply) -> MessageWriter:
             header = {"model": service.config.model_name} | provenance(reply)
-            return MessageWriter(body, len(reply._requests[0].prompt), header)
+            return MessageWriter(body, reply.prompt_tokens, header)
 
         return CancellableResponse(answer(service, query, new_writer, stream=body.stream))
 
