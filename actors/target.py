@@ -23,7 +23,7 @@ from foredraft.decoding.request import Request, Submission
 from foredraft.decoding.target.channel import ReadFeatures
 from foredraft.decoding.target.job import Job
 from foredraft.decoding.target.scheduler import Scheduler
-from foredraft.models.drafters.block.features import FeatureStore
+from foredraft.models.drafters.features import FeatureStore
 from foredraft.models.drafters.kinds import taps_of
 from foredraft.models.loading import load_target
 from foredraft.models.memory import DraftingBytes, empty_cache, target_cache

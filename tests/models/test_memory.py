@@ -8,7 +8,7 @@ import pytest
 from foredraft.decoding.batch import NO_STATE, PAGE_SIZE, StateSizes
 from foredraft.decoding.errors import StartupError
 from foredraft.models import memory
-from foredraft.models.drafters.block.features import FeatureStore
+from foredraft.models.drafters.features import FeatureStore
 from foredraft.models.memory import DraftingBytes, drafter_cache, target_cache, whole_page_cache
 from foredraft.models.runner import NO_SLIDING, Shape, Sliding
 

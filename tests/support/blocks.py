@@ -12,8 +12,8 @@ from transformers import Qwen3Config
 from foredraft.models.backends.choice import cpu_backend
 from foredraft.models.backends.cpu.packing import Arithmetic
 from foredraft.models.backends.cpu.runner import CpuRunner
-from foredraft.models.drafters.block.features import FeatureStore
 from foredraft.models.drafters.block.loading import load_block_model
+from foredraft.models.drafters.features import FeatureStore
 from foredraft.models.drafters.kinds import taps_of
 from foredraft.models.program.taps import tap
 from support import tiny

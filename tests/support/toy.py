@@ -9,8 +9,8 @@ import numpy as np
 
 from foredraft.decoding.batch import NO_STATE, ONE_STATE, PAGE_SIZE, StateSizes
 from foredraft.decoding.drafter.block_planner import BlockShape
-from foredraft.models.drafters.block.features import FeatureStore
 from foredraft.models.drafters.block.model import Slots
+from foredraft.models.drafters.features import FeatureStore
 from foredraft.models.runner import NO_SLIDING, PackedRows, Result, Shape, Sliding, Wrapper
 from foredraft.models.sampling.sampler import Sampler
 

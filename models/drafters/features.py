@@ -1,4 +1,4 @@
-"""The target's side of a block drafter: a feature for each position, kept in pages beside its keys and values.
+"""The target's side of a drafter that reads features: one for each position, in pages beside its keys and values.
 
 So whatever has keys and values has features too, be it from a prefill chunk, the prefix cache or a runner-up, and a
 drafter that starts late or anew can be sent all of them without a pass.
@@ -12,15 +12,28 @@ from foredraft.decoding.batch import ONE_STATE, PAGE_SIZE, Segment, StateSizes
 from foredraft.models.runner import Batch, Result, Runner, Wrapper
 
 _STORED = np.dtype(np.float16)
+_PEAK_EXPONENT = 15  # A row's largest value is brought just below two to this power, the highest that float16 has.
+
+
+def with_exponents(rows: np.ndarray) -> np.ndarray:
+    """float16 [rows, width + 1]: each row over a power of two that fits it into that type, and then the exponent."""
+    exponents = np.frexp(np.abs(rows).max(axis=1, keepdims=True))[1] - _PEAK_EXPONENT
+    return np.concatenate([np.ldexp(rows, -exponents), exponents], axis=1, dtype=_STORED)
+
+
+def without_exponents(rows: np.ndarray) -> np.ndarray:
+    """The float32 rows that `with_exponents` was given, to 11 bits."""
+    return np.ldexp(rows[:, :-1].astype(np.float32), rows[:, -1:].astype(np.int32))
 
 
 class FeatureStore(Wrapper):
     """Around the runner of a tapped program. The features are kept in the host's memory."""
 
-    def __init__(self, inner: Runner, width: int) -> None:
+    def __init__(self, inner: Runner, width: int, any_range: bool = False) -> None:
+        """Features of `any_range` are kept and read `with_exponents`."""
         super().__init__(inner)
-        self._width = width
-        self.feature_page_bytes = PAGE_SIZE * width * _STORED.itemsize
+        self._width, self._any_range = width + 1 if any_range else width, any_range
+        self.feature_page_bytes = PAGE_SIZE * self._width * _STORED.itemsize
 
     def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:
         super().reserve(pages, states, sliding_pages)
@@ -29,7 +42,7 @@ class FeatureStore(Wrapper):
     def run(self, batch: Batch) -> Result:
         result = super().run(batch)
         assert result.features is not None
-        self._keep(batch.segments, result.features)
+        self._keep(batch.segments, with_exponents(result.features) if self._any_range else result.features)
         return result
 
     def _keep(self, segments: Sequence[Segment], rows: np.ndarray) -> None:
