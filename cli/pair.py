@@ -1,4 +1,4 @@
-"""measure what a drafter and each acceptance rule do for a target"""
+"""measure what a drafter and each acceptance rule do for a target, or rank drafters"""
 
 import argparse
 from dataclasses import replace
@@ -12,7 +12,7 @@ from foredraft.decoding.request import SAMPLING_OPTIONS
 from foredraft.tools.files import check_outputs
 from foredraft.tools.pair.plan import BASELINE, Plan, parse_rule
 from foredraft.tools.pair.prompts import DEFAULT_PROMPTS
-from foredraft.tools.prompts import read_prompts, select
+from foredraft.tools.prompts import Prompt, read_prompts, select
 from foredraft.tools.usage import UsageError, flag
 
 _TEMPERATURES = SAMPLING_OPTIONS["temperature"].range
@@ -31,6 +31,8 @@ _DEFAULTS: dict[str, Any] = {
     "repeats": 1,
     "seed": 1,
 }
+_RANKING_DEFAULTS = {"temperature": [[0, 1]], "max_tokens": 96}
+_NOT_FOR_RANKING = ("drafter", "top_k", "rule", "repeats", "plot", "load", "retime")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("models", "They are loaded into this process. No server is needed.").add_argument
     add("--target", metavar="M", help=f"a hub name, a folder or a GGUF model (default: {DEFAULT_TARGET})")
     add("--drafter", metavar="M", help=f"another model, or '{LOOKUP_DRAFTER}' (default: as for serve)")
+    add(
+        "--candidates", nargs="+", action="extend", metavar="M", help="rank these drafters, of any kind, by their speed"
+    )
     add("--device", choices=("auto", "cpu", "cuda"), help="where both run (default: auto, a GPU if there is one)")
     add("--threads", type=ranged(int, 1, 1024), metavar="N", help="CPU threads (default: one for each core)")
 
@@ -70,7 +75,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     outputs = {"json": arguments.json, "plot": arguments.plot}
     check_outputs(outputs, {"prompts": arguments.prompts, "load": arguments.load})
-    if arguments.load:
+    if arguments.candidates:
+        _rank(arguments)
+    elif arguments.load:
         _report_saved(arguments)
     else:
         _measure(arguments)
@@ -91,6 +98,31 @@ def _measure(arguments: argparse.Namespace) -> None:
     finally:
         if results.replies:
             report(results, arguments.json, arguments.plot)
+
+
+def _rank(arguments: argparse.Namespace) -> None:
+    if stray := [name for name in _NOT_FOR_RANKING if getattr(arguments, name)]:
+        raise UsageError(f"{flag(stray[0])} cannot go with --candidates")
+    flags = argparse.Namespace(**{"target": DEFAULT_TARGET} | _DEFAULTS | _RANKING_DEFAULTS | _given(arguments))
+    names = [name.strip() for listed_names in arguments.candidates for name in listed_names.split(",") if name.strip()]
+    pairs = [Config.model_validate({"target": flags.target, "drafter": name}) for name in names]
+    candidates = tuple(dict.fromkeys(pair.drafter for pair in pairs))
+    if not candidates or NO_DRAFTER in candidates:
+        raise UsageError("--candidates takes drafters; each is measured against none in any case")
+    prompts, temperatures = _prompts(flags), _temperatures(flags)
+
+    from foredraft.tools.pair.ranking import Contest, Ranking, Standing
+    from foredraft.tools.pair.standings import report
+
+    contest = Contest(pairs[0].target, candidates, prompts, flags.raw, temperatures, flags.max_tokens, flags.seed)
+    ranking, standings = Ranking(contest, arguments.device, arguments.threads), list[Standing]()
+    try:
+        standings.extend(ranking.standings())  # Ctrl-C keeps those that are done.
+    finally:
+        if standings:
+            report(contest, standings, ranking.shares_device, arguments.json)
+    if not any(standing.figures for standing in standings):
+        raise ForedraftError("no candidate can draft for this target")
 
 
 def _report_saved(arguments: argparse.Namespace) -> None:
@@ -121,24 +153,32 @@ def _read_plan(arguments: argparse.Namespace) -> Plan:
         if arguments.rule and len(rules) > 1:
             raise UsageError(f"the rule {rules[1]} needs a draft model; ngram lookup works with exact alone")
         rules = (BASELINE,)
-    temperatures = tuple(sorted(map(float, distinct(flags.temperature))))
-    if any(temperature not in _TEMPERATURES for temperature in temperatures):
-        raise UsageError(f"a temperature must be 0 (greedy) or at least {_TEMPERATURES.low}")
-    prompts = read_prompts(flags.prompts) if flags.prompts else DEFAULT_PROMPTS
-    if any(prompt.prediction for prompt in prompts):
-        raise ForedraftError(f"{flags.prompts} has predictions, which are not measured here: remove them, or use bench")
     return Plan(
         target=models.target,
         drafter=models.drafter,
-        prompts=tuple(select(prompts, flags.per_category, flags.max_prompt_chars)),
+        prompts=_prompts(flags),
         raw=flags.raw,
-        temperatures=temperatures,
+        temperatures=_temperatures(flags),
         top_ks=tuple(sorted(distinct(flags.top_k))),
         rules=rules,
         max_tokens=flags.max_tokens,
         repeats=flags.repeats,
         seed=flags.seed,
     )
+
+
+def _temperatures(flags: argparse.Namespace) -> tuple[float, ...]:
+    temperatures = tuple(sorted(map(float, distinct(flags.temperature))))
+    if any(temperature not in _TEMPERATURES for temperature in temperatures):
+        raise UsageError(f"a temperature must be 0 (greedy) or at least {_TEMPERATURES.low}")
+    return temperatures
+
+
+def _prompts(flags: argparse.Namespace) -> tuple[Prompt, ...]:
+    prompts = read_prompts(flags.prompts) if flags.prompts else DEFAULT_PROMPTS
+    if any(prompt.prediction for prompt in prompts):
+        raise ForedraftError(f"{flags.prompts} has predictions, which are not measured here: remove them, or use bench")
+    return tuple(select(prompts, flags.per_category, flags.max_prompt_chars))
 
 
 def _given(arguments: argparse.Namespace) -> dict[str, Any]:

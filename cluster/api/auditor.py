@@ -15,6 +15,7 @@ from foredraft.cluster.api.choice import Choice
 from foredraft.cluster.api.intake import Intake
 from foredraft.cluster.api.query import Query
 from foredraft.cluster.api.receipts import AuditQuery, Departure, Findings, Issued, Objection, Receipt, Verdict
+from foredraft.cluster.api.reply_plan import shown_input
 from foredraft.cluster.api.resumption import ChangedModelError
 from foredraft.cluster.api.source import TokenSource
 from foredraft.cluster.config import Config
@@ -144,7 +145,7 @@ class Auditor:
 
     async def _prompt_objections(self, receipt: Receipt) -> list[Objection]:
         """Object if the receipt's prompt_ids are not what its request's input comes to here."""
-        given, claimed = receipt.query.input, receipt.issued.prompt_ids
+        given, claimed = shown_input(receipt.query), receipt.issued.prompt_ids
         context = self._engine.info.context_length
         ids = tuple(await self._intake.tokenize_within(given, context) if isinstance(given, str | Chat) else given)
         if ids == claimed:

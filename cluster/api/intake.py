@@ -19,6 +19,7 @@ from foredraft.cluster.api.reply_plan import (
     ReplyPlan,
     constraint_grammar,
     rendering_of,
+    shown_input,
     shown_tools,
 )
 from foredraft.cluster.config import Config
@@ -67,7 +68,7 @@ class Intake:
         if self._drafter_tokenizer and query.speculation.rule == Rejection():
             raise InvalidRequestError("the rejection rule needs a drafter with the target's tokenizer")
         eos_ids = frozenset(token for token in self._tokenizer.eos_ids if 0 <= token < vocab_size)
-        prompt = await self._prompt(issued.prompt_ids if issued else query.input, vocab_size, context_length)
+        prompt = await self._prompt(issued.prompt_ids if issued else shown_input(query), vocab_size, context_length)
         chat = query.input if isinstance(query.input, Chat) else None
         plan = ReplyPlan(chat, query.constraint, prompt, self._tokenizer) if chat else None
         room = context_length - len(prompt)
@@ -138,7 +139,7 @@ class Intake:
 
     async def _drafter_prompt(self, query: Query, prompt: tuple[int, ...]) -> tuple[int, ...]:
         """The prompt for a drafter with another tokenizer: the chat in its own template, or else the same text."""
-        drafter, given = self._drafter_tokenizer, query.input
+        drafter, given = self._drafter_tokenizer, shown_input(query)
         if drafter is None or query.speculation.mode is Mode.OFF:
             return ()
 

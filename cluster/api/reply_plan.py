@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
-from foredraft.cluster.api.chat import Chat, Tool
-from foredraft.cluster.api.query import JsonSchema, Regex
+from foredraft.cluster.api.chat import Chat, Tool, ToolChoice
+from foredraft.cluster.api.query import JsonSchema, Query, Regex
 from foredraft.text.chat_template import Rendering
 from foredraft.text.grammar import json_schema_grammar, lark_grammar, read_schema, regex_grammar, with_budget
 from foredraft.text.replies.budget import Budget
@@ -30,6 +31,23 @@ Constraint = JsonSchema | Regex | None
 
 def shown_tools(chat: Chat) -> list[Tool]:
     return [] if chat.tool_choice and chat.tool_choice.mode == "none" else list(chat.tools)
+
+
+def shown_input(query: Query) -> str | Sequence[int] | Chat:
+    """The input as the model sees it. A model that may call tools is told of the schema for its answer.
+
+    A grammar alone cannot tell it that an answer is due, and it would go on calling.
+    """
+    chat, constraint = query.input, query.constraint
+    if not (isinstance(chat, Chat) and isinstance(constraint, JsonSchema) and chat.messages and chat.tools):
+        return chat
+    if chat.tool_choice != ToolChoice("auto"):
+        return chat
+    instruction = f"When you need no more tools, answer with JSON alone, in this schema: {constraint.text}"
+    first, *rest = chat.messages
+    if first["role"] in ("system", "developer"):
+        return replace(chat, messages=[{**first, "content": f"{first['content']}\n\n{instruction}"}, *rest])
+    return replace(chat, messages=[{"role": "system", "content": instruction}, first, *rest])
 
 
 def rendering_of(chat: Chat, tokenizer: Tokenizer) -> Rendering:

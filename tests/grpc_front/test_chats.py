@@ -165,3 +165,12 @@ def test_a_reason_comes_through_serve(server):
 def test_a_receipt_for_the_served_name_is_not_from_another_model(thinker):
     front = thinker("Noon.", served_model_name="tides")
     assert front.client.audit(front.client.generate(CHAT, model="tides", receipt=True).receipt).verdict == "consistent"
+
+
+def test_a_model_that_may_call_is_told_the_schema_of_its_answer(thinker):
+    front, schema = thinker("{}"), {"title": "Zephyr"}
+    for tool_choice in "auto", None, "none":
+        reply = front.client.generate(CHAT, tools=TOOLS, tool_choice=tool_choice, json_schema=schema, receipt=True)
+        assert front.client.audit(reply.receipt).verdict == "consistent"
+    prompts = [tokenizer_with(THINKING_TOOLS).decode(request.prompt) for request in front.engine.requests[::2]]
+    assert ["Zephyr" in prompt for prompt in prompts] == [True, False, False]

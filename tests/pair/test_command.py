@@ -12,14 +12,22 @@ import pytest
 
 from foredraft.cli.main import main
 from foredraft.decoding.batch import StateSizes
+from foredraft.decoding.control.controller import Controller
+from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.drafter.lookup import Repetition
+from foredraft.decoding.drafter.planner import Planner
+from foredraft.decoding.protocol import DrafterCosts
+from foredraft.decoding.request import Request, Speculation
+from foredraft.decoding.target.scheduler import Scheduler
 from foredraft.models.memory import CacheSize
-from foredraft.tools.engine import LocalEngine
-from foredraft.tools.pair import measure, speed
+from foredraft.models.sampling.propose import propose
+from foredraft.models.sampling.sampler import Sampler
+from foredraft.tools.engine import LocalEngine, cache_for
+from foredraft.tools.pair import measure, rehearsal, speed
 from foredraft.tools.pair.code import FENCE, OPENING
 from foredraft.tools.pair.records import Mark, read_results
 from foredraft.tools.pair.writing import Writer
-from support import tiny
+from support import tiny, toy
 
 PROMPTS = [("the small model guesses", "qa"), ("naïve café, 日本語", "qa"), ("count the words", "python")]
 MAX_TOKENS = 24
@@ -176,7 +184,7 @@ def test_drafters_that_cannot_be_measured_are_refused(flags, tmp_path):
     for key in ("dflash_config", "speculators_model_type"):
         folder = tmp_path / key
         folder.mkdir()
-        (folder / "config.json").write_text(json.dumps({key: {}}))
+        (folder / "config.json").write_text(json.dumps({key: "dflash"}))
         assert "is a block drafter" in pair(*flags, "--drafter", folder).err
 
 
@@ -212,3 +220,43 @@ def test_a_damaged_file_is_refused_and_a_good_one_is_not_overwritten(saved, tmp_
         path.write_text(damaged)
         run = pair("--load", path)
         assert run.status == 1 and message in run.err
+
+
+def test_candidates_of_several_kinds_are_ranked_and_a_bad_one_gets_its_reason(flags, tiny_target, tmp_path):
+    foreign = tiny.save(tiny.model(seed=5), tmp_path / "foreign", corpus="quite other words, merged otherwise " * 3)
+    flags = [each for each in flags if each not in flags[2:4]]
+    missing = tmp_path / "missing"
+    run = pair(*flags, "--candidates", f"{missing},NGRAM", foreign, "--max-tokens", 16, "--json", tmp_path / "out.json")
+    standings = json.loads((tmp_path / "out.json").read_text())["standings"]
+    assert run.status == 0
+    assert {each["drafter"] for each in standings[:2]} == {"ngram", foreign}
+    assert [[figures["temperature"] for figures in each["figures"]] for each in standings] == [[0, 1], [0, 1], []]
+    assert f"{missing} cannot draft for it" in run.out
+    assert pair(*flags, "--candidates", missing).status == 1
+    assert "--rule cannot go with" in pair(*flags, "--candidates", "ngram", "--rule", "rejection").err
+
+
+@pytest.mark.parametrize("shares_device", [True, False])
+def test_a_rehearsal_counts_a_drafters_time_only_where_the_target_waits(monkeypatch, shares_device):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(rehearsal, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    class Timed(toy.ToyRunner):
+        def run(self, batch):
+            clock.now += self.seconds
+            return super().run(batch)
+
+    model = toy.target()
+    target, drafter = Timed(model), Timed(model)
+    target.seconds, drafter.seconds = 0.1, 0.01
+    controller = Controller(CostTable({1: 0.1, 64: 0.1}), shares_device)
+    scheduler = Scheduler(cache_for(target, 64, 1), controller, 1, toy.VOCAB_SIZE)
+    planner = Planner(
+        cache_for(drafter, 256, 1), DrafterCosts(0.01, 0.0001, 0.0001), 4096, Sampler, make_sources=lambda _: []
+    )
+    source = SimpleNamespace(propose=lambda step, *_: propose(drafter, step, toy.VOCAB_SIZE))
+    request = Request("a", (1, 2), 101, speculation=Speculation(max_draft_tokens=4))
+    run = rehearsal.Rehearsal(target, scheduler, source, planner).run(request)
+    assert [token.id for token in run.tokens] == toy.alone(model, request)
+    assert run.passes < 30
+    assert run.seconds / (run.passes - 1) == pytest.approx(0.14 if shares_device else 0.1, abs=0.01)

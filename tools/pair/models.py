@@ -7,7 +7,7 @@ import torch
 from foredraft.cluster.config import LOOKUP_DRAFTER
 from foredraft.cluster.placement.hardware import usable_cores
 from foredraft.decoding.control.estimates import ROUND_TRIP
-from foredraft.decoding.errors import ForedraftError, StartupError
+from foredraft.decoding.errors import ForedraftError
 from foredraft.models.loading import load_drafter, load_target, resolve_device
 from foredraft.models.timing import time_passes
 from foredraft.text.drafters import Kind
@@ -28,9 +28,7 @@ class Pair:
         draft_model = None if plan.drafter == LOOKUP_DRAFTER else plan.drafter
         self.tokenizer = Tokenizer.load(plan.target)
         if draft_model is not None:
-            _refuse_block_drafter(draft_model)
-            if not have_same_tokens(self.tokenizer, Tokenizer.load(draft_model)):
-                raise StartupError(f"the drafter {draft_model!r} has another tokenizer than the target")
+            _check_has_same_tokens(draft_model, self.tokenizer)
         fetch_pair(plan.target, draft_model)
 
         note(f"loading {plan.target}" + (f" and {draft_model}" if draft_model else ""))
@@ -53,9 +51,10 @@ class Pair:
         return Costs(f"{place}, {self.target.kernels} kernels", target, drafter[0] if drafter else None, ROUND_TRIP)
 
 
-def _refuse_block_drafter(name: str) -> None:
-    if kind_of(name) is not Kind.MODEL:
-        raise ForedraftError(
-            f"{name} is a block drafter: its proposals depend on where a block begins, and pair judges one token at "
-            "a time. Serve it, and measure it with `foredraft bench`"
-        )
+def _check_has_same_tokens(name: str, target: Tokenizer) -> None:
+    """The rules are judged on a distribution over the target's tokens, which depends on nothing but the text."""
+    cure = "give it to --candidates, which measures its speed"
+    if (kind := kind_of(name)) is not Kind.MODEL:
+        raise ForedraftError(f"{name} is {kind.value}, whose proposals depend on where a window begins: {cure}")
+    if not have_same_tokens(target, Tokenizer.load(name)):
+        raise ForedraftError(f"{name} has another tokenizer than the target: {cure}")
