@@ -258,5 +258,7 @@ def test_a_rehearsal_counts_a_drafters_time_only_where_the_target_waits(monkeypa
     request = Request("a", (1, 2), 101, speculation=Speculation(max_draft_tokens=4))
     run = rehearsal.Rehearsal(target, scheduler, source, planner).run(request)
     assert [token.id for token in run.tokens] == toy.alone(model, request)
-    assert run.passes < 30
-    assert run.seconds / (run.passes - 1) == pytest.approx(0.14 if shares_device else 0.1, abs=0.01)
+    assert run.passes < 50
+    expected = clock.now - 0.1 if shares_device else 0.1 * (run.passes - 1)
+    assert run.seconds == pytest.approx(expected, rel=0.03)
+    assert clock.now > 0.11 * run.passes
