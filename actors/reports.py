@@ -53,6 +53,7 @@ class TargetInfo:
     kernels: str
     warning: str | None
     advice: str | None = None
+    former_fingerprints: tuple[str, ...] = ()  # What earlier releases called the same bits.
 
     @property
     def pages(self) -> int:

@@ -109,6 +109,11 @@ class Config(BaseModel):
     separate_reasoning: bool = Field(
         False, description="give a chat's thought as reasoning_content, unless the request says otherwise"
     )
+    signing_key_file: str | None = Field(
+        None,
+        min_length=1,
+        description="sign receipts with the first Ed25519 key in this PEM file, which each node needs",
+    )
     allow_lossy: bool = Field(True, description="let requests ask for the top_k and margin rules")
     stall_seconds: float = Field(60.0, gt=0, description="an actor whose loop is stuck for this long is restarted")
     drain_seconds: float = Field(60.0, ge=0, description="how long open requests may run on when their replica stops")
@@ -161,6 +166,12 @@ class Config(BaseModel):
     @classmethod
     def _read_origins(cls, given: object) -> tuple[str, ...]:
         return read_origins(given)
+
+    @field_validator("signing_key_file")
+    @classmethod
+    def _make_absolute(cls, path: str | None) -> str | None:
+        """A replica has another working folder and another home."""
+        return path and os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
     @model_validator(mode="wrap")
     @classmethod

@@ -27,6 +27,7 @@ class ScriptedEngine:
             vocab_size=vocab_size,
             context_length=context_length,
             fingerprint="fp-scripted",
+            former_fingerprints=("fp-former",),
             sampler_version=1,
             invariant=True,
             device="cpu",
