@@ -23,6 +23,7 @@ from foredraft.decoding.request import Request, Submission
 from foredraft.decoding.target.channel import ReadFeatures
 from foredraft.decoding.target.job import Job
 from foredraft.decoding.target.scheduler import Scheduler
+from foredraft.models.advice import UNUSED_MTP_HEAD
 from foredraft.models.drafters.features import FeatureStore
 from foredraft.models.drafters.kinds import taps_of
 from foredraft.models.loading import load_target
@@ -66,9 +67,10 @@ class Target:
             runner = Leader(runner, ranks)
             self._size_cache = runner.target_cache
         if taps:
-            runner = FeatureStore(runner, taps.projection.outputs)
+            runner = FeatureStore(runner, model.feature_width, taps.have_any_range)
             self._read_features, self._feature_page_bytes = runner.read, runner.feature_page_bytes
-        self._model = replace(model, runner=runner)
+        advice = [model.advice, UNUSED_MTP_HEAD if model.has_mtp_head and drafter is None else None]
+        self._model = replace(model, runner=runner, advice="\n".join(filter(None, advice)) or None)
         compiler = compiler_for(choice.name, runner.shape.vocab_size)
         self._arrivals = Arrivals(compiler, on_ready=self._loop.wake, on_failure=self._fail)
         warm_up()

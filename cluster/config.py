@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from foredraft.cluster.limits import MAX_CHOICES
 from foredraft.cluster.origins import read_origins
 from foredraft.cluster.setting_errors import SettingError, explain
+from foredraft.text.drafters import MTP_DRAFTER
 from foredraft.text.gguf.names import is_gguf, is_local, split_tag, with_revision
 from foredraft.text.hub_names import split_adapter, split_revision, with_adapter
 
@@ -39,7 +40,8 @@ class Config(BaseModel):
     )
     drafter: str = Field(
         DEFAULT_DRAFTER,
-        description="what guesses ahead: a model, 'none', or 'ngram', the default for any other target",
+        description="what guesses ahead: a model, 'mtp' for the target's own head, 'none', "
+        "or 'ngram', the default for any other target",
     )
     revision: str | None = Field(None, description="the target's branch, tag or commit on the hub (default: main)")
     drafter_revision: str | None = Field(None, description="the same for the drafter")
@@ -133,8 +135,8 @@ class Config(BaseModel):
     @field_validator("target", "drafter")
     @classmethod
     def _normalize_model(cls, model: str) -> str:
-        """Put 'none' and 'ngram' in lower case, and expand a ~, since the actors have another home folder."""
-        if model.lower() in (NO_DRAFTER, LOOKUP_DRAFTER):
+        """Put 'none', 'ngram' and 'mtp' in lower case, and expand a ~, since the actors have another home folder."""
+        if model.lower() in (NO_DRAFTER, LOOKUP_DRAFTER, MTP_DRAFTER):
             return model.lower()
         return os.path.expanduser(model)  # noqa: PTH111
 
@@ -212,6 +214,8 @@ class Config(BaseModel):
             raise SettingError("lora", "is set, but the target's name has an adapter already")
         if self.drafter_revision and not self.draft_model:
             raise SettingError("drafter_revision", f"is set, but the drafter {self.drafter!r} is no model")
+        if self.drafter_revision and self.drafter == MTP_DRAFTER:
+            raise SettingError("drafter_revision", "is set, but the drafter 'mtp' is a part of the target's files")
         for setting, name in (("revision", self.target), ("drafter_revision", self.drafter)):
             if getattr(self, setting) is None:
                 continue
@@ -296,5 +300,5 @@ class Config(BaseModel):
 
     @property
     def draft_model(self) -> str | None:
-        """The drafter's name if it is a model, and None for lookup or no drafter."""
+        """The drafter's name if it is a model or the target's head, and None for lookup or no drafter."""
         return None if self.drafter in (NO_DRAFTER, LOOKUP_DRAFTER) else self.drafter

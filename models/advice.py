@@ -1,4 +1,4 @@
-"""Which setting would serve a target faster on this machine. Each changes the text, so none is taken unasked."""
+"""Which setting would serve a target faster. Each changes the text or takes hardware, so none is taken unasked."""
 
 import torch
 
@@ -8,6 +8,9 @@ from foredraft.models.program.program import Program
 
 # A smaller model's pass is so short that the host's share hides much of the gain.
 LEAST_WEIGHTS = 500_000_000
+UNUSED_MTP_HEAD = (
+    "the target has an MTP head: set drafter to mtp to draft with it; the text stays the same (docs/heads.md)"
+)
 
 
 def faster_settings(program: Program, kernels: str) -> str | None:

@@ -33,7 +33,7 @@ from foredraft.models.sampling.noise import SAMPLER_VERSION
 from foredraft.models.trial import first_that_passes, try_checked, try_unchecked
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.tensors import Tensors
-from foredraft.text import generic, supported
+from foredraft.text import generic, mtp, supported
 
 # Each goes up with any change to the bits that the kernels of that device compute. Those of a CPU never change.
 KERNELS_VERSIONS = {"cpu": 1, "cuda": 4}
@@ -51,6 +51,8 @@ class Target:
     fingerprint: str
     warning: str | None  # Why the tuned kernels, or their graphs, are not in use, and what that means.
     advice: str | None = None  # Which setting would be faster.
+    feature_width: int = 0  # If it was tapped.
+    has_mtp_head: bool = False
 
 
 def resolve_device(wanted: str) -> str:
@@ -109,10 +111,13 @@ def load_target(
             precision += f", {dtype} in version {QUANTIZED_VERSION}"
         if checkpoint.adapter:
             precision += f", merged in {tensors.dtype}"
+        feature_width = program.features.width if program.features else 0
+        has_head = mtp.has_head(checkpoint.settings, checkpoint.tensor_names())
         del program, tensors, attempt  # They keep the files mapped.
         fingerprint = _fingerprint(checkpoint, config, runner, precision, device, group)
     warning = f"{problem}: decoding is slower and not repeatable" if problem else runner.warning
-    return Target(runner, dtype, backend.invariant, fingerprint, warning, None if problem else advice)
+    advice = None if problem else advice
+    return Target(runner, dtype, backend.invariant, fingerprint, warning, advice, feature_width, has_head)
 
 
 def load_drafter(name: str, device: str = "cpu", threads: int = 1) -> Runner:

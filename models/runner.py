@@ -110,7 +110,8 @@ class Batch(NamedTuple):
     # An item for each output, with None where the logits themselves are needed. A runner that samples on its device
     # reads it while the device works, and any other leaves it unread.
     sampling: Iterable[RowSampling | None] = ()
-    features: np.ndarray | None = None  # [rows, width], in place of the tokens: see `Program.ingest`.
+    # [rows, width], for an `Input`. They come beside the tokens, or in their place if the program has an `ingest`.
+    features: np.ndarray | None = None
     background: bool = False  # The pass shares its cores with a more urgent one, and should take as few as it can.
     discard: bool = False  # Nobody reads the result, so a device need not be waited for.
     # The caller's other work. A runner calls it once, as early as it delays nothing: when its device has begun, or

@@ -6,6 +6,8 @@ from typing import Any
 
 from foredraft.decoding.errors import StartupError
 
+MTP_DRAFTER = "mtp"  # The drafter's name that stands for the head in the target's own files.
+
 
 class Kind(Enum):
     """Each value is what a message calls it. All but `MODEL` write the ids of the target that they were made for."""

@@ -1,5 +1,6 @@
 """From a model's name to a folder that holds its files. For a model of a family it imports no torch."""
 
+import glob
 import json
 import logging
 from contextlib import suppress
@@ -10,14 +11,16 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
+from safetensors import SafetensorError, safe_open
 
 from foredraft.decoding.errors import StartupError, first_line
-from foredraft.text import generic, hub_adapters, supported
-from foredraft.text.drafters import Kind, check_drafter, kind_in
+from foredraft.text import generic, hub_adapters, mtp, supported
+from foredraft.text.drafters import MTP_DRAFTER, Kind, check_drafter, kind_in
+from foredraft.text.gguf.config import read_settings
 from foredraft.text.gguf.names import is_gguf
 from foredraft.text.gguf.sources import fetch_gguf, peek_gguf, refuse_untagged
 from foredraft.text.hub_errors import explaining_hub_errors
-from foredraft.text.hub_names import local_path, split_adapter, split_revision
+from foredraft.text.hub_names import local_path, split_adapter, split_revision, with_adapter
 
 _DESCRIPTION = [
     "config.json",
@@ -35,6 +38,7 @@ _DESCRIPTION = [
 ]
 _SINGLE = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
+_PICKLED = "pytorch_model.bin"  # EAGLE-3's authors publish only this.
 _WEIGHTS = [_SINGLE, "model-*.safetensors", "model.safetensors-*.safetensors", _WEIGHT_INDEX]
 
 logger = logging.getLogger(__name__)
@@ -61,6 +65,9 @@ def fetch_pair(target: str, drafter: str | None, options: supported.Settings | N
     That includes the server's `options` that the target cannot honour.
     """
     target, adapter = split_adapter(target)
+    if drafter == MTP_DRAFTER:
+        _fetch_with_mtp_head(target, adapter, options)
+        return
     if drafter and split_adapter(drafter)[1] is not None:
         raise StartupError(f"the drafter {drafter} has an adapter, and only the target takes one")
     if adapter is not None:
@@ -87,6 +94,18 @@ def fetch_pair(target: str, drafter: str | None, options: supported.Settings | N
             fetch_gguf(name)
         else:
             fetch(name, weights=True)
+
+
+def _fetch_with_mtp_head(base: str, adapter: str | None, options: supported.Settings | None) -> None:
+    """Fetches a target that is to draft with its own head. Only a safetensors file must come before that is known."""
+    if not is_gguf(base):
+        mtp.require_family(base, read_json(_fetch_supported(base) / "config.json"))
+    elif peeked := peek_gguf(base):
+        mtp.require_head(base, read_settings(peeked), peeked.tensors)
+    fetch_pair(with_adapter(base, adapter), None, options)
+    if not is_gguf(base):
+        folder = fetch(base, weights=True)
+        mtp.require_head(base, read_json(folder / "config.json"), tensor_names(folder))
 
 
 def check_adapter(base: str, adapter: str) -> None:
@@ -122,12 +141,33 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that a model's folder should hold, in a fixed order."""
-    return [folder / _SINGLE] if (folder / _SINGLE).is_file() else _shards(folder)
+    """The files of weights that a model's folder should hold, in a fixed order."""
+    if (folder / _SINGLE).is_file():
+        return [folder / _SINGLE]
+    return _shards(folder) or [file for file in _pickled(folder) if file.is_file()]
+
+
+def files_with_mtp(folder: Path) -> list[Path]:
+    """`weight_files`, and any that the index names beside a single one. Quantisers put an MTP head in such a file."""
+    return sorted({*weight_files(folder), *(shard for shard in _shards(folder) if shard.is_file())})
+
+
+def tensor_names(folder: Path) -> list[str]:
+    """Those in the headers of `files_with_mtp`."""
+    names: list[str] = []
+    for path in files_with_mtp(folder):
+        try:
+            with safe_open(path, "numpy") as file:
+                names += file.keys()
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"cannot read {path}: {first_line(error)}") from error
+    return names
 
 
 def kind_of(name: str) -> Kind:
     """What kind of drafter a model is."""
+    if name == MTP_DRAFTER:
+        return Kind.MTP
     return Kind.MODEL if is_gguf(name) else kind_in(name, read_json(fetch(name, weights=False) / "config.json"))
 
 
@@ -155,6 +195,12 @@ def _shards(folder: Path) -> list[Path]:
     if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
         raise StartupError(f"cannot read {folder / _WEIGHT_INDEX}: its weight_map does not map tensors to files")
     return [folder / file for file in sorted(set(places.values()))]
+
+
+def _pickled(folder: Path) -> list[Path]:
+    """The file that may stand in for safetensors, if the model is an EAGLE-3 head."""
+    is_eagle3 = kind_in(str(folder), read_json(folder / "config.json")) is Kind.EAGLE3
+    return [folder / _PICKLED] if is_eagle3 else []
 
 
 def _fetch_supported(name: str) -> Path:
@@ -215,7 +261,12 @@ def _snapshot(name: str, weights: bool) -> Path:
             # The hub's client vouches for a snapshot only if it kept the listing, which other tools do not write.
             if not _missing(cached, weights) and (any(cached.glob("tokenizer*")) or _needs_no_tokenizer(name, cached)):
                 return cached
-        return Path(download())
+        folder = Path(download())
+        if weights:  # No pattern covers every name in an index, such as that of an MTP head's file.
+            wanted = _shards(folder) or ([] if (folder / _SINGLE).is_file() else _pickled(folder))
+            if absent := [str(file.relative_to(folder)) for file in wanted if not file.is_file()]:
+                download(allow_patterns=list(map(glob.escape, absent)))
+        return folder
 
 
 def _missing(folder: Path, weights: bool) -> str | None:

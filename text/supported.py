@@ -81,9 +81,10 @@ def check_model(name: str, settings: Settings) -> None:
 
 
 def check_block_target(name: str, settings: Settings) -> None:
-    """Refuses a block drafter's target if it has no program, whose layers that drafter would tap."""
+    """Refuses the target of a drafter that reads features if it has no program, whose layers could be tapped."""
     if not has_family(settings):
-        raise StartupError(f"a block drafter needs a target with a family in Foredraft, and {name} has none")
+        reader = "a drafter that reads hidden states"
+        raise StartupError(f"{reader} needs a target with a family in Foredraft, and {name} has none")
 
 
 def check_options(name: str, settings: Settings) -> None:

@@ -83,7 +83,7 @@ class Supervisor:
         except BaseException:
             await self.close()
             raise
-        for line in filter(None, (self.info.warning, self.info.advice)):
+        for line in filter(None, (self.info.warning, *(self.info.advice or "").splitlines())):
             logger.warning(line)
 
         step_seconds = RESTART_STEP_SECONDS + RESTART_STEP_FACTOR * (_now() - began)

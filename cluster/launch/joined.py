@@ -18,6 +18,7 @@ from foredraft.cluster.api.auth import API_KEY_VARIABLE, ApiKey
 from foredraft.cluster.config import Config
 from foredraft.cluster.setting_errors import SettingError
 from foredraft.decoding.errors import StartupError, UnavailableError, first_line
+from foredraft.text.drafters import MTP_DRAFTER
 from foredraft.text.gguf.names import absolute
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,8 @@ class JoinedServer:
         if config.metrics_port is not None:
             raise SettingError("metrics_port", f"cannot be set on a cluster: {app.METRICS_ADVICE}")
         # The replicas do not share this process's working folder.
-        models = {"target": config.target, "drafter": config.draft_model, "lora": config.lora}
+        drafter = None if config.drafter == MTP_DRAFTER else config.draft_model
+        models = {"target": config.target, "drafter": drafter, "lora": config.lora}
         self._config = config.model_copy(update={name: absolute(model) for name, model in models.items() if model})
         self._address = address
         self._progress = progress

@@ -5,6 +5,7 @@ import torch
 from foredraft.models.families.blocks import Config, Sublayer, embedding_and_head, gated_mlp, head_norms
 from foredraft.models.families.experts import mixture
 from foredraft.models.families.fused import project, split, whole
+from foredraft.models.families.heads import MtpModules, mtp_head
 from foredraft.models.families.qwen import has_experts
 from foredraft.models.families.rope import partial_rope_table
 from foredraft.models.program.builder import Builder
@@ -27,6 +28,27 @@ def qwen3_next(b: Builder, c: Config, w: Weights) -> None:
         return gated_mlp(b, c, mlp, x, c.hidden_act)
 
     _decoder(b, c, w, feed_forward)
+
+
+def qwen_mtp(b: Builder, c: Config, w: Weights) -> None:
+    """The MTP head of all three. Its layer always attends. Of several layers, the first serves every depth."""
+    mtp, rope = w.mtp, partial_rope_table(b, c)
+
+    def feed_forward(mlp: Weights, x: Operation) -> Operation:
+        if not mlp.gate.weight.exists():
+            return gated_mlp(b, c, mlp, x, c.hidden_act)
+        return _experts(b, c, mlp, x, renormalize=c.model_type != "qwen3_next" or c.norm_topk_prob)
+
+    for deeper in range(1, getattr(c, "mtp_num_hidden_layers", None) or 1):
+        mtp.layers[deeper].skip()
+    mtp_head(
+        b,
+        MtpModules(mtp.pre_fc_norm_embedding, mtp.pre_fc_norm_hidden, mtp.fc, mtp.layers[0], mtp.norm),
+        embedding_and_head(c, w.embed_tokens, w.lm_head),
+        norm=lambda x, module: b.rms_norm(x, module, c.rms_norm_eps, offset=1.0),
+        attend=lambda attention, x: _gated_attention(b, c, attention, x, rope),
+        feed_forward=feed_forward,
+    )
 
 
 def _decoder(b: Builder, c: Config, w: Weights, feed_forward: Sublayer) -> None:

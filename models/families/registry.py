@@ -15,10 +15,13 @@ from foredraft.models.program.program import Program
 from foredraft.models.runner import Shape
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.tensors import Tensors, Weights
-from foredraft.text import supported
+from foredraft.text import mtp, supported
 
 FAMILIES: dict[str, Family] = {
     model_type: resolve_name(f"{__package__}.{function}") for model_type, function in supported.FAMILIES.items()
+}
+MTP_FAMILIES: dict[str, Family] = {
+    model_type: resolve_name(f"{__package__}.{function}") for model_type, function in mtp.FAMILIES.items()
 }
 # Release 0.1.0 served these whatever else their safetensors held, so an unread tensor is only a warning.
 _LENIENT = ("gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3")
@@ -47,9 +50,24 @@ def build_program(config: Config, tensors: Tensors, context_length: int | None =
         refuse_unread(tensors)
     elif unread := tensors.unread:
         logger.warning("%s has %d weights that are not used, such as %s", tensors.model_name, len(unread), unread[0])
-    program = builder.finish(text.num_hidden_layers)
+    return _with_possible_sizes(tensors.model_name, builder.finish(text.num_hidden_layers))
+
+
+def build_mtp_program(config: Config, tensors: Tensors) -> Program:
+    """Records the program of the model's MTP head. `tensors` may hold the model's own too."""
+    text = config.get_text_config()
+    builder = Builder(Shape(text.vocab_size, text.max_position_embeddings), tensors.dtype)
+    MTP_FAMILIES[text.model_type](builder, text, Weights(tensors))
+    of_a_head = ("mtp.", f"layers.{text.num_hidden_layers}.", f"blk.{text.num_hidden_layers}.")
+    if unread := [name for name in tensors.unread if name.startswith(of_a_head)]:
+        count = f"{len(unread)} weights that are not supported"
+        raise StartupError(f"the MTP head of {tensors.model_name} has {count}, such as {unread[0]}")
+    return _with_possible_sizes(tensors.model_name, builder.finish())
+
+
+def _with_possible_sizes(name: str, program: Program) -> Program:
     if fault := next(filter(None, map(_impossible_sizes, program.operations)), None):
-        raise StartupError(f"the config of {tensors.model_name} has {fault}")
+        raise StartupError(f"the config of {name} has {fault}")
     return program
 
 

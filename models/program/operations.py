@@ -102,7 +102,7 @@ class Embed(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Input(Operation):
-    """The features that come with the batch."""
+    """The features that come with the batch, or zeros if it has none."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from foredraft.decoding.batch import PAGE_SIZE, StateSizes
-from foredraft.models.program.operations import Attention, Operation, Recurrent, Wanted
+from foredraft.models.program.operations import Attention, Input, Operation, Recurrent, TopK, Wanted
 from foredraft.models.runner import Shape, Sliding
 
 
@@ -36,6 +36,16 @@ class Program:
     @property
     def output(self) -> Operation:
         return self.operations[-1]
+
+    @property
+    def gives_logits(self) -> bool:
+        """Whether its output can be sampled. Some drafters give only their candidates."""
+        return not any(isinstance(operation, TopK) for operation in self.operations)
+
+    @property
+    def input_width(self) -> int:
+        """Of the features that a batch may bring, or 0."""
+        return next((op.width for op in (*self.ingest, *self.operations) if isinstance(op, Input)), 0)
 
     @property
     def attentions(self) -> list[Attention]:

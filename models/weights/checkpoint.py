@@ -9,13 +9,13 @@ import torch
 
 from foredraft.models.group import Group
 from foredraft.models.weights.adapter import Adapter
-from foredraft.models.weights.formats.gguf_tensors import map_gguf_tensors
+from foredraft.models.weights.formats.gguf_tensors import map_gguf_mtp, map_gguf_tensors
 from foredraft.models.weights.safetensors_files import map_tensors
 from foredraft.models.weights.tensors import Tensors
 from foredraft.text.gguf.config import read_settings
 from foredraft.text.gguf.names import is_gguf
 from foredraft.text.gguf.sources import fetch_gguf
-from foredraft.text.hub import check_adapter, fetch, read_json, weight_files
+from foredraft.text.hub import check_adapter, fetch, files_with_mtp, read_json, tensor_names, weight_files
 from foredraft.text.hub_names import split_adapter
 
 
@@ -45,6 +45,16 @@ class Checkpoint:
         if self.is_gguf:
             return Tensors(self.name, map_gguf_tensors(self._gguf, self.settings), dtype)
         return Tensors(self.name, map_tensors(self.name, self.folder, self._files), dtype)
+
+    def mtp_tensors(self) -> Tensors:
+        """As `tensors`, for the MTP head and the model's tables. Others may come along."""
+        if self.is_gguf:
+            return Tensors(self.name, map_gguf_mtp(self._gguf, self.settings), None)
+        return Tensors(self.name, map_tensors(self.name, self.folder, files_with_mtp(self.folder)), None)
+
+    def tensor_names(self) -> list[str]:
+        """As the files spell them."""
+        return list(self._gguf.tensors) if self.is_gguf else tensor_names(self.folder)
 
     def digest(self, group: Group | None = None) -> str:
         """A hash of the weights, the settings and the adapter, wherever they are kept.

@@ -19,6 +19,9 @@ def map_tensors(name: str, folder: Path, files: Sequence[Path]) -> dict[str, Sto
     """
     stored: dict[str, torch.Tensor] = {}
     for path in files:
+        if path.suffix == ".bin":  # Only an EAGLE-3 head may have one. torch runs none of its code in this mode.
+            stored |= torch.load(path, "cpu", weights_only=True, mmap=True)
+            continue
         with safe_open(path, "pt") as file:
             stored |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     return replace_quantized(name, stored, read_schemes(name, read_json(folder / "config.json")))

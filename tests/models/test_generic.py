@@ -220,7 +220,7 @@ def test_ranks_and_block_drafters_are_refused(folder, tmp_path):
         load_target(folder, group=SimpleNamespace(rank=0, size=2))
     blocks = edited(folder, tmp_path, dflash_config={})
     for load in (lambda: hub.fetch_pair(folder, blocks), lambda: BlockCheckpoint(blocks, folder)):
-        with pytest.raises(StartupError, match="a block drafter needs a target with a family"):
+        with pytest.raises(StartupError, match="needs a target with a family"):
             load()
 
 

@@ -15,7 +15,7 @@ from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.errors import ForedraftError, InvalidRequestError, StartupError
 from foredraft.decoding.request import MAX_DRAFT_TOKENS, Mode, Request, Sampling, Speculation
 from foredraft.decoding.target.scheduler import Scheduler
-from foredraft.models.drafters.block.features import FeatureStore
+from foredraft.models.drafters.features import FeatureStore
 from foredraft.models.drafters.kinds import open_drafter, taps_of
 from foredraft.models.drafters.source import Setting
 from foredraft.models.loading import load_target, resolve_device
@@ -115,8 +115,10 @@ class Ranking:
         taps = taps_of(name, self._contest.target)
         if self._target is None or taps or isinstance(self._target, FeatureStore):
             self._target = None
-            runner = load_target(self._contest.target, self.device, threads=self._threads, taps=taps).runner
-            self._target = FeatureStore(runner, taps.projection.outputs) if taps else runner
+            model = load_target(self._contest.target, self.device, threads=self._threads, taps=taps)
+            self._target = (
+                FeatureStore(model.runner, model.feature_width, taps.have_any_range) if taps else model.runner
+            )
         return self._target
 
     def _own_prompts(self, name: str | None) -> Sequence[tuple[int, ...]]:

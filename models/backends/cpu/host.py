@@ -19,7 +19,7 @@ def host_function(op: ops.Operation, weights: PackedWeights, group: Group | None
             look_up = weights.row_reader(op.table)
             return lambda _, rows: look_up(rows.positions if by_position else rows.tokens)
         case ops.Input():
-            return lambda batch, _: batch.features
+            return lambda batch, _: np.zeros(width) if batch.features is None else batch.features
         case ops.TopK():
             return _on_tensor(lambda x: top_k(x, width // 2))
         case ops.SumRanks() if group:

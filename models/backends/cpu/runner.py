@@ -43,7 +43,7 @@ class CpuRunner:
         self._weights = weights.memory
         settings = (weights, Settings(self._cache, self._states), group)
         self._pass = _Pass(Lowering(*settings).lower(program.operations, [program.output, program.features]))
-        self._ingest = _Pass(Lowering(*settings).lower(program.ingest))
+        self._ingest = _Pass(Lowering(*settings).lower(program.ingest)) if program.ingest else None
         self._windows = [attention.window for attention in program.attentions]
 
     def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:
@@ -55,7 +55,7 @@ class CpuRunner:
 
     def run(self, batch: Batch) -> Result:
         batch.meanwhile()
-        if batch.features is not None:
+        if self._ingest and batch.features is not None:
             self._ingest.run(batch, self._team, self._cache, self._states)
             return Result(())
         output, features = self._pass.run(batch, self._team, self._cache, self._states)

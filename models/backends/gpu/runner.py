@@ -33,9 +33,13 @@ class GpuRunner:
         self._stream = torch.cuda.Stream(self.device) if use_graphs and self.device.type == "cuda" else None
         self._stages = stages = Stages(program, self.device, vendor_parts if vendor else linear_parts, group)
         self._sampler = FusedSampler(stages.output)
-        # A block drafter reads features, and its output is not logits.
-        others = (stages.run_ingest,) if program.ingest else self._sampler.stages
-        self._recorded = (stages.run_layers, stages.run_head, *others)
+        self._ingests = bool(program.ingest)
+        self._recorded = (
+            stages.run_layers,
+            stages.run_head,
+            *([stages.run_ingest] if self._ingests else []),
+            *(self._sampler.stages if program.gives_logits else []),
+        )
         self._replays = graphs.eager(self._recorded)
         self._recorder = graphs.Recorder(group)
 
@@ -62,15 +66,16 @@ class GpuRunner:
 
     def run(self, batch: Batch) -> Result:
         with self._on_card():
-            if batch.features is not None:
+            if self._ingests and batch.features is not None:
                 self._ingest(batch.segments, batch.features)
                 batch.meanwhile()
                 return Result(())
             outputs: list[Output] = []
             features: list[torch.Tensor] = []
-            sampling = chain(batch.sampling, repeat(None))
+            sampling, given = chain(batch.sampling, repeat(None)), batch.features
             for number, piece in enumerate(pieces(batch.segments)):
-                rows, wanted = self._launch(piece)
+                rows, wanted = self._launch(piece, given)
+                given = None if given is None else given[rows:]
                 if number == 0:
                     batch.meanwhile()
                 if batch.discard:
@@ -88,12 +93,16 @@ class GpuRunner:
             self._replay(stages.run_ingest, rows)
             features = features[rows:]
 
-    def _launch(self, piece: Sequence[Segment]) -> tuple[int, int]:
-        """Starts the layers and the head. Returns the number of rows and of outputs."""
+    def _launch(self, piece: Sequence[Segment], given: np.ndarray | None) -> tuple[int, int]:
+        """Starts the layers and the head, on the first rows of any `given` features. Returns the rows and outputs."""
         # An index outside the embedding would not raise, but leave the process unable to use the card again.
         if any(min(s.tokens, default=0) < 0 or max(s.tokens, default=0) >= self.shape.vocab_size for s in piece):
             raise ValueError("a segment has a token outside the vocabulary")
         rows, outputs = self._stages.fill(piece)
+        if given is not None:
+            upload(self._stages.given_features[:rows], given[:rows].astype(np.float32))
+        elif self._stages.given_features.numel() and not self._ingests:
+            self._stages.given_features.zero_()
         self._replay(self._stages.run_layers, rows)
         if outputs:
             self._replay(self._stages.run_head, outputs)

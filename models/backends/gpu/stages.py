@@ -32,7 +32,7 @@ class Stages:
         self._sliding_layout = Layout(device, program.shape.context_length, run) if has_sliding else None
         self._layouts = [(self._sliding_layout if plane.slides else None) or layout for plane in self._planes]
         self._state_planes, self._walks = program.state_planes, Walks(device)
-        self.given_features = buffer(program.ingest[0].width if program.ingest else 0)
+        self.given_features = buffer(program.input_width)
         self.features = None if program.features is None else buffer(program.features.width)
         self.output = buffer(program.output.width)
         self._hidden = hidden = buffer(program.wanted.width, program.dtype)  # From the layers to the head.

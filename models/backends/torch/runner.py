@@ -52,7 +52,7 @@ class TorchRunner:
             ]
 
         self._pass = Launches(launches(program.operations), outputs=[program.output, program.features])
-        self._ingest = Launches(launches(program.ingest))
+        self._ingest = Launches(launches(program.ingest)) if program.ingest else None
         self._narrowing = 0
         self.reserve(1)
 
@@ -76,7 +76,7 @@ class TorchRunner:
         features = None if batch.features is None else torch.from_numpy(batch.features).to(self._device).float()
         attention = (self._spans(batch.segments), self._cache, self._narrowing)
         this_pass = _Pass._make([*rows, features, *attention, self._walks(batch.segments), self._states])
-        if features is not None:
+        if self._ingest and features is not None:
             self._ingest.run(this_pass)
             return Result(())
         output, tapped = self._pass.run(this_pass)
@@ -130,7 +130,7 @@ def torch_function(
             table = place(op.table)
             return lambda p: table.index_select(0, p.positions if by_position else p.tokens).float()
         case ops.Input():
-            return lambda p: p.features
+            return lambda p: p.tokens.new_zeros(len(p.tokens), width).float() if p.features is None else p.features
         case ops.Norm(epsilon=epsilon, groups=groups):
             weight, bias = place(op.weight), optional(op.bias)
             return lambda _, x: functions.norm(x, weight, bias, epsilon, groups)

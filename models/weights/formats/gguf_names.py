@@ -15,6 +15,8 @@ class Names(NamedTuple):
     in_layers: Table
     outside: Table = _OUTSIDE
     layers: str = "layers"
+    # For a family that keeps its MTP head apart from the layers: the whole names of what only that head has.
+    mtp: Table | None = None
 
     def original(self, name: str, layer: int | None) -> str:
         """transformers' name for a tensor of that layer, or of none. One that it has no name for keeps its own."""
@@ -23,6 +25,14 @@ class Names(NamedTuple):
         if layer is None:
             return found or name
         return f"{self.layers}.{layer}.{found}" if found else f"blk.{layer}.{name}"
+
+    def original_in_mtp(self, name: str, layer: int | None) -> str:
+        """As `original`, where the layer is the first MTP layer."""
+        if self.mtp is None or layer is None:
+            return self.original(name, layer)
+        if own := self.mtp.get(name.removesuffix(".weight")):
+            return f"{own}.weight"
+        return self.original(name, layer).replace(f"{self.layers}.{layer}.", "mtp.layers.0.")
 
 
 def _under(module: str, table: Table) -> Table:
@@ -60,7 +70,13 @@ _LLAMA = _ATTENDING | _mlp("mlp") | _experts("mlp") | {"ffn_norm": "post_attenti
 _NEWER = _ATTENDING | _mlp("mlp") | _experts("mlp") | {"post_attention_norm": "post_attention_layernorm"}
 _POST_NORMS = _NEWER | {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
 _PHI3 = _LLAMA | {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
-_GLM4 = _NEWER | _mlp("mlp.shared_experts", "_shexp") | {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"}
+_GLM4 = {
+    **_NEWER,
+    **_mlp("mlp.shared_experts", "_shexp"),
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    **{f"nextn.{module}": module for module in ("enorm", "hnorm", "eh_proj", "embed_tokens")},
+    **{f"nextn.shared_head_{module}": f"shared_head.{module}" for module in ("norm", "head")},
+}
 _GPT_OSS = _NEWER | {
     "ffn_gate_inp": "mlp.router",
     "ffn_gate_up_exps.bias": "mlp.experts.gate_up_proj_bias",
@@ -78,6 +94,10 @@ _QWEN_HYBRID = {
     **_under("linear_attn", _DELTA_NET),
     **_mlp("mlp.shared_expert", "_shexp"),
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+}
+_QWEN_MTP = {
+    **{"nextn.enorm": "mtp.pre_fc_norm_embedding", "nextn.hnorm": "mtp.pre_fc_norm_hidden"},
+    **{"nextn.eh_proj": "mtp.fc", "nextn.shared_head_norm": "mtp.norm"},
 }
 
 _GEMMA4 = Names(
@@ -143,7 +163,7 @@ NAMES = {
     **dict.fromkeys(("granitehybrid", "granitemoe"), Names(_GRANITE)),
     **dict.fromkeys(("lfm2", "lfm2moe"), _LFM2),
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), _NEMOTRON_H),
-    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), Names(_QWEN_HYBRID)),
+    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), Names(_QWEN_HYBRID, mtp=_QWEN_MTP)),
     "gemma4": _GEMMA4,
     "glm4moe": Names(_GLM4),
     "gpt-oss": Names(_GPT_OSS),

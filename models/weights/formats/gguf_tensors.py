@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -25,19 +26,35 @@ def map_gguf_tensors(model: GgufModel, settings: Settings) -> dict[str, Stored]:
 
     A stack of experts becomes a matrix for each. A tensor that transformers has no name for stays unread.
     """
+    names, mtp_layers = NAMES[model.get("general.architecture", str)], _mtp_layers(model)
+    layers = {number: layer for number, layer in _layers(model).items() if number not in mtp_layers}
+    return _restored(model, settings, layers, names.original)
+
+
+def map_gguf_mtp(model: GgufModel, settings: Settings) -> dict[str, Stored]:
+    """As `map_gguf_tensors`, for the first MTP layer and what lies outside the layers."""
+    names, kept = NAMES[model.get("general.architecture", str)], (None, *_mtp_layers(model)[:1])
+    layers = {number: layer for number, layer in _layers(model).items() if number in kept}
+    return _restored(model, settings, layers, names.original_in_mtp)
+
+
+def _mtp_layers(model: GgufModel) -> range:
     architecture = model.get("general.architecture", str)
     blocks = model.get(f"{architecture}.block_count", int)
-    mtp_layers = range(blocks - model.get(f"{architecture}.nextn_predict_layers", int, 0), blocks)
+    return range(blocks - model.get(f"{architecture}.nextn_predict_layers", int, 0), blocks)
+
+
+def _restored(
+    model: GgufModel, settings: Settings, layers: dict[int | None, Layer], rename: Callable[[str, int | None], str]
+) -> dict[str, Stored]:
     stored: dict[str, Stored] = {}
-    for number, layer in _layers(model).items():
-        if number in mtp_layers:
-            continue
+    for number, layer in layers.items():
         try:
-            undo_changes(layer, architecture, settings)
+            undo_changes(layer, model.get("general.architecture", str), settings)
         except MisfitError as error:
             raise StartupError(f"{model.name} is damaged: blk.{number}.{error}") from None
         for name, tensor in layer.items():
-            original = NAMES[architecture].original(name, number)
+            original = rename(name, number)
             if "{}" in original and len(tensor.shape) == 3:
                 stored |= {original.format(expert): _served(tensor[expert]) for expert in range(tensor.shape[0])}
             else:
