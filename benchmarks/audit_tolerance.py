@@ -17,7 +17,7 @@ import torch
 from record_traces import generate
 from transformers import AutoModelForCausalLM
 
-from foredraft.cluster.api.verdicts import DEFAULT_TOLERANCE
+from foredraft.cluster.api.verdicts import MAX_ROUNDING_ERROR
 from foredraft.decoding.batch import pages_for, whole_text
 from foredraft.decoding.output import Doubt
 from foredraft.decoding.request import Exact, Request, Sampling
@@ -79,7 +79,7 @@ def summary(found: list[Doubt | None]) -> str:
     return (
         f"{len(found):6} picks, {len(doubted) / len(found):6.2%} differ; margins {np.isinf(margins).sum():3} infinite, "
         f"others up to {margins[np.isfinite(margins)].max():5.2f}; errors: mean {errors.sum() / len(found):.5f}, up to "
-        f"{errors.max():.4f}, {(errors > DEFAULT_TOLERANCE).sum() / len(found):.2%} past the tolerance"
+        f"{errors.max():.4f}, {(errors > MAX_ROUNDING_ERROR).sum() / len(found):.2%} past the tolerance"
     )
 
 

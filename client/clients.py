@@ -86,7 +86,7 @@ class Client(_Connection):
         bookmark, metadata = Bookmark(generate_request(input, options)), self._metadata(options.get("session_id"))
         attempts = Attempts(self._peer)
         while True:
-            call = self._stub.GenerateStream(bookmark.request, timeout=attempts.timeout, metadata=metadata)
+            call = self._stub.GenerateStream(bookmark.next_request(), timeout=attempts.timeout, metadata=metadata)
             try:
                 for message in call:
                     attempts.answered()
@@ -105,9 +105,18 @@ class Client(_Connection):
         request = tokenize_request(input, {"tools": tools, **options})
         return list(self._call(self._stub.Tokenize, request).token_ids)
 
-    def audit(self, receipt: pb.Receipt, *, tolerance: float | None = None, cache_salt: str = "") -> Findings:
+    def audit(
+        self,
+        receipt: pb.Receipt,
+        *,
+        tolerance: float | None = None,
+        cache_salt: str = "",
+        trusted_keys: Iterable[bytes] = (),
+    ) -> Findings:
         """Has the server's target replay the receipt, which may be from any server."""
-        request = pb.AuditRequest(receipt=receipt, tolerance=tolerance, cache_salt=cache_salt)
+        request = pb.AuditRequest(
+            receipt=receipt, tolerance=tolerance, cache_salt=cache_salt, trusted_keys=trusted_keys
+        )
         return read_findings(self._call(self._stub.Audit, request))
 
     def info(self) -> pb.GetModelInfoResponse:
@@ -149,7 +158,7 @@ class AsyncClient(_Connection):
         bookmark, metadata = Bookmark(generate_request(input, options)), self._metadata(options.get("session_id"))
         attempts = Attempts(self._peer)
         while True:
-            call = self._stub.GenerateStream(bookmark.request, timeout=attempts.timeout, metadata=metadata)
+            call = self._stub.GenerateStream(bookmark.next_request(), timeout=attempts.timeout, metadata=metadata)
             try:
                 async for message in call:
                     attempts.answered()
@@ -170,8 +179,17 @@ class AsyncClient(_Connection):
         request = tokenize_request(input, {"tools": tools, **options})
         return list((await self._call(self._stub.Tokenize, request)).token_ids)
 
-    async def audit(self, receipt: pb.Receipt, *, tolerance: float | None = None, cache_salt: str = "") -> Findings:
-        request = pb.AuditRequest(receipt=receipt, tolerance=tolerance, cache_salt=cache_salt)
+    async def audit(
+        self,
+        receipt: pb.Receipt,
+        *,
+        tolerance: float | None = None,
+        cache_salt: str = "",
+        trusted_keys: Iterable[bytes] = (),
+    ) -> Findings:
+        request = pb.AuditRequest(
+            receipt=receipt, tolerance=tolerance, cache_salt=cache_salt, trusted_keys=trusted_keys
+        )
         return read_findings(await self._call(self._stub.Audit, request))
 
     async def info(self) -> pb.GetModelInfoResponse:

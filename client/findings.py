@@ -1,6 +1,6 @@
 """What an audit returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from foredraft.client.reply import word
 from foredraft.protos import decoder_pb2 as pb
@@ -17,7 +17,7 @@ class Departure:
     pick_text: str
     margin: float
     error: float
-    excuse: str  # "none", "rule" or "rounding".
+    excuse: str  # "none", "rule", "rounding" or "unproven".
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,8 @@ class Findings:
     tolerance: float
     checked_tokens: int
     departures: list[Departure]
+    signed: str = "not"  # Or "invalid", "by_unknown_key" or "by_trusted_key"; "unknown" from a server of release 0.1.0.
+    notes: list[str] = field(default_factory=list)
 
 
 def read_findings(message: pb.AuditResponse) -> Findings:
@@ -39,6 +41,8 @@ def read_findings(message: pb.AuditResponse) -> Findings:
         fingerprint=message.fingerprint,
         tolerance=message.tolerance,
         checked_tokens=message.checked_tokens,
+        signed=word(pb.Signed, message.signed),
+        notes=list(message.notes),
         departures=[
             Departure(
                 position=each.position,

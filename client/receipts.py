@@ -4,12 +4,9 @@ import json
 import os
 from pathlib import Path
 
-from google.protobuf import json_format
-
 from foredraft.client.errors import ReceiptError
 from foredraft.protos import decoder_pb2 as pb
-
-FORMAT, VERSION = "foredraft-receipt", 1
+from foredraft.protos.receipts import as_json, from_json, record_request
 
 
 def complete(
@@ -17,19 +14,13 @@ def complete(
 ) -> None:
     """Adds what was sent and all that was received of a choice to the receipt on its `last` message."""
     receipt = last.receipt
-    receipt.request.CopyFrom(request)
-    for name in ("cache_salt", "receipt"):  # The salt is a secret, and a receipt is for showing.
-        receipt.request.ClearField(name)
-    receipt.request.speculation.ClearField("prediction")
+    record_request(receipt, request)
     receipt.index, receipt.finish_reason, receipt.text = last.index, last.finish_reason, text
     receipt.token_ids[:], receipt.origins[:] = tokens.token_ids, tokens.origins
 
 
 def save_receipt(receipt: pb.Receipt, path: str | os.PathLike[str]) -> None:
-    fields = {"format": FORMAT, "version": VERSION} | json_format.MessageToDict(
-        receipt, preserving_proto_field_name=True
-    )
-    lines = (f'  "{name}": {json.dumps(value, ensure_ascii=False)}' for name, value in fields.items())
+    lines = (f'  "{name}": {json.dumps(value, ensure_ascii=False)}' for name, value in as_json(receipt).items())
     try:
         Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
     except OSError as error:
@@ -46,15 +37,10 @@ def load_receipt(path: str | os.PathLike[str]) -> pb.Receipt:
         raise ReceiptError(f"{path} is not UTF-8 or UTF-16 text") from None
     except (ValueError, RecursionError) as error:
         raise ReceiptError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
-        raise ReceiptError(f'{path} is not a receipt: it lacks "format": "{FORMAT}"')
-    if (version := fields.pop("version", None)) != VERSION or isinstance(version, bool):
-        raise ReceiptError(f"{path} has the version {version!r:.20}, and this Foredraft reads the number {VERSION}")
     try:
-        return json_format.ParseDict(fields, pb.Receipt())
-    except (json_format.ParseError, OverflowError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ReceiptError(f"{path} is damaged, or from a newer Foredraft: {cause:.300}") from None
+        return from_json(fields)
+    except ValueError as error:
+        raise ReceiptError(f"{path} {error}") from None
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

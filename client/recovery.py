@@ -67,27 +67,32 @@ class Attempts:
 
 
 class Bookmark:
-    """How far a stream has come. Its `request` always asks for just the rest."""
+    """How far a stream has come."""
 
     def __init__(self, request: pb.GenerateRequest) -> None:
-        self.request = copy.deepcopy(request)
-        self._asked = request
+        self._request = copy.deepcopy(request)
+        self._asked = self._last_sent = request
         self._choices: dict[int, pb.Progress] = {}
         self._texts: defaultdict[int, list[str]] = defaultdict(list)
 
+    def next_request(self) -> pb.GenerateRequest:
+        """The request for just the rest."""
+        self._last_sent = copy.deepcopy(self._request)
+        return self._last_sent
+
     @property
     def finished(self) -> bool:
-        choices = (self.request.n or 1) * (1 + len(self.request.more_prompts))
+        choices = (self._request.n or 1) * (1 + len(self._request.more_prompts))
         return sum(choice.finished for choice in self._choices.values()) == choices
 
     def advance(self, message: pb.GenerateResponse) -> None:
         """Also completes the message's receipt, if it has one."""
-        resume = self.request.resume
+        resume = self._request.resume
         if not self._choices:
-            self.request.sampling.seed = message.seed
+            self._request.sampling.seed = message.seed
             resume.fingerprint, resume.request_digest = message.fingerprint, message.request_digest
             if message.date:
-                self.request.chat.date = message.date
+                self._request.chat.date = message.date
         if message.index not in self._choices:
             self._choices[message.index] = resume.choices.add(index=message.index)
         choice = self._choices[message.index]
@@ -96,4 +101,6 @@ class Bookmark:
         choice.finished = message.finish_reason != pb.FINISH_REASON_UNSPECIFIED
         self._texts[message.index].append(message.text)
         if message.HasField("receipt"):
-            complete(message, self._asked, "".join(self._texts[message.index]), choice)
+            # A signature covers the request that its signer got, in which a resumed call has named the seed.
+            request = self._last_sent if message.receipt.signature else self._asked
+            complete(message, request, "".join(self._texts[message.index]), choice)

@@ -63,6 +63,7 @@ class Options(TypedDict, total=False):
     model: str | None
     cache_salt: str | None
     receipt: bool | None
+    expected_fingerprint: str | None
 
     session_id: str | None  # Calls with the same one go to the replica that has their prefix. Printable ASCII.
 

@@ -35,6 +35,14 @@ class Guarantee(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SAME_DISTRIBUTION: _ClassVar[Guarantee]
     APPROXIMATE: _ClassVar[Guarantee]
 
+class Signed(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SIGNED_UNSPECIFIED: _ClassVar[Signed]
+    SIGNED_NOT: _ClassVar[Signed]
+    SIGNED_INVALID: _ClassVar[Signed]
+    SIGNED_BY_UNKNOWN_KEY: _ClassVar[Signed]
+    SIGNED_BY_TRUSTED_KEY: _ClassVar[Signed]
+
 class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     VERDICT_UNSPECIFIED: _ClassVar[Verdict]
@@ -48,6 +56,7 @@ class Excuse(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     EXCUSE_NONE: _ClassVar[Excuse]
     EXCUSE_RULE: _ClassVar[Excuse]
     EXCUSE_ROUNDING: _ClassVar[Excuse]
+    EXCUSE_UNPROVEN: _ClassVar[Excuse]
 MODE_UNSPECIFIED: Mode
 MODE_OFF: Mode
 MODE_SERIAL: Mode
@@ -64,6 +73,11 @@ GUARANTEE_UNSPECIFIED: Guarantee
 SAME_TOKENS: Guarantee
 SAME_DISTRIBUTION: Guarantee
 APPROXIMATE: Guarantee
+SIGNED_UNSPECIFIED: Signed
+SIGNED_NOT: Signed
+SIGNED_INVALID: Signed
+SIGNED_BY_UNKNOWN_KEY: Signed
+SIGNED_BY_TRUSTED_KEY: Signed
 VERDICT_UNSPECIFIED: Verdict
 VERDICT_CONSISTENT: Verdict
 VERDICT_INCONSISTENT: Verdict
@@ -72,9 +86,10 @@ EXCUSE_UNSPECIFIED: Excuse
 EXCUSE_NONE: Excuse
 EXCUSE_RULE: Excuse
 EXCUSE_ROUNDING: Excuse
+EXCUSE_UNPROVEN: Excuse
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "tokens", "chat", "sampling", "stopping", "speculation", "logprobs", "constraint", "model", "n", "cache_salt", "resume", "receipt", "echo", "more_prompts")
+    __slots__ = ("prompt", "tokens", "chat", "sampling", "stopping", "speculation", "logprobs", "constraint", "model", "n", "cache_salt", "resume", "receipt", "echo", "more_prompts", "expected_fingerprint")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +105,7 @@ class GenerateRequest(_message.Message):
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
     ECHO_FIELD_NUMBER: _ClassVar[int]
     MORE_PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     tokens: Tokens
     chat: Chat
@@ -105,7 +121,8 @@ class GenerateRequest(_message.Message):
     receipt: bool
     echo: bool
     more_prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
-    def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., speculation: _Optional[_Union[Speculation, _Mapping]] = ..., logprobs: _Optional[int] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., model: _Optional[str] = ..., n: _Optional[int] = ..., cache_salt: _Optional[str] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., receipt: _Optional[bool] = ..., echo: _Optional[bool] = ..., more_prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ...) -> None: ...
+    expected_fingerprint: str
+    def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., speculation: _Optional[_Union[Speculation, _Mapping]] = ..., logprobs: _Optional[int] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., model: _Optional[str] = ..., n: _Optional[int] = ..., cache_salt: _Optional[str] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., receipt: _Optional[bool] = ..., echo: _Optional[bool] = ..., more_prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., expected_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("prompt", "tokens")
@@ -407,7 +424,7 @@ class SpeculationStats(_message.Message):
     def __init__(self, target_passes: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., relaxed_tokens: _Optional[int] = ..., unproposed_tokens: _Optional[int] = ..., ready_windows: _Optional[int] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("sampler_version", "target", "fingerprint", "tokenizer_digest", "prompt_ids", "sampling_defaults", "max_tokens", "date", "separate_reasoning", "served_model_name", "request", "index", "text", "token_ids", "origins", "finish_reason")
+    __slots__ = ("sampler_version", "target", "fingerprint", "tokenizer_digest", "prompt_ids", "sampling_defaults", "max_tokens", "date", "separate_reasoning", "served_model_name", "revision", "adapter", "signature", "public_key", "signed_at", "resumed_tokens", "http_route", "http_body_sha256", "request", "index", "text", "token_ids", "origins", "finish_reason")
     SAMPLER_VERSION_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -418,6 +435,14 @@ class Receipt(_message.Message):
     DATE_FIELD_NUMBER: _ClassVar[int]
     SEPARATE_REASONING_FIELD_NUMBER: _ClassVar[int]
     SERVED_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    PUBLIC_KEY_FIELD_NUMBER: _ClassVar[int]
+    SIGNED_AT_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HTTP_ROUTE_FIELD_NUMBER: _ClassVar[int]
+    HTTP_BODY_SHA256_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -434,26 +459,36 @@ class Receipt(_message.Message):
     date: str
     separate_reasoning: bool
     served_model_name: str
+    revision: str
+    adapter: str
+    signature: bytes
+    public_key: bytes
+    signed_at: str
+    resumed_tokens: int
+    http_route: str
+    http_body_sha256: str
     request: GenerateRequest
     index: int
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     origins: _containers.RepeatedScalarFieldContainer[Origin]
     finish_reason: FinishReason
-    def __init__(self, sampler_version: _Optional[int] = ..., target: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., date: _Optional[str] = ..., separate_reasoning: _Optional[bool] = ..., served_model_name: _Optional[str] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., origins: _Optional[_Iterable[_Union[Origin, str]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ...) -> None: ...
+    def __init__(self, sampler_version: _Optional[int] = ..., target: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., date: _Optional[str] = ..., separate_reasoning: _Optional[bool] = ..., served_model_name: _Optional[str] = ..., revision: _Optional[str] = ..., adapter: _Optional[str] = ..., signature: _Optional[bytes] = ..., public_key: _Optional[bytes] = ..., signed_at: _Optional[str] = ..., resumed_tokens: _Optional[int] = ..., http_route: _Optional[str] = ..., http_body_sha256: _Optional[str] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., origins: _Optional[_Iterable[_Union[Origin, str]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ...) -> None: ...
 
 class AuditRequest(_message.Message):
-    __slots__ = ("receipt", "tolerance", "cache_salt")
+    __slots__ = ("receipt", "tolerance", "cache_salt", "trusted_keys")
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
     TOLERANCE_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    TRUSTED_KEYS_FIELD_NUMBER: _ClassVar[int]
     receipt: Receipt
     tolerance: float
     cache_salt: str
-    def __init__(self, receipt: _Optional[_Union[Receipt, _Mapping]] = ..., tolerance: _Optional[float] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    trusted_keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, receipt: _Optional[_Union[Receipt, _Mapping]] = ..., tolerance: _Optional[float] = ..., cache_salt: _Optional[str] = ..., trusted_keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class AuditResponse(_message.Message):
-    __slots__ = ("verdict", "reasons", "departures", "checked_tokens", "tolerance", "target", "fingerprint")
+    __slots__ = ("verdict", "reasons", "departures", "checked_tokens", "tolerance", "target", "fingerprint", "signed", "notes")
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     REASONS_FIELD_NUMBER: _ClassVar[int]
     DEPARTURES_FIELD_NUMBER: _ClassVar[int]
@@ -461,6 +496,8 @@ class AuditResponse(_message.Message):
     TOLERANCE_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    SIGNED_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     verdict: Verdict
     reasons: _containers.RepeatedScalarFieldContainer[str]
     departures: _containers.RepeatedCompositeFieldContainer[Departure]
@@ -468,7 +505,9 @@ class AuditResponse(_message.Message):
     tolerance: float
     target: str
     fingerprint: str
-    def __init__(self, verdict: _Optional[_Union[Verdict, str]] = ..., reasons: _Optional[_Iterable[str]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., checked_tokens: _Optional[int] = ..., tolerance: _Optional[float] = ..., target: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+    signed: Signed
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, verdict: _Optional[_Union[Verdict, str]] = ..., reasons: _Optional[_Iterable[str]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., checked_tokens: _Optional[int] = ..., tolerance: _Optional[float] = ..., target: _Optional[str] = ..., fingerprint: _Optional[str] = ..., signed: _Optional[_Union[Signed, str]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Departure(_message.Message):
     __slots__ = ("position", "token_id", "token_text", "pick_id", "pick_text", "margin", "error", "excuse")
@@ -509,7 +548,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
-    __slots__ = ("target", "drafter", "vocab_size", "context_length", "fingerprint", "invariant", "device", "dtype", "kernels", "limits", "load", "served_model_name")
+    __slots__ = ("target", "drafter", "vocab_size", "context_length", "fingerprint", "invariant", "device", "dtype", "kernels", "limits", "load", "served_model_name", "public_keys")
     TARGET_FIELD_NUMBER: _ClassVar[int]
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -522,6 +561,7 @@ class GetModelInfoResponse(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     SERVED_MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
+    PUBLIC_KEYS_FIELD_NUMBER: _ClassVar[int]
     target: str
     drafter: str
     vocab_size: int
@@ -534,7 +574,8 @@ class GetModelInfoResponse(_message.Message):
     limits: Limits
     load: Load
     served_model_name: str
-    def __init__(self, target: _Optional[str] = ..., drafter: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., fingerprint: _Optional[str] = ..., invariant: _Optional[bool] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., served_model_name: _Optional[str] = ...) -> None: ...
+    public_keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, target: _Optional[str] = ..., drafter: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., fingerprint: _Optional[str] = ..., invariant: _Optional[bool] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., served_model_name: _Optional[str] = ..., public_keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_message_bytes", "max_choices", "max_logprobs", "max_stop_strings", "max_stop_length", "max_draft_tokens", "default_max_tokens", "max_running", "max_queued", "allow_lossy")

@@ -70,7 +70,7 @@ class LocalEngine:
         return bool(admission.running or admission.waiting)
 
     def submit(self, request: Request, sampler: Sampler) -> None:
-        self._scheduler.submit(request, (), sampler)
+        self._scheduler.submit(request, request.output, sampler)
 
     def cancel(self, request_id: str) -> None:
         self._scheduler.cancel(request_id)

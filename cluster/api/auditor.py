@@ -12,24 +12,37 @@ from foredraft.cluster.api import verdicts
 from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.checks import check_rule, check_token_ids
 from foredraft.cluster.api.choice import Choice
+from foredraft.cluster.api.disclosures import disclosures
 from foredraft.cluster.api.intake import Intake
-from foredraft.cluster.api.query import Query
-from foredraft.cluster.api.receipts import AuditQuery, Departure, Findings, Issued, Objection, Receipt, Verdict
+from foredraft.cluster.api.query import Query, Resume
+from foredraft.cluster.api.receipts import (
+    AuditQuery,
+    Departure,
+    Excuse,
+    Findings,
+    Identity,
+    Issued,
+    Objection,
+    Receipt,
+    Verdict,
+)
 from foredraft.cluster.api.reply_plan import shown_input
-from foredraft.cluster.api.resumption import ChangedModelError
+from foredraft.cluster.api.resumption import ChangedModelError, is_own_fingerprint
 from foredraft.cluster.api.source import TokenSource
 from foredraft.cluster.config import Config
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Delta, Doubt, Finish, Origin, Stats, Token
-from foredraft.decoding.request import Claim, Guarantee, Mode, Rejection, Request, Speculation
+from foredraft.decoding.request import Claim, Guarantee, Mode, Rejection, Request, Rule, Speculation
+from foredraft.text.hub_names import split_adapter
+from foredraft.text.revisions import at_revision, commit_of
 from foredraft.text.tokenizer import Tokenizer
 
-_OPTIONAL = ("served_model_name", "sampling", "date", "separate_reasoning")  # Of what a server issues.
+_OPTIONAL = ("sampling", "date", "separate_reasoning")  # Of what a server issues.
 
 
 class Auditor:
     def __init__(self, config: Config, tokenizer: Tokenizer, intake: Intake, engine: TokenSource) -> None:
-        self._target, self._served_model_name = config.target, config.served_model_name or ""
+        self._identity = _identity_of(config)
         self._tokenizer = tokenizer
         self._intake = intake
         self._engine = engine
@@ -39,12 +52,11 @@ class Auditor:
         chat = query.input if isinstance(query.input, Chat) else None
         return Issued(
             sampler_version=self._engine.info.sampler_version,
-            target=self._target,
+            identity=self._identity,
             fingerprint=self._engine.info.fingerprint,
             tokenizer_digest=self._tokenizer_digest,
             prompt_ids=request.prompt,
             max_tokens=request.max_tokens,
-            served_model_name=self._served_model_name,
             sampling=request.sampling,
             date=chat.date if chat else None,
             separate_reasoning=bool(chat and chat.reasoning.separate),
@@ -60,13 +72,16 @@ class Auditor:
             text_objections = await asyncio.to_thread(list, self._text_objections(receipt, request))
 
         comparison = self._comparison(query)
-        tokens = await self._replay(_as_audit(request, receipt))
+        tokens = await self._replay(
+            _as_audit(request, receipt.token_ids, receipt.origins, receipt.query.speculation.rule)
+        )
         departures = [
-            self._departure(position, token.id, token.doubt, comparison.tolerance)
+            self._departure(position, token.id, token.doubt, comparison)
             for position, token in enumerate(tokens)
             if token.doubt
         ]
         objections = [
+            *verdicts.signature_objections(query.signed, query.has_trusted_keys),
             *verdicts.token_objections(receipt, departures, len(tokens), comparison),
             *verdicts.model_objections(receipt),
             *prompt_objections,
@@ -79,18 +94,33 @@ class Auditor:
             departures=departures,
             checked_tokens=len(tokens),
             tolerance=comparison.tolerance,
-            target=self._target,
+            target=self._identity.target,
             fingerprint=self._engine.info.fingerprint,
+            signed=query.signed,
+            notes=list(disclosures(receipt, comparison, self._identity)),
         )
+
+    async def check_resumed(self, requests: Sequence[Request], resume: Resume) -> None:
+        """Refuse tokens that the target would not have written, before the server puts its signature to them."""
+        comparison = verdicts.Comparison(same_fingerprint=True, exact=self._engine.info.invariant, tolerance=0)
+        for request in (each for each in requests if each.output):
+            alone = replace(
+                request, id=f"{request.id}-check", output=(), speculation=Speculation(Mode.OFF), logprobs=None
+            )
+            origins = resume.choices[request.choice].origins
+            tokens = await self._replay(_as_audit(alone, request.output, origins, request.speculation.rule))
+            for position, token in enumerate(tokens):
+                is_pick = token.doubt is None
+                is_forged = token.doubt is not None and verdicts.excuse(token.doubt, comparison) is Excuse.NONE
+                if is_forged or (is_pick and comparison.exact and origins[position] is Origin.RELAXED):
+                    raise InvalidRequestError(
+                        f"token {position} of choice {request.choice} of resume is not the target's"
+                    )
 
     def _comparison(self, query: AuditQuery) -> verdicts.Comparison:
         info = self._engine.info
-        same_fingerprint = query.receipt.issued.fingerprint == info.fingerprint
-        exact = same_fingerprint and info.invariant
-        tolerance = query.tolerance
-        if tolerance is None:
-            tolerance = 0.0 if exact else verdicts.DEFAULT_TOLERANCE
-        return verdicts.Comparison(self._target, same_fingerprint, exact, tolerance)
+        same_fingerprint = is_own_fingerprint(query.receipt.issued.fingerprint, info)
+        return verdicts.Comparison(same_fingerprint, same_fingerprint and info.invariant, query.tolerance or 0.0)
 
     @cached_property
     def _tokenizer_digest(self) -> str:
@@ -103,7 +133,7 @@ class Auditor:
         if query.tolerance is not None and not 0 <= query.tolerance < inf:
             raise InvalidRequestError(f"tolerance must be finite and at least 0, not {query.tolerance}")
         required = {name: value for name, value in vars(issued).items() if name not in _OPTIONAL}
-        required |= {"token_ids": receipt.token_ids, "finish_reason": receipt.finish}
+        required |= {"target": issued.identity.target, "token_ids": receipt.token_ids, "finish_reason": receipt.finish}
         required |= {"seed": "seed" in receipt.query.sampling}
         if missing := [name for name, value in required.items() if not value]:
             raise InvalidRequestError(f"the receipt has no {missing[0]}")
@@ -111,7 +141,7 @@ class Auditor:
             versions = f"sampler version {issued.sampler_version}, and this server has {info.sampler_version}"
             raise ChangedModelError(f"the receipt is from {versions}")
         if issued.tokenizer_digest != self._tokenizer_digest:
-            models = f"it names {issued.target[:200]!r}, and this server has {self._target!r}"
+            models = f"it names {issued.identity.target[:200]!r}, and this server has {self._identity.target!r}"
             raise ChangedModelError(f"the receipt is from another tokenizer: {models}")
         if issued.max_tokens < 0:
             raise InvalidRequestError(f"the receipt's max_tokens is {issued.max_tokens}")
@@ -172,7 +202,9 @@ class Auditor:
             finish = Finish.STOP
         elif len(tokens) >= limit:
             finish = Finish.LENGTH
-        choice = Choice(replace(receipt.query, resume=None), request, self._tokenizer, Guarantee.SAME_TOKENS)
+        choice = Choice(
+            replace(receipt.query, resume=None, receipt=False), request, self._tokenizer, Guarantee.SAME_TOKENS
+        )
         chunk = choice.take(Delta(request.id, tuple(map(Token, tokens)), Stats(), finish))
         length = min(len(chunk.token_ids), limit)
         if length < len(receipt.token_ids):
@@ -193,7 +225,7 @@ class Auditor:
         async with aclosing(self._engine.generate([request])) as deltas:
             return [token async for delta in deltas for token in delta.tokens]
 
-    def _departure(self, position: int, token: int, doubt: Doubt, tolerance: float) -> Departure:
+    def _departure(self, position: int, token: int, doubt: Doubt, comparison: verdicts.Comparison) -> Departure:
         return Departure(
             position=position,
             token_id=token,
@@ -202,24 +234,30 @@ class Auditor:
             pick_text="" if doubt.pick is None else self._spell(doubt.pick),
             margin=doubt.margin,
             error=doubt.error,
-            excuse=verdicts.excuse(doubt, tolerance),
+            excuse=verdicts.excuse(doubt, comparison),
         )
 
     def _spell(self, *tokens: int) -> str:
         return b"".join(map(self._tokenizer.token_bytes, tokens)).decode(errors="replace")
 
 
-def _as_audit(request: Request, receipt: Receipt) -> Request:
-    """The request that has the target judge the receipt's tokens, rather than pick its own."""
-    tokens, speculation = _until_it_ends(receipt.token_ids, request), receipt.query.speculation
+def _identity_of(config: Config) -> Identity:
+    base, adapter = split_adapter(config.with_full_names().target)
+    pinned_adapter = at_revision(adapter, commit_of(adapter)) if adapter else ""
+    return Identity(config.target, commit_of(base) or "", pinned_adapter, config.served_model_name or "")
+
+
+def _as_audit(request: Request, tokens: tuple[int, ...], origins: Sequence[Origin], rule: Rule) -> Request:
+    """The request that has the target judge these tokens, rather than pick its own."""
+    tokens = _until_it_ends(tokens, request)
     # A correction is the target's own pick, except under rejection, which draws it from the residual.
-    by_rule = {Origin.RELAXED, Origin.CORRECTED} if speculation.rule == Rejection() else {Origin.RELAXED}
-    excused = frozenset(position for position, origin in enumerate(receipt.origins) if origin in by_rule)
+    by_rule = {Origin.RELAXED, Origin.CORRECTED} if rule == Rejection() else {Origin.RELAXED}
+    excused = frozenset(position for position, origin in enumerate(origins) if origin in by_rule)
     return replace(
         request,
         max_tokens=len(tokens),
         sampling=request.sampling.untruncated(),
-        claim=Claim(tokens, request.sampling, speculation.rule, excused),
+        claim=Claim(tokens, request.sampling, rule, excused),
     )
 
 

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.parting import Parting
-from foredraft.cluster.api.query import Chunk, Logprob, Query, Summary
+from foredraft.cluster.api.query import Chunk, Logprob, Query, Summary, Transcript
 from foredraft.cluster.api.reply_plan import ReplyPlan
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Delta, Finish, Origin, Stats, Token
@@ -27,6 +28,7 @@ class Choice:
     def __init__(self, query: Query, request: Request, tokenizer: Tokenizer, guarantee: Guarantee) -> None:
         self.request = request
         self.output: list[int] = []
+        self._chunks: list[Chunk] | None = [] if query.receipt else None  # Kept only for a transcript.
         self._tokenizer = tokenizer
         self._guarantee = guarantee
         self._parting = None
@@ -67,7 +69,7 @@ class Choice:
             if self._parting:
                 self._parting.show(shown)
         finish = Finish.STOP if stopped else delta.finish
-        return Chunk(
+        chunk = Chunk(
             index=self.request.choice,
             text=text,
             token_ids=tuple(token.id for token in tokens),
@@ -75,6 +77,16 @@ class Choice:
             logprobs=self._logprobs(tokens),
             summary=None if finish is None else self._summary(finish, self._resumed_stats + delta.stats),
             parts=self._parting.take(is_last=finish is not None) if self._parting else (),
+        )
+        return chunk if self._chunks is None else self._with_transcript(chunk, self._chunks)
+
+    def _with_transcript(self, chunk: Chunk, so_far: list[Chunk]) -> Chunk:
+        so_far.append(replace(chunk, logprobs=(), parts=()))
+        if chunk.summary is None:
+            return chunk
+        whole = join(so_far)
+        return replace(
+            chunk, transcript=Transcript(whole.text, whole.token_ids, whole.origins, len(self.request.output))
         )
 
     def _catch_up(self, origins: Sequence[Origin]) -> None:
@@ -138,4 +150,5 @@ def join(chunks: Sequence[Chunk]) -> Chunk:
         summary=chunks[-1].summary,
         parts=joined(part for chunk in chunks for part in chunk.parts),
         echo=chunks[0].echo,
+        transcript=chunks[-1].transcript,
     )

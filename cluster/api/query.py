@@ -58,6 +58,7 @@ class Query:
     cache_salt: str = ""
     resume: Resume | None = None
     receipt: bool = False
+    expected_fingerprint: str = ""
     echo: bool = False  # Give the prompt back, with its logprobs if any are asked for. `max_tokens` may then be 0.
     more_prompts: Sequence[str | Sequence[int]] = ()  # After `input`. Choice c of prompt p has the index p * n + c.
 
@@ -99,6 +100,16 @@ class Summary:
 
 
 @dataclass(frozen=True)
+class Transcript:
+    """All of one choice, for its receipt."""
+
+    text: str
+    token_ids: Sequence[int]
+    origins: Sequence[Origin]
+    resumed_tokens: int  # Of those, how many the call brought.
+
+
+@dataclass(frozen=True)
 class Chunk:
     """The next piece of one choice."""
 
@@ -110,3 +121,4 @@ class Chunk:
     summary: Summary | None = None  # On a choice's last chunk.
     parts: tuple[Part, ...] = ()  # Of a chat: what the text comes to. They may lag it.
     echo: Echo | None = None  # On a choice's first chunk, if it was asked for.
+    transcript: Transcript | None = None  # On its last, if a receipt was asked for.

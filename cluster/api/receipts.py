@@ -1,8 +1,9 @@
 """What an audit is given, and what it finds. `decoder.proto` describes each field."""
 
 import datetime
+from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 from typing import NamedTuple
 
 from foredraft.cluster.api.query import Query
@@ -11,16 +12,25 @@ from foredraft.decoding.request import Sampling
 
 
 @dataclass(frozen=True)
+class Identity:
+    """The model that a server says it runs."""
+
+    target: str
+    revision: str = ""
+    adapter: str = ""
+    served_model_name: str = ""
+
+
+@dataclass(frozen=True)
 class Issued:
     """The server's part of a receipt."""
 
     sampler_version: int
-    target: str
+    identity: Identity
     fingerprint: str
     tokenizer_digest: str
     prompt_ids: tuple[int, ...]
     max_tokens: int
-    served_model_name: str = ""
     # These are set on the way out. On the way in, they have become part of the query.
     sampling: Sampling | None = None
     date: datetime.date | None = None
@@ -38,6 +48,16 @@ class Receipt:
     token_ids: tuple[int, ...]
     origins: tuple[Origin, ...]
     finish: Finish | None
+    defaults: Mapping[str, object]  # The part of `query` that the server chose, by name.
+    resumed_tokens: int
+    http_route: str
+
+
+class Signed(Enum):
+    NOT = auto()
+    INVALID = auto()
+    BY_UNKNOWN_KEY = auto()
+    BY_TRUSTED_KEY = auto()
 
 
 @dataclass(frozen=True)
@@ -45,6 +65,8 @@ class AuditQuery:
     receipt: Receipt
     tolerance: float | None = None
     cache_salt: str = ""
+    signed: Signed = Signed.NOT
+    has_trusted_keys: bool = False
 
 
 class Verdict(Enum):
@@ -61,6 +83,7 @@ class Excuse(Enum):
     NONE = "none"
     RULE = "rule"
     ROUNDING = "rounding"
+    UNPROVEN = "unproven"  # It may be rounding.
 
 
 class Objection(NamedTuple):
@@ -93,3 +116,5 @@ class Findings:
     tolerance: float
     target: str
     fingerprint: str
+    signed: Signed
+    notes: list[str]

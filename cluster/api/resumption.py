@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from foredraft.actors.reports import TargetInfo
 from foredraft.cluster.api.checks import check_token_ids
 from foredraft.cluster.api.query import Progress, Query, Resume
 from foredraft.decoding.errors import ForedraftError, InvalidRequestError
@@ -11,7 +12,7 @@ from foredraft.decoding.request import Request, Sampling
 
 
 class ChangedModelError(ForedraftError):
-    """A reply came from another model than this server's, which therefore cannot resume it or audit it."""
+    """A call is for another model than this server's: one that it expects, or that began its reply or its receipt."""
 
 
 def request_digest(request: Request) -> str:
@@ -25,14 +26,26 @@ def request_digest(request: Request) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def check_resumable(query: Query, resume: Resume, fingerprint: str) -> None:
+def is_own_fingerprint(fingerprint: str, info: TargetInfo) -> bool:
+    """Whether it names this server's bits, as this release does or as an earlier one did."""
+    return fingerprint == info.fingerprint or fingerprint in info.former_fingerprints
+
+
+def check_expected(fingerprint: str, info: TargetInfo) -> None:
+    if fingerprint and not is_own_fingerprint(fingerprint, info):
+        raise ChangedModelError(
+            f"the fingerprint {fingerprint[:64]!r} is expected, and this server has {info.fingerprint!r}"
+        )
+
+
+def check_resumable(query: Query, resume: Resume, info: TargetInfo) -> None:
     """Refuse, before any tokenising, a reply that this server could not go on with."""
     if "seed" not in query.sampling or not resume.fingerprint or not resume.request_digest:
         raise InvalidRequestError("resume needs the seed, the fingerprint and the request_digest of the first message")
-    if resume.fingerprint != fingerprint:
+    if not is_own_fingerprint(resume.fingerprint, info):
         raise ChangedModelError(
             f"the reply cannot be resumed: it began under the fingerprint {resume.fingerprint[:64]!r}, "
-            f"and this server has {fingerprint!r}"
+            f"and this server has {info.fingerprint!r}"
         )
 
 

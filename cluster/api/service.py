@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 from foredraft.cluster import limits
 from foredraft.cluster.api.auditor import Auditor
@@ -18,8 +19,9 @@ from foredraft.cluster.api.offload import run_in
 from foredraft.cluster.api.prompt_lists import check_prompt_list, further_queries, naming_prompt, prompts_of
 from foredraft.cluster.api.query import Chunk, Echo, Query, Resume
 from foredraft.cluster.api.receipts import Issued
-from foredraft.cluster.api.resumption import check_resumable, request_digest, resumed
+from foredraft.cluster.api.resumption import check_expected, check_resumable, request_digest, resumed
 from foredraft.cluster.api.scoring import check_echo, echo_prompts, echoed_logprobs
+from foredraft.cluster.api.signing import Signer
 from foredraft.cluster.api.source import Reservation, TokenSource
 from foredraft.cluster.config import NO_DRAFTER, Config
 from foredraft.decoding.errors import InvalidRequestError, OverloadedError
@@ -50,7 +52,7 @@ class Reply:
         self.issued: Issued | None = None  # The server's part of a receipt, if one was asked for.
         self.reservation: Reservation | None = None
         self._query = query
-        self._requests = requests
+        self.requests = requests
         self._tokenizer = tokenizer
         self._engine = engine
         self._memory = memory
@@ -58,12 +60,12 @@ class Reply:
 
     @cached_property
     def request_digest(self) -> str:
-        return request_digest(self._requests[0])
+        return request_digest(self.requests[0])
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
         """The choices' chunks, interleaved. Closing it cancels the call."""
         echoes = await self._echoes() if self._query.echo else {}
-        logprobs = sum(map(echoed_logprobs, self._requests)) if self._query.echo else 0
+        logprobs = sum(map(echoed_logprobs, self.requests)) if self._query.echo else 0
         is_scored = logprobs > 0
         async with aclosing(self._deltas()) as deltas:
             async for delta in deltas:
@@ -86,8 +88,8 @@ class Reply:
 
     def _deltas(self) -> AsyncGenerator[Delta, None]:
         if self._query.max_tokens == 0:
-            return _ending_at_once(self._requests)
-        return self._engine.generate(self._requests, self.reservation)
+            return _ending_at_once(self.requests)
+        return self._engine.generate(self.requests, self.reservation)
 
     async def _echoes(self) -> dict[int, Echo]:
         """By the choice's index. One that is resumed had its echo with its first token."""
@@ -115,16 +117,24 @@ class Service:
         self.tokenizer = tokenizer
         self.engine = engine
         self._intake = Intake(config, tokenizer, drafter_tokenizer)
+        self.signer = Signer(Path(config.signing_key_file)) if config.signing_key_file else None
         self._memory = ReplyMemory()
         self._open_tokenize_calls = 0
         self._detokenize_pool = ThreadPoolExecutor(1, "detokenize")  # It holds the GIL, so more would be no faster.
         self.auditor = Auditor(config, tokenizer, self._intake, engine)
+
+    @property
+    def public_keys(self) -> list[bytes]:
+        """That which signs receipts, and then those that did."""
+        return self.signer.keys()[1] if self.signer else []
 
     @asynccontextmanager
     async def open(self, query: Query) -> AsyncIterator[Reply]:
         """Check a query and give its reply, unread and with its places kept. So no refusal follows a first byte."""
         with self.engine.reserve(1):  # A full server spends nothing on tokenising.
             reply = await self._prepare(query)
+        if query.resume and query.receipt and self.signer:
+            await self.auditor.check_resumed(reply.requests, query.resume)
         with self.engine.reserve(len(reply.indexes)) as reply.reservation:
             yield reply
 
@@ -157,10 +167,11 @@ class Service:
 
     async def _prepare(self, query: Query) -> Reply:
         info, query = self.engine.info, self._intake.with_defaults(query)
+        check_expected(query.expected_fingerprint, info)
         check_echo(query)
         check_prompt_list(query, self.config.max_choices)
         if query.resume:
-            check_resumable(query, query.resume, info.fingerprint)
+            check_resumable(query, query.resume, info)
         requests = await self._requests(query)
         echoed = sum(map(echoed_logprobs, requests)) if query.echo else 0
         check_count("the echo", echoed, "logprobs", limits.MAX_ECHOED_LOGPROBS)

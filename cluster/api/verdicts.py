@@ -1,16 +1,20 @@
-"""What the target's doubts about a receipt's tokens come to."""
+"""What the target's doubts about a receipt's tokens come to.
+
+Nothing that a receipt says of itself can turn a token into a pass. Another fingerprint only turns a small error from
+an accusation into an open question.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from foredraft.cluster.api.receipts import Departure, Excuse, Objection, Receipt, Verdict
+from foredraft.cluster.api.receipts import Departure, Excuse, Objection, Receipt, Signed, Verdict
 from foredraft.decoding.output import Doubt, Origin
 from foredraft.decoding.request import Rejection
 
 # benchmarks/audit_tolerance.py measures what these rest on, and docs/receipts.md has its results.
-DEFAULT_TOLERANCE = 0.5
-# Rounding seldom comes near the tolerance. All errors together may have it twice, and once more for so many tokens.
+MAX_ROUNDING_ERROR = 0.5
+# Rounding seldom comes near a tolerance. All errors together may have it twice, and once more for so many tokens.
 _TOKENS_PER_TOLERANCE = 100
 
 
@@ -18,29 +22,40 @@ _TOKENS_PER_TOLERANCE = 100
 class Comparison:
     """How the auditing server stands to the one that wrote the receipt."""
 
-    target: str  # The auditing server's.
     same_fingerprint: bool
     exact: bool  # Its logits are bit for bit those that the receipt claims.
-    tolerance: float
+    tolerance: float  # The auditor's own.
 
 
-def excuse(doubt: Doubt, tolerance: float) -> Excuse:
-    """What explains a doubted token: its rule, rounding, or nothing."""
+def excuse(doubt: Doubt, comparison: Comparison) -> Excuse:
+    """What explains a doubted token."""
     if doubt.allowed:
         return Excuse.RULE
-    # A token that lost a tie has an error of 0, and an exact check must not excuse even that.
-    within_tolerance = tolerance > 0 and doubt.error <= tolerance
-    return Excuse.ROUNDING if within_tolerance else Excuse.NONE
+    # A token that lost a tie has an error of 0, and no tolerance must not excuse even that.
+    if comparison.tolerance > 0 and doubt.error <= comparison.tolerance:
+        return Excuse.ROUNDING
+    return Excuse.UNPROVEN if not comparison.exact and doubt.error <= MAX_ROUNDING_ERROR else Excuse.NONE
 
 
 def model_objections(receipt: Receipt) -> Iterator[Objection]:
     """Object if the reply is from another model than the one that was asked for."""
-    asked, served = receipt.query.model, receipt.issued.target
-    last_part = PurePath(served[-1024:]).name  # The caller chose its length, and a path is split at every slash.
-    if asked and asked not in (served, last_part, receipt.issued.served_model_name):
+    asked, named = receipt.query.model, receipt.issued.identity
+    last_part = PurePath(named.target[-1024:]).name  # The caller chose its length, and a path is split at every slash.
+    if asked and asked not in (named.target, last_part, named.served_model_name):
         yield Objection(
-            Verdict.INCONSISTENT, f"the request is for {asked[:200]!r}, but the reply is from {served[:200]!r}"
+            Verdict.INCONSISTENT, f"the request is for {asked[:200]!r}, but the reply is from {named.target[:200]!r}"
         )
+
+
+def signature_objections(signed: Signed, has_trusted_keys: bool) -> Iterator[Objection]:
+    """Object unless a key that the auditor trusts has signed. To one who names no key, a signature proves nothing."""
+    reasons = {
+        Signed.NOT: "the receipt is not signed",
+        Signed.INVALID: "the signature fails: the receipt is not what was signed",
+        Signed.BY_UNKNOWN_KEY: "the receipt is signed with another key than the trusted one",
+    }
+    if has_trusted_keys and signed in reasons:
+        yield Objection(Verdict.INCONSISTENT, reasons[signed])
 
 
 def token_objections(
@@ -49,8 +64,14 @@ def token_objections(
     """Object to the first departure that has no excuse, or else to excuses that do not hold up together."""
     by_excuse = {kind: [each for each in departures if each.excuse is kind] for kind in Excuse}
     if violations := by_excuse[Excuse.NONE]:
-        yield _violation(violations[0], receipt.issued.target, comparison)
+        yield Objection(Verdict.INCONSISTENT, _describe(violations[0]))
         return
+    if unproven := by_excuse[Excuse.UNPROVEN]:
+        yield Objection(
+            Verdict.INCONCLUSIVE,
+            f"{_describe(unproven[0])}; {len(unproven)} in all are off by at most "
+            f"{max(each.error for each in unproven):.3g}, which other kernels could explain, and so could steering",
+        )
     relaxed = {position for position, origin in enumerate(receipt.origins[:checked]) if origin is Origin.RELAXED}
     falsely_relaxed = relaxed - {each.position for each in departures}
     if comparison.exact and falsely_relaxed:
@@ -73,12 +94,5 @@ def token_objections(
         )
 
 
-def _violation(first: Departure, named: str, comparison: Comparison) -> Objection:
-    """An unexcused token is an accusation only if this server has the model that the receipt names."""
-    reason = f"token {first.position} is {first.token_text!r}, where the target picks {first.pick_text!r}"
-    same_name = PurePath(named).name == PurePath(comparison.target).name
-    if comparison.same_fingerprint or same_name:
-        return Objection(Verdict.INCONSISTENT, reason)
-    return Objection(
-        Verdict.INCONCLUSIVE, f"{reason}; but the receipt names {named[:200]!r}, and this is {comparison.target!r}"
-    )
+def _describe(departure: Departure) -> str:
+    return f"token {departure.position} is {departure.token_text!r}, where the target picks {departure.pick_text!r}"

@@ -1,5 +1,6 @@
 """The gRPC methods. Serve calls each by its bare name, with the request's bytes and a `grpc_context`."""
 
+import asyncio
 from contextlib import aclosing
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
@@ -12,9 +13,10 @@ from foredraft.cluster import limits
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.api.offload import read_without_blocking
 from foredraft.cluster.api.query import Chunk
+from foredraft.cluster.api.signing import Signer
 from foredraft.cluster.grpc.chats import write_parts
 from foredraft.cluster.grpc.messages import read_query, read_tokenize_input, write_chunk
-from foredraft.cluster.grpc.receipts import read_audit, write_findings, write_issued
+from foredraft.cluster.grpc.receipts import read_audit, servers_part, write_findings, write_receipt
 from foredraft.cluster.grpc.status import abort, reporting_errors
 from foredraft.cluster.grpc.wire import parse_request
 from foredraft.cluster.relay.courier import Couriers
@@ -37,25 +39,23 @@ class GrpcFront:
     async def Generate(self, wire: bytes, grpc_context: Context) -> pb.GenerateResponse:
         self._admit(grpc_context)
         with reporting_errors(grpc_context):
-            query = await read_without_blocking(read_query, wire)
+            request, query = await read_without_blocking(read_query, wire)
             async with self._service.open(query) as reply:
-                return await _whole(reply)
+                return await _whole(_Responder(request, reply, self._service.signer))
 
     async def GenerateStream(self, request: Relayed, grpc_context: Context) -> Empty:
         """To Serve this is a unary call: its messages take the relay."""
         self._admit(grpc_context)
         with reporting_errors(grpc_context):
-            query = await read_without_blocking(read_query, request.body)
-            begun: set[int] = set()
+            asked, query = await read_without_blocking(read_query, request.body)
             async with (
                 self._couriers.open(request.reply_to) as outlet,
                 self._service.open(query) as reply,
                 aclosing(reply.chunks()) as chunks,
             ):
+                responder = _Responder(asked, reply, self._service.signer)
                 async for chunk in chunks:
-                    response = _response(chunk, reply, opens_choice=chunk.index not in begun)
-                    begun.add(chunk.index)
-                    await outlet.send(response.SerializeToString())
+                    await outlet.send((await responder.message(chunk)).SerializeToString())
         return Empty()
 
     async def Audit(self, wire: bytes, grpc_context: Context) -> pb.AuditResponse:
@@ -78,6 +78,7 @@ class GrpcFront:
             return pb.GetModelInfoResponse(
                 target=config.target,
                 served_model_name=config.model_name,
+                public_keys=self._service.public_keys,
                 drafter=config.drafter,
                 vocab_size=info.vocab_size,
                 context_length=info.context_length,
@@ -107,29 +108,39 @@ class GrpcFront:
             raise abort(context, StatusCode.UNAUTHENTICATED, "invalid_api_key", "the API key is missing or wrong")
 
 
-async def _whole(reply: "Reply") -> pb.GenerateResponse:
+class _Responder:
+    """Writes the messages of one reply."""
+
+    def __init__(self, request: pb.GenerateRequest, reply: "Reply", signer: Signer | None) -> None:
+        self.reply = reply
+        self._request, self._signer = request, signer
+        self._begun = set(reply.resumed_choices)
+
+    async def message(self, chunk: Chunk) -> pb.GenerateResponse:
+        """A choice's first has what it takes to resume it, and its last the receipt."""
+        reply, response = self.reply, write_chunk(chunk)
+        if chunk.index not in self._begun:
+            self._begun.add(chunk.index)
+            response.seed, response.fingerprint = reply.seed, reply.fingerprint
+            response.request_digest = reply.request_digest
+            response.date = reply.date.isoformat() if reply.date else ""
+        if chunk.summary and reply.issued:
+            receipt = await asyncio.to_thread(write_receipt, reply.issued, self._request, chunk, self._signer)
+            response.receipt.CopyFrom(servers_part(receipt))
+        return response
+
+
+async def _whole(responder: _Responder) -> pb.GenerateResponse:
     """The stream's messages as one. They are merged as they come, so that no step takes long."""
-    whole = pb.GenerateResponse()
+    reply, whole = responder.reply, pb.GenerateResponse()
     messages = {index: whole.other_choices.add() if place else whole for place, index in enumerate(reply.indexes)}
     unmerged: dict[int, list[Chunk]] = {index: [] for index in reply.indexes}  # Merging would replace a string.
     async with aclosing(reply.chunks()) as chunks:
         async for chunk in chunks:
             message, so_far = messages[chunk.index], unmerged[chunk.index]
-            message.MergeFrom(_response(replace(chunk, text="", parts=()), reply, opens_choice=not so_far))
+            message.MergeFrom(await responder.message(replace(chunk, text="", parts=())))
             so_far.append(Chunk(chunk.index, chunk.text, (), (), (), parts=chunk.parts))
             if chunk.summary:
                 text, parts = "".join(each.text for each in so_far), (part for each in so_far for part in each.parts)
                 message.MergeFrom(pb.GenerateResponse(text=text, **write_parts(parts)))
     return whole
-
-
-def _response(chunk: Chunk, reply: "Reply", opens_choice: bool) -> pb.GenerateResponse:
-    """A chunk as a message. A choice's first has what it takes to resume it, and its last the receipt."""
-    response = write_chunk(chunk)
-    if opens_choice and chunk.index not in reply.resumed_choices:
-        response.seed, response.fingerprint = reply.seed, reply.fingerprint
-        response.request_digest = reply.request_digest
-        response.date = reply.date.isoformat() if reply.date else ""
-    if chunk.summary and reply.issued:
-        response.receipt.CopyFrom(write_issued(reply.issued))
-    return response

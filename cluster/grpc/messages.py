@@ -35,8 +35,9 @@ _ORIGINS_BY_NUMBER = {number: origin for origin, number in _ORIGINS.items()}
 FINISH_REASONS = {Finish.STOP: pb.FINISH_REASON_STOP, Finish.LENGTH: pb.FINISH_REASON_LENGTH}
 
 
-def read_query(wire: bytes) -> Query:
-    return to_query(parse_request(pb.GenerateRequest, wire))
+def read_query(wire: bytes) -> tuple[pb.GenerateRequest, Query]:
+    request = parse_request(pb.GenerateRequest, wire)
+    return request, to_query(request)
 
 
 def to_query(request: pb.GenerateRequest) -> Query:
@@ -59,6 +60,7 @@ def to_query(request: pb.GenerateRequest) -> Query:
         cache_salt=request.cache_salt,
         resume=_resume(request.resume) if request.HasField("resume") else None,
         receipt=request.receipt,
+        expected_fingerprint=request.expected_fingerprint,
         echo=request.echo,
         more_prompts=tuple(
             tuple(each.tokens.ids) if each.HasField("tokens") else each.prompt for each in request.more_prompts
@@ -120,12 +122,16 @@ def read_origins(numbers: Sequence[int]) -> tuple[Origin, ...]:
     return tuple(_ORIGINS_BY_NUMBER[number] for number in numbers)
 
 
+def write_origins(origins: Sequence[Origin]) -> list[Any]:
+    return [_ORIGINS[origin] for origin in origins]
+
+
 def write_chunk(chunk: Chunk) -> pb.GenerateResponse:
     return pb.GenerateResponse(
         index=chunk.index,
         text=chunk.text,
         token_ids=chunk.token_ids,
-        origins=[_ORIGINS[origin] for origin in chunk.origins],  # type: ignore[misc]
+        origins=write_origins(chunk.origins),
         logprobs=_logprobs(chunk.logprobs),
         echo=_echo(chunk.echo) if chunk.echo else None,
         **write_parts(chunk.parts),

@@ -18,6 +18,7 @@ _VARINT, _FIXED64, _SIZED = 0, 1, 2  # The wire types that the contract uses.
 _WIRE_TYPES = {
     FieldDescriptor.TYPE_DOUBLE: _FIXED64,
     FieldDescriptor.TYPE_STRING: _SIZED,
+    FieldDescriptor.TYPE_BYTES: _SIZED,
     FieldDescriptor.TYPE_MESSAGE: _SIZED,
 }
 _MAX_VARINT_BYTES = 10

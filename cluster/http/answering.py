@@ -9,9 +9,10 @@ from fastapi.responses import StreamingResponse
 
 from foredraft.cluster.api.query import Chunk, Query, Summary
 from foredraft.cluster.api.service import Reply, Service
-from foredraft.cluster.http.completion import _SPECULATION_COUNTS
+from foredraft.cluster.http.completion import SPECULATION_COUNTS
 from foredraft.cluster.http.events import Json, event_stream
 from foredraft.cluster.http.large_json import LargeJsonResponse
+from foredraft.cluster.http.receipts import Receipts
 from foredraft.decoding.errors import ForedraftError
 
 HEARTBEAT_SECONDS = 10.0  # Clients and load balancers give up on a stream after a minute or more of silence.
@@ -22,8 +23,8 @@ class Writer(Protocol):
 
     def begin(self) -> list[Json]: ...
 
-    def take(self, chunk: Chunk) -> list[Json]:
-        """The events that a chunk adds, which may be none. Those of the last chunk end the stream."""
+    def take(self, chunk: Chunk, receipt: Json) -> list[Json]:
+        """The events that a chunk adds, which may be none. Those of the last end the stream, with `receipt`'s field."""
 
     def heartbeat(self) -> list[Json]: ...
 
@@ -37,18 +38,18 @@ class Writer(Protocol):
 
 @asynccontextmanager
 async def answer(
-    service: Service, query: Query, new_writer: Callable[[Reply], Writer], *, stream: bool
+    service: Service, query: Query, receipts: Receipts, new_writer: Callable[[Reply], Writer], *, stream: bool
 ) -> AsyncIterator[StreamingResponse]:
     """Give the response, for a `CancellableResponse` to send."""
     async with service.open(query) as reply:
         writer = new_writer(reply)
         if stream:
-            async with aclosing(_with_heartbeats(_events(reply, writer), writer)) as events:
+            async with aclosing(_with_heartbeats(_events(reply, writer, receipts), writer)) as events:
                 yield event_stream(events)
         else:
             async with aclosing(reply.chunks()) as chunks:
                 async for chunk in chunks:
-                    writer.take(chunk)
+                    writer.take(chunk, await receipts.of(reply, chunk))
             yield LargeJsonResponse(writer.whole())
 
 
@@ -59,15 +60,15 @@ def provenance(reply: Reply) -> Json:
 
 
 def speculation_counts(summary: Summary) -> Json:
-    return {count: getattr(summary, count) for count in _SPECULATION_COUNTS}
+    return {count: getattr(summary, count) for count in SPECULATION_COUNTS}
 
 
-async def _events(reply: Reply, writer: Writer) -> AsyncGenerator[list[Json], None]:
+async def _events(reply: Reply, writer: Writer, receipts: Receipts) -> AsyncGenerator[list[Json], None]:
     yield writer.begin()
     try:
         async with aclosing(reply.chunks()) as chunks:
             async for chunk in chunks:
-                if events := writer.take(chunk):
+                if events := writer.take(chunk, await receipts.of(reply, chunk)):
                     yield events
     except ForedraftError as error:  # The status line is gone, so the error is an event.
         yield writer.fail(error)

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.api.service import Service
-from foredraft.cluster.http import chat_routes, probes
+from foredraft.cluster.http import audit_routes, chat_routes, probes
 from foredraft.cluster.http.anthropic import routes as messages_routes
 from foredraft.cluster.http.dialects import dialect_of
 from foredraft.cluster.http.errors import describe
@@ -25,7 +25,7 @@ def build_app(service: Service, api_key: ApiKey) -> FastAPI:
 
     app = _App(service)
     app.include_router(probes.open_router(service))
-    for routes in (chat_routes, responses_routes, messages_routes, probes):
+    for routes in (chat_routes, responses_routes, messages_routes, audit_routes, probes):
         app.include_router(routes.router(service), dependencies=[Depends(authorize)])
     # Starlette raises again after the handler for `Exception`, so that only the unexpected reaches the log.
     for kind in (ForedraftError, AnyHttpException, ClientDisconnect, Exception):

@@ -246,6 +246,8 @@ class GenerationBody(Body, SamplingFields):
     speculation: SpeculationOptions = SpeculationOptions()
     prediction: Prediction | None = None
     cache_salt: str = ""
+    receipt: bool = False
+    expected_fingerprint: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 

@@ -17,6 +17,7 @@ from foredraft.cluster.http.completion import Completion
 from foredraft.cluster.http.events import event_stream
 from foredraft.cluster.http.large_json import LargeJsonResponse
 from foredraft.cluster.http.queries import chat_query, completion_query
+from foredraft.cluster.http.receipts import Receipts
 from foredraft.cluster.http.transport import CancellableResponse, read_body
 
 
@@ -27,13 +28,15 @@ def router(service: Service) -> APIRouter:
 
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        body, query = await read_without_blocking(_read_chat, await read_body(request))
-        return _answer(service, body, query, lambda: ChatChoice(body.stream_tool_calls))
+        body, query = await read_without_blocking(_read_chat, raw := await read_body(request))
+        receipts = Receipts(service, request, raw, query)
+        return _answer(service, body, query, receipts, lambda: ChatChoice(body.stream_tool_calls))
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
-        body, query = await read_without_blocking(_read_completion, await read_body(request))
-        return _answer(service, body, query, lambda: TextChoice(service.tokenizer, body.logprobs is not None))
+        body, query = await read_without_blocking(_read_completion, raw := await read_body(request))
+        receipts = Receipts(service, request, raw, query)
+        return _answer(service, body, query, receipts, lambda: TextChoice(service.tokenizer, body.logprobs is not None))
 
     @v1.get("/models")
     async def models() -> Response:
@@ -58,14 +61,18 @@ def _read_completion(raw: bytes) -> tuple[CompletionBody, Query]:
 
 
 def _answer(
-    service: Service, body: GenerationBody, query: Query, new_choice: Callable[[], ChatChoice | TextChoice]
+    service: Service,
+    body: GenerationBody,
+    query: Query,
+    receipts: Receipts,
+    new_choice: Callable[[], ChatChoice | TextChoice],
 ) -> Response:
     """Answer a query whole or as a stream. If the client hangs up, its requests are cancelled."""
 
     @asynccontextmanager
     async def respond() -> AsyncIterator[StreamingResponse]:
         async with service.open(query) as reply:
-            completion = Completion(reply, service.config.model_name, new_choice)
+            completion = Completion(reply, service.config.model_name, new_choice, receipts)
             if body.stream:
                 async with aclosing(completion.events(body.stream_options)) as events:
                     yield event_stream(events)

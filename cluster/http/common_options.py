@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.query import JsonSchema, Query
 from foredraft.cluster.http.bodies import SamplingFields, SpeculationOptions
-from foredraft.cluster.http.queries import _speculation
+from foredraft.cluster.http.queries import speculation_of
 from foredraft.cluster.http.tolerant import TolerantBody, refused
 from foredraft.decoding.request import SAMPLING_OPTIONS
 
@@ -27,6 +27,8 @@ class CommonOptions(TolerantBody, SamplingFields):
     ignore_eos: bool = False
     speculation: SpeculationOptions = SpeculationOptions()
     cache_salt: str = ""
+    receipt: bool = False
+    expected_fingerprint: str = ""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     date: Annotated[datetime.date, Strict(False)] | None = None  # JSON has it as a string.
 
@@ -51,8 +53,10 @@ class CommonOptions(TolerantBody, SamplingFields):
             min_tokens=self.min_tokens,
             stop=stop,
             ignore_eos=self.ignore_eos,
-            speculation=_speculation(self.speculation),
+            speculation=speculation_of(self.speculation),
             prediction=self.speculation.prediction,
             constraint=None if schema is None else JsonSchema(to_json(schema).decode()),
             cache_salt=self.cache_salt,
+            receipt=self.receipt,
+            expected_fingerprint=self.expected_fingerprint,
         )

@@ -15,9 +15,10 @@ from foredraft.cluster.http.choices import ChatChoice, Json, TextChoice, unfold_
 from foredraft.cluster.http.errors import describe
 from foredraft.cluster.http.events import DONE, event
 from foredraft.cluster.http.large_json import EncodedArray
+from foredraft.cluster.http.receipts import Receipts
 from foredraft.decoding.errors import ForedraftError
 
-_SPECULATION_COUNTS = (
+SPECULATION_COUNTS = (
     "target_passes",
     "drafted_tokens",
     "accepted_tokens",
@@ -28,8 +29,10 @@ _SPECULATION_COUNTS = (
 
 
 class Completion:
-    def __init__(self, reply: Reply, model: str, new_choice: Callable[[], ChatChoice | TextChoice]) -> None:
-        self._reply = reply
+    def __init__(
+        self, reply: Reply, model: str, new_choice: Callable[[], ChatChoice | TextChoice], receipts: Receipts
+    ) -> None:
+        self._reply, self._receipts = reply, receipts
         self._choices = [new_choice() for _ in reply.indexes]
         self._endpoint = type(self._choices[0])  # For the names that differ between the two.
         # Every event repeats these, so that even a broken stream can be reproduced.
@@ -57,7 +60,9 @@ class Completion:
         return self._header | {
             "object": self._endpoint.whole_object,
             "choices": [
-                self._choices[chunk.index].whole(chunk) | {"logprobs": logprobs[chunk.index] or None}
+                self._choices[chunk.index].whole(chunk)
+                | {"logprobs": logprobs[chunk.index] or None}
+                | await self._receipts.of(self._reply, chunk)
                 for chunk in wholes
             ],
             "usage": self._usage(summaries),
@@ -84,7 +89,8 @@ class Completion:
                         totals = (
                             {"speculation": _speculation(summaries)} if all_ended and choice["finish_reason"] else {}
                         )
-                        yield event(header | {"choices": [choice]} | totals)
+                        receipt = await self._receipts.of(self._reply, chunk) if choice["finish_reason"] else {}
+                        yield event(header | {"choices": [choice | receipt]} | totals)
         except ForedraftError as error:  # The status line is gone, so the error is an event.
             yield event(describe(error).body)
         else:
@@ -126,4 +132,4 @@ def _counts(prompt_tokens: int, completion_tokens: int) -> Json:
 
 
 def _speculation(summaries: Mapping[int, Summary]) -> Json:
-    return {count: sum(getattr(summary, count) for summary in summaries.values()) for count in _SPECULATION_COUNTS}
+    return {count: sum(getattr(summary, count) for summary in summaries.values()) for count in SPECULATION_COUNTS}

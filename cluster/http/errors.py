@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fastapi import Request
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from foredraft.cluster.api.checks import UnknownModelError
+from foredraft.cluster.api.resumption import ChangedModelError
 from foredraft.decoding.errors import (
     ContextLengthError,
     FieldError,
@@ -37,10 +36,6 @@ class Failure:
         kind = "invalid_request_error" if callers_fault else "server_error"
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    @property
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, self.headers)
-
 
 def describe(error: Exception) -> Failure:
     """The status and the message for an exception. What is unexpected gives nothing away."""
@@ -53,6 +48,8 @@ def describe(error: Exception) -> Failure:
             return Failure(400, str(error), param=error.field)
         case InvalidRequestError():
             return Failure(400, str(error))
+        case ChangedModelError():
+            return Failure(412, str(error), "changed_model")
         case OverloadedError():
             return Failure(429, str(error), "overloaded", headers=_RETRY_SOON)
         case SlowCallerError():
@@ -67,7 +64,3 @@ def describe(error: Exception) -> Failure:
         case ClientDisconnect():
             return Failure(499, "the client has gone")  # Only the access log sees it.
     return Failure(500, "internal error; the server's log has the cause")
-
-
-async def respond_to_error(request: Request, error: Exception) -> JSONResponse:
-    return describe(error).response

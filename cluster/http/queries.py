@@ -97,11 +97,13 @@ def _query(body: GenerationBody, given: str | list[int] | Chat, max_tokens: int 
         stop=body.stop,
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
-        speculation=_speculation(body.speculation),
+        speculation=speculation_of(body.speculation),
         prediction=_prediction(body),
         logprobs=logprobs,
         constraint=_constraint(body.response_format),
         cache_salt=body.cache_salt,
+        receipt=body.receipt,
+        expected_fingerprint=body.expected_fingerprint,
     )
 
 
@@ -160,7 +162,7 @@ def _schema_constraint(schema: dict[str, Any]) -> JsonSchema:
     return JsonSchema(json.dumps(schema, ensure_ascii=False))
 
 
-def _speculation(options: SpeculationOptions) -> Speculation:
+def speculation_of(options: SpeculationOptions) -> Speculation:
     _check_goes_with("speculation.k", options.k, "rule", options.rule, "top_k")
     _check_goes_with("speculation.delta", options.delta, "rule", options.rule, "margin")
     rule: Rule = Rejection() if options.rule == "rejection" else Exact()

@@ -108,19 +108,21 @@ def test_a_rejection_receipt_proves_only_so_much(server):
     assert server.client.audit(receipt).verdict == "inconsistent"
 
 
-def test_other_fingerprints_get_a_tolerance_and_other_models_no_accusation(server, honest):
+def test_only_the_auditors_tolerance_turns_rounding_into_a_pass(server, honest):
     elsewhere = changed(honest, fingerprint="fd1-elsewhere")
     findings = server.client.audit(elsewhere)
-    assert findings.verdict == "consistent" and findings.tolerance > 0
+    assert (findings.verdict, findings.tolerance) == ("consistent", 0)
 
     elsewhere.request.sampling.temperature = 1.04  # Stands for slightly other logits.
     findings = server.client.audit(elsewhere)
+    assert findings.verdict == "inconclusive" and positions(findings, "unproven")
+    findings = server.client.audit(elsewhere, tolerance=0.5)
     assert findings.verdict == "consistent" and positions(findings, "rounding")
-    assert server.client.audit(elsewhere, tolerance=0).verdict == "inconsistent"
+    assert server.client.audit(changed(elsewhere, fingerprint=honest.fingerprint)).verdict == "inconsistent"
 
     elsewhere.request.sampling.seed += 1
-    assert server.client.audit(elsewhere).verdict == "inconsistent"
-    assert server.client.audit(changed(elsewhere, target="org/another")).verdict == "inconclusive"
+    for target in honest.target, "org/another":
+        assert server.client.audit(changed(elsewhere, target=target)).verdict == "inconsistent"
 
 
 def test_near_misses_cannot_hide_in_the_tolerance(server):

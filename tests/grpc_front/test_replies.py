@@ -20,7 +20,7 @@ CHAT = [{"role": "user", "content": "hello"}]
 
 
 def translated(input, **options):
-    return read_query(generate_request(input, options).SerializeToString())
+    return read_query(generate_request(input, options).SerializeToString())[1]
 
 
 def test_every_option_reaches_the_query_unrounded():

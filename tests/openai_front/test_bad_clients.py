@@ -160,7 +160,9 @@ def test_no_body_gives_a_500(front, path, kind):
         response = http.post(path, content=json.dumps(body))
         statuses.append(response.status_code)
         if response.status_code != 200:
-            error_of(response, 404 if "model_not_found" in response.text else 400)
+            error_of(
+                response, {"model_not_found": 404, "changed_model": 412}.get(response.json()["error"]["code"], 400)
+            )
 
     post_a_damaged_body()
     assert {200, 400} <= set(statuses)

@@ -46,7 +46,7 @@ def bounds(allowed):
 def test_a_flag_the_client_and_both_fronts_carry_it_to_the_query(name, option):
     value = unusual(option)
     options = read_options(build_parser().parse_args(["generate", "x", flag(name), str(value)]))
-    over_grpc = read_query(generate_request("x", options).SerializeToString())
+    over_grpc = read_query(generate_request("x", options).SerializeToString())[1]
     over_http = completion_query(CompletionBody.parse(f'{{"prompt": "x", "{name}": {value}}}'.encode()))
     for query in (over_grpc, over_http):
         assert query.sampling == {name: value} and type(query.sampling[name]) is option.type

@@ -172,7 +172,7 @@ def test_a_grpc_request_with_too_much_in_it_is_not_parsed(spy, monkeypatch, requ
 
 
 def test_ids_that_are_not_packed_are_read_too():
-    assert messages.read_query(b"\x12\x04\x08\x05\x08\x06").input == (5, 6)
+    assert messages.read_query(b"\x12\x04\x08\x05\x08\x06")[1].input == (5, 6)
 
 
 @pytest.mark.parametrize(

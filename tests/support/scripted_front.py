@@ -23,10 +23,13 @@ class Load:
     open_requests: int
 
 
-@contextlib.contextmanager
 def scripted_front(tokenizer, script, api_key=None, **settings):
+    return front_of(scripted_service(tokenizer, script, **settings), api_key)
+
+
+@contextlib.contextmanager
+def front_of(service, api_key=None):
     """Yields `address`, a `client`, a bare `channel` and the `engine`."""
-    service = scripted_service(tokenizer, script, **settings)
     engine = service.engine
     engine.serving = True
     engine.load = lambda: Load(len(engine.live))

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Literal, get_args, get_origin, get_type_hints
 from unittest import mock
 
+from fastapi import Request
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 from pydantic import BaseModel
 from ray.util.metrics import Metric
@@ -24,6 +25,7 @@ from foredraft.cluster.http.app import build_app
 from foredraft.cluster.http.bodies import ChatBody, CompletionBody
 from foredraft.cluster.http.choices import ChatChoice, TextChoice
 from foredraft.cluster.http.completion import Completion
+from foredraft.cluster.http.receipts import Receipts
 from foredraft.cluster.telemetry import request_log
 from foredraft.cluster.telemetry.metrics import Metrics
 from foredraft.decoding.request import Request
@@ -102,8 +104,10 @@ def http_replies():
     tokenizer = vocabularies.byte_level()
 
     async def whole(new_choice):
-        async with scripted_service(tokenizer, "hi").open(Query("go", logprobs=1)) as reply:
-            return await Completion(reply, "tiny", new_choice).whole()
+        service, query = scripted_service(tokenizer, "hi"), Query("go", logprobs=1)
+        receipts = Receipts(service, Request({"type": "http", "path": "/"}), b"", query)
+        async with service.open(query) as reply:
+            return await Completion(reply, "tiny", new_choice, receipts).whole()
 
     for route, new_choice in (
         ("chat", lambda: ChatChoice(False)),

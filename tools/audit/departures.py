@@ -1,5 +1,6 @@
 """The findings of a receipt's audit, for a terminal and as JSON."""
 
+import base64
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -7,11 +8,15 @@ from dataclasses import asdict
 from typing import Any
 
 from foredraft.client import Departure, Findings
-from foredraft.decoding.request import Sampling
 from foredraft.protos import decoder_pb2 as pb
 
 _SHOWN_AFTER_A_VIOLATION = 5
-_EXCUSES = {"none": "VIOLATION", "rule": "allowed by the rule", "rounding": "rounding"}
+_EXCUSES = {
+    "none": "VIOLATION",
+    "rule": "allowed by the rule",
+    "rounding": "rounding",
+    "unproven": "rounding, or steering",
+}
 
 
 def as_text(receipt: pb.Receipt, findings: Findings) -> str:
@@ -22,15 +27,14 @@ def as_text(receipt: pb.Receipt, findings: Findings) -> str:
         tally.append(f"{counts['rule']} are allowed by the {rule} rule, as the reply said")
     if counts["rounding"]:
         tally.append(f"{counts['rounding']} are within the tolerance")
-    same = receipt.fingerprint == findings.fingerprint
-    fingerprints = "as on the receipt" if same else f"but the receipt has {receipt.fingerprint!r:.66}"
     return "\n".join(
         [
             f"{findings.verdict}: {'; '.join(tally)}",
             *(f"  {reason}" for reason in findings.reasons),
-            f"target: {findings.target}, fingerprint {findings.fingerprint}, {fingerprints}",
-            f"left to the server that wrote it: {_servers_choices(receipt)}",
+            f"target: {findings.target}, fingerprint {findings.fingerprint}",
             f"check: logits may be off by {findings.tolerance:g}" if findings.tolerance else "check: exact",
+            f"signature: {_signature(receipt, findings.signed)}",
+            *findings.notes,
             *_table(findings.departures),
         ]
     )
@@ -43,17 +47,14 @@ def as_json(findings: Findings) -> dict[str, Any]:
     return asdict(findings, dict_factory=finite)
 
 
-def _servers_choices(receipt: pb.Receipt) -> str:
-    """A default such as a top-k is consistent with any request that leaves it unset, so it must be in plain sight."""
-    chosen = [
-        f"{field.name} {value}"
-        for field, value in receipt.sampling_defaults.ListFields()
-        if not receipt.request.sampling.HasField(field.name)
-        and (field.name == "seed" or value != getattr(Sampling(), field.name))
-    ]
-    if receipt.max_tokens != receipt.request.stopping.max_tokens:
-        chosen.append(f"max_tokens {receipt.max_tokens}")
-    return ", ".join(chosen) or "nothing"
+def _signature(receipt: pb.Receipt, signed: str) -> str:
+    key, when = base64.b64encode(receipt.public_key).decode(), receipt.signed_at
+    return {
+        "not": "none",
+        "invalid": "FAILS: the receipt is not what was signed",
+        "by_unknown_key": f"valid, but its key {key} was not given as a --key",
+        "by_trusted_key": f"valid, by the trusted key {key}, at {when!r:.40}",
+    }.get(signed, "not checked by this server")
 
 
 def _table(departures: list[Departure]) -> Iterator[str]:

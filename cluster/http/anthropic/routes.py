@@ -12,6 +12,7 @@ from foredraft.cluster.http.answering import answer, provenance
 from foredraft.cluster.http.anthropic.bodies import CountTokensBody, MessagesBody
 from foredraft.cluster.http.anthropic.queries import messages_chat, messages_query
 from foredraft.cluster.http.anthropic.writer import MessageWriter
+from foredraft.cluster.http.receipts import Receipts
 from foredraft.cluster.http.transport import CancellableResponse, read_body, while_connected
 
 
@@ -20,13 +21,14 @@ def router(service: Service) -> APIRouter:
 
     @routes.post("")
     async def messages(request: Request) -> Response:
-        body, query = await read_without_blocking(_read_query, await read_body(request))
+        body, query = await read_without_blocking(_read_query, raw := await read_body(request))
+        receipts = Receipts(service, request, raw, query)
 
         def new_writer(reply: Reply) -> MessageWriter:
             header = {"model": service.config.model_name} | provenance(reply)
             return MessageWriter(body, reply.prompt_tokens, header)
 
-        return CancellableResponse(answer(service, query, new_writer, stream=body.stream))
+        return CancellableResponse(answer(service, query, receipts, new_writer, stream=body.stream))
 
     @routes.post("/count_tokens")
     async def count_tokens(request: Request) -> Response:

@@ -35,9 +35,9 @@ class MessageWriter:
     def begin(self) -> list[Json]:
         return [{"type": "message_start", "message": self.whole()}, *self.heartbeat()]
 
-    def take(self, chunk: Chunk) -> list[Json]:
+    def take(self, chunk: Chunk, receipt: Json) -> list[Json]:
         events = [event for part in chunk.parts for event in self._take_part(part)]
-        return events + self._end(chunk.summary) if chunk.summary else events
+        return events + self._end(chunk.summary, receipt) if chunk.summary else events
 
     def heartbeat(self) -> list[Json]:
         return [{"type": "ping"}]
@@ -77,13 +77,13 @@ class MessageWriter:
     def _close(self, complete: bool) -> list[Json]:
         return block.close(complete) if (block := self._open_block) else []
 
-    def _end(self, summary: Summary) -> list[Json]:
+    def _end(self, summary: Summary, receipt: Json) -> list[Json]:
         events = self._close(complete=summary.finish is Finish.STOP)
         reason = self._stop_reason(summary)
         stop = {"stop_reason": reason, "stop_sequence": summary.stop_string}
         usage = _usage(summary.prompt_tokens, summary.cached_tokens, summary.completion_tokens)
         usage["output_tokens_details"] = {"thinking_tokens": summary.reasoning_tokens}
-        counts = {"usage": usage, "speculation": speculation_counts(summary)}
+        counts = {"usage": usage, "speculation": speculation_counts(summary), **receipt}
         self._message |= stop | counts
         return [*events, {"type": "message_delta", "delta": stop, **counts}, {"type": "message_stop"}]
 

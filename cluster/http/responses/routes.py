@@ -11,6 +11,7 @@ from foredraft.cluster.api.query import Query
 from foredraft.cluster.api.service import Reply, Service
 from foredraft.cluster.http.answering import answer, provenance
 from foredraft.cluster.http.events import event_stream
+from foredraft.cluster.http.receipts import Receipts
 from foredraft.cluster.http.responses.bodies import ResponsesBody
 from foredraft.cluster.http.responses.queries import responses_query
 from foredraft.cluster.http.responses.tools import OfferedTool, offered_tools
@@ -24,8 +25,8 @@ def router(service: Service) -> APIRouter:
 
     @routes.post("")
     async def responses(request: Request) -> Response:
-        body, tools, query = await read_without_blocking(_read, await read_body(request))
-        return CancellableResponse(_respond(service, body, tools, query))
+        body, tools, query = await read_without_blocking(_read, raw := await read_body(request))
+        return CancellableResponse(_respond(service, body, tools, query, Receipts(service, request, raw, query)))
 
     @routes.api_route("/{rest:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
     async def stored_responses() -> Response:
@@ -42,7 +43,7 @@ def _read(raw: bytes) -> tuple[ResponsesBody, list[OfferedTool], Query]:
 
 @asynccontextmanager
 async def _respond(
-    service: Service, body: ResponsesBody, tools: list[OfferedTool], query: Query
+    service: Service, body: ResponsesBody, tools: list[OfferedTool], query: Query, receipts: Receipts
 ) -> AsyncIterator[StreamingResponse]:
     header = {"model": service.config.model_name}
 
@@ -51,7 +52,7 @@ async def _respond(
 
     async with AsyncExitStack() as stack:
         try:
-            response = await stack.enter_async_context(answer(service, query, new_writer, stream=body.stream))
+            response = await stack.enter_async_context(answer(service, query, receipts, new_writer, stream=body.stream))
         except ContextLengthError as error:
             if not body.stream:
                 raise

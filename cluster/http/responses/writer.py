@@ -43,9 +43,9 @@ class ResponseWriter:
     def begin(self) -> list[Json]:
         return [self._state_event("created"), self._state_event("in_progress")]
 
-    def take(self, chunk: Chunk) -> list[Json]:
+    def take(self, chunk: Chunk, receipt: Json) -> list[Json]:
         events = [event for part in chunk.parts for event in self._take_part(part)]
-        return events + self._end(chunk.summary) if chunk.summary else events
+        return events + self._end(chunk.summary, receipt) if chunk.summary else events
 
     def heartbeat(self) -> list[Json]:
         """A real event, since a comment does not reset Codex's idle limit."""
@@ -97,14 +97,14 @@ class ResponseWriter:
     def _close(self, complete: bool) -> list[Json]:
         return item.close(complete) if (item := self._open_item) else []
 
-    def _end(self, summary: Summary) -> list[Json]:
+    def _end(self, summary: Summary, receipt: Json) -> list[Json]:
         complete = summary.finish is Finish.STOP
         events = self._close(complete)
         if complete:
             self._response |= {"status": "completed", "completed_at": int(time.time())}
         else:
             self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        self._response |= {"usage": _usage(summary), "speculation": speculation_counts(summary)}
+        self._response |= {"usage": _usage(summary), "speculation": speculation_counts(summary), **receipt}
         return [*events, self._state_event(self._response["status"])]
 
     def _state_event(self, name: str) -> Json:

@@ -1,0 +1,45 @@
+"""What the server and the client must agree on about a receipt. docs/receipts.md defines both."""
+
+import json
+from typing import Any
+
+from google.protobuf import json_format
+
+from foredraft.protos import decoder_pb2 as pb
+
+FORMAT, VERSION = "foredraft-receipt", 1
+
+
+def record_request(receipt: pb.Receipt, request: pb.GenerateRequest) -> None:
+    """Put the request into the receipt, less what cannot change the reply. The salt is a secret besides."""
+    receipt.request.CopyFrom(request)
+    for name in ("cache_salt", "receipt", "resume"):
+        receipt.request.ClearField(name)
+    if receipt.request.speculation.prediction:
+        receipt.request.speculation.ClearField("prediction")
+
+
+def as_json(receipt: pb.Receipt) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION} | json_format.MessageToDict(receipt, preserving_proto_field_name=True)
+
+
+def from_json(fields: object) -> pb.Receipt:
+    """Check the form, or raise a ValueError whose message follows the receipt's name."""
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise ValueError(f'is not a receipt: it lacks "format": "{FORMAT}"')
+    if (version := fields.get("version")) != VERSION or isinstance(version, bool):
+        raise ValueError(f"has the version {version!r:.20}, and this Foredraft reads the number {VERSION}")
+    try:
+        return json_format.ParseDict(
+            {name: fields[name] for name in fields if name not in ("format", "version")}, pb.Receipt()
+        )
+    except (json_format.ParseError, OverflowError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"is damaged, or from a newer Foredraft: {cause:.300}") from None
+
+
+def signed_bytes(receipt: pb.Receipt) -> bytes:
+    """What a signature covers: all else. It is JSON, since protobuf does not promise one encoding of a message."""
+    fields = as_json(receipt)
+    fields.pop("signature", None)
+    return json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
