@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Literal, get_args, get_origin, get_type_hints
 from unittest import mock
 
-from fastapi import Request
+import fastapi
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 from pydantic import BaseModel
 from ray.util.metrics import Metric
@@ -105,7 +105,7 @@ def http_replies():
 
     async def whole(new_choice):
         service, query = scripted_service(tokenizer, "hi"), Query("go", logprobs=1)
-        receipts = Receipts(service, Request({"type": "http", "path": "/"}), b"", query)
+        receipts = Receipts(service, fastapi.Request({"type": "http", "path": "/"}), b"", query)
         async with service.open(query) as reply:
             return await Completion(reply, "tiny", new_choice, receipts).whole()
 
