@@ -63,7 +63,8 @@ def private_config(arguments: argparse.Namespace) -> Config:
 def start(config: Config, timeline: Path | None) -> Iterator["EmbeddedServer"]:
     from foredraft.cluster.launch.embedded import EmbeddedServer
 
-    if not ApiKey.from_environment().required and not addresses.is_loopback(config.host):
+    has_keys = ApiKey.from_environment().required or config.api_keys_file
+    if not has_keys and not addresses.is_loopback(config.host):
         note(
             f"warning: anyone who can reach {config.host} can use this server; set {API_KEY_VARIABLE} to require a key"
         )

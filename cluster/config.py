@@ -111,6 +111,9 @@ class Config(BaseModel):
     separate_reasoning: bool = Field(
         False, description="give a chat's thought as reasoning_content, unless the request says otherwise"
     )
+    api_keys_file: str | None = Field(
+        None, min_length=1, description="a YAML file of tenants, each with a key and its limits, which each node needs"
+    )
     signing_key_file: str | None = Field(
         None,
         min_length=1,
@@ -169,7 +172,7 @@ class Config(BaseModel):
     def _read_origins(cls, given: object) -> tuple[str, ...]:
         return read_origins(given)
 
-    @field_validator("signing_key_file")
+    @field_validator("api_keys_file", "signing_key_file")
     @classmethod
     def _make_absolute(cls, path: str | None) -> str | None:
         """A replica has another working folder and another home."""

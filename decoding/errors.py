@@ -29,6 +29,10 @@ class OverloadedError(ForedraftError):
     """The queue is full; the request may succeed later."""
 
 
+class RateLimitError(OverloadedError):
+    """The caller has reached a limit of its own."""
+
+
 class SlowCallerError(ForedraftError):
     """The caller took too long to send its request, or to read its reply."""
 

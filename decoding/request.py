@@ -136,6 +136,7 @@ class Request:
     drafter_prompt: tuple[int, ...] = ()  # The prompt for a drafter with another tokenizer.
 
     cache_salt: str = ""
+    urgent: bool = False  # Another tenant has most of the batch. So it is admitted first, and its prompt read apart.
     output: tuple[int, ...] = ()  # What another replica has written. It is short of `max_tokens`, with no end token.
     claim: Claim | None = None  # Makes it an audit. Its mode is off, and `max_tokens` at most the claim's length.
 

@@ -16,7 +16,7 @@ class ApiKey:
     """
 
     def __init__(self, key: str | None) -> None:
-        self._digest = None if key is None else _digest(key)
+        self._digest = None if key is None else digest(key)
 
     @classmethod
     def from_environment(cls) -> "ApiKey":
@@ -35,13 +35,19 @@ class ApiKey:
         return self._digest is not None
 
     def admits(self, authorization_header: str | None, api_key_header: str | None = None) -> bool:
-        """Whether a call with these headers may go on. Anthropic's clients send `x-api-key`, and some send both."""
+        """Whether a call with these headers may go on."""
         if self._digest is None:
             return True
-        scheme, _, token = (authorization_header or "").partition(" ")
-        offered = (token if scheme.lower() == "bearer" else None, api_key_header)
-        return any(hmac.compare_digest(_digest(key.strip()), self._digest) for key in offered if key is not None)
+        return any(
+            hmac.compare_digest(digest(key), self._digest) for key in offered_keys(authorization_header, api_key_header)
+        )
 
 
-def _digest(key: str) -> bytes:
+def offered_keys(authorization_header: str | None, api_key_header: str | None) -> list[str]:
+    """Anthropic's clients send `x-api-key`, and some send both headers."""
+    scheme, _, token = (authorization_header or "").partition(" ")
+    return [key.strip() for key in (token if scheme.lower() == "bearer" else None, api_key_header) if key is not None]
+
+
+def digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()

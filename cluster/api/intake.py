@@ -22,6 +22,7 @@ from foredraft.cluster.api.reply_plan import (
     shown_input,
     shown_tools,
 )
+from foredraft.cluster.api.tenants import CALLER
 from foredraft.cluster.config import Config
 from foredraft.decoding.errors import ContextLengthError, InvalidRequestError
 from foredraft.decoding.request import Mode, Rejection, Request, Sampling
@@ -91,7 +92,7 @@ class Intake:
             grammar=grammar,
             prediction=await self._prediction(query.prediction, vocab_size, context_length),
             drafter_prompt=await self._drafter_prompt(query, prompt),
-            cache_salt=query.cache_salt,
+            cache_salt=CALLER.get().salt_for(query.cache_salt),
         )
         return [replace(request, id=f"{request.id}-{choice}", choice=choice) for choice in range(query.n or 1)]
 

@@ -12,6 +12,7 @@ from contextlib import aclosing
 from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.query import Echo, Logprob, Query
 from foredraft.cluster.api.source import Reservation, TokenSource
+from foredraft.cluster.api.tenants import CALLER
 from foredraft.decoding.errors import FieldError
 from foredraft.decoding.output import Token
 from foredraft.decoding.request import Claim, Mode, Request, Sampling, Speculation
@@ -41,7 +42,7 @@ async def echo_prompts(
     scorings = [scoring_request(request) for _, request in prompts if echoed_logprobs(request)]
     logprobs: dict[str, list[Logprob]] = {scoring.id: [] for scoring in scorings}
     if scorings:
-        async with aclosing(engine.generate(scorings, Reservation(places=0))) as deltas:
+        async with aclosing(engine.generate(scorings, Reservation(0, CALLER.get()))) as deltas:
             async for delta in deltas:
                 logprobs[delta.request_id] += (_spelled(token, tokenizer) for token in delta.tokens)
                 await asyncio.sleep(0)  # Other streams should not wait for all that a pass brings.

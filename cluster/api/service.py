@@ -21,7 +21,7 @@ from foredraft.cluster.api.query import Chunk, Echo, Query, Resume
 from foredraft.cluster.api.receipts import Issued
 from foredraft.cluster.api.resumption import check_expected, check_resumable, request_digest, resumed
 from foredraft.cluster.api.scoring import check_echo, echo_prompts, echoed_logprobs
-from foredraft.cluster.api.signing import Signer
+from foredraft.cluster.api.signing import Signer, read_signing_keys
 from foredraft.cluster.api.source import Reservation, TokenSource
 from foredraft.cluster.config import NO_DRAFTER, Config
 from foredraft.decoding.errors import InvalidRequestError, OverloadedError
@@ -74,7 +74,7 @@ class Reply:
                 choice = self._choices[delta.request_id]
                 chunk = choice.take(delta)
                 if chunk.summary:
-                    self._memory.remember(choice.request, choice.output)
+                    self._memory.remember(self._query.cache_salt, choice.request.prompt, choice.output)
                 if chunk.logprobs:
                     _check_logprobs(logprobs := logprobs + sum(1 + len(each.top) for each in chunk.logprobs))
                 at_stop_string = chunk.summary is not None and delta.finish is None  # The target cannot see those.
@@ -117,7 +117,7 @@ class Service:
         self.tokenizer = tokenizer
         self.engine = engine
         self._intake = Intake(config, tokenizer, drafter_tokenizer)
-        self.signer = Signer(Path(config.signing_key_file)) if config.signing_key_file else None
+        self.signer = Signer(Path(config.signing_key_file), read_signing_keys) if config.signing_key_file else None
         self._memory = ReplyMemory()
         self._open_tokenize_calls = 0
         self._detokenize_pool = ThreadPoolExecutor(1, "detokenize")  # It holds the GIL, so more would be no faster.
@@ -126,7 +126,7 @@ class Service:
     @property
     def public_keys(self) -> list[bytes]:
         """That which signs receipts, and then those that did."""
-        return self.signer.keys()[1] if self.signer else []
+        return self.signer.content.public if self.signer else []
 
     @asynccontextmanager
     async def open(self, query: Query) -> AsyncIterator[Reply]:

@@ -1,56 +1,33 @@
 """The keys that sign receipts."""
 
 import base64
-import logging
 import re
-from pathlib import Path
+from typing import NamedTuple
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key, load_pem_public_key
 
-from foredraft.cluster.text_files import read_text
-from foredraft.decoding.errors import ForedraftError, StartupError
-
-logger = logging.getLogger(__name__)
+from foredraft.cluster.api.watched_file import WatchedFile
+from foredraft.decoding.errors import ForedraftError
 
 PUBLIC_KEY_BYTES = 32
 _PEM_BLOCK = re.compile(r"-----BEGIN ([A-Z0-9 ]+)-----.*?-----END \1-----", re.DOTALL)
 
 
-class Signer:
-    """The keys in a file, which is read again when it changes. The first signs, and all are published."""
+class SigningKeys(NamedTuple):
+    private: Ed25519PrivateKey  # That signs now.
+    public: list[bytes]  # Its own, and then those that did sign.
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._stamp = self._current_stamp()
-        try:
-            self._keys = self._read()
-        except ForedraftError as error:
-            raise StartupError(str(error)) from None
 
-    def keys(self) -> tuple[Ed25519PrivateKey, list[bytes]]:
-        """The key that signs now, and every public key. A file that has gone bad changes nothing."""
-        if (stamp := self._current_stamp()) != self._stamp:
-            self._stamp = stamp
-            try:
-                self._keys = self._read()
-            except ForedraftError as error:
-                logger.warning("%s; the keys from before stay in force", error)
-        return self._keys
+Signer = WatchedFile[SigningKeys]
 
-    def _read(self) -> tuple[Ed25519PrivateKey, list[bytes]]:
-        first, *retired = keys_in(read_text(self._path), str(self._path))
-        if not isinstance(first, Ed25519PrivateKey):
-            raise ForedraftError(f"the first key in {self._path} is to sign, but it is a public one")
-        return first, [public_bytes(key) for key in (first, *retired)]
 
-    def _current_stamp(self) -> tuple[int, ...] | None:
-        try:
-            status = self._path.stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_mtime_ns, status.st_size
+def read_signing_keys(pem: str, name: str) -> SigningKeys:
+    first, *retired = keys_in(pem, name)
+    if not isinstance(first, Ed25519PrivateKey):
+        raise ForedraftError(f"the first key in {name} is to sign, but it is a public one")
+    return SigningKeys(first, [public_bytes(key) for key in (first, *retired)])
 
 
 def keys_in(pem: str, name: str) -> list[Ed25519PrivateKey | Ed25519PublicKey]:

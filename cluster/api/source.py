@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from foredraft.actors.reports import TargetInfo
+from foredraft.cluster.api.tenants import Tenant
 from foredraft.decoding.output import Delta
 from foredraft.decoding.request import Request
 
@@ -15,6 +16,7 @@ class Reservation:
     """Places in the engine's queue that are kept for requests to come."""
 
     places: int
+    tenant: Tenant
 
 
 class TokenSource(Protocol):

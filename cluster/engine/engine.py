@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import time
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,14 +10,22 @@ from typing import Any
 
 from foredraft.actors.reports import TargetInfo
 from foredraft.cluster.api.source import Reservation
+from foredraft.cluster.api.tenants import CALLER
 from foredraft.cluster.config import Config
 from foredraft.cluster.engine.child import Child
 from foredraft.cluster.engine.launcher import Launcher
 from foredraft.cluster.engine.ledger import Ledger
+from foredraft.cluster.engine.shares import Shares
 from foredraft.cluster.engine.supervisor import Supervisor
 from foredraft.cluster.telemetry.metrics import PUBLISH_SECONDS, Metrics
 from foredraft.cluster.telemetry.request_log import Outcome
-from foredraft.decoding.errors import GenerationError, InvalidRequestError, OverloadedError, UnavailableError
+from foredraft.decoding.errors import (
+    GenerationError,
+    InvalidRequestError,
+    OverloadedError,
+    RateLimitError,
+    UnavailableError,
+)
 from foredraft.decoding.output import Delta, Outbox, Refusal
 from foredraft.decoding.request import Request
 
@@ -50,11 +59,12 @@ class _Call:
 class Engine:
     """The fronts' `TokenSource`, and the supervisor's `Listener`.
 
-    A request is in the ledger until the target has ended it, and in `_calls` until its caller has read that end.
+    A request waits in the shares for its turn. It is in the ledger from then until the target has ended it, and in
+    `_calls` until its caller has read that end.
     """
 
     def __init__(self, config: Config, launcher: Launcher) -> None:
-        self._capacity = config.capacity
+        self._shares = Shares(config.capacity, config.max_running, time.monotonic)
         self._supervisor = Supervisor(config, launcher, self)
         self._target = self._supervisor.target
         self._drafter = self._supervisor.drafter
@@ -105,15 +115,18 @@ class Engine:
         if self._given_up or self._draining:
             self._metrics.refuse("unavailable")
             raise UnavailableError(self._given_up or "the server is stopping")
-        if len(self._ledger) + self._reserved_places + count > self._capacity:
-            self._metrics.refuse("overloaded")
-            raise OverloadedError(f"the queue is full: max_running and max_queued allow {self._capacity} requests")
+        try:
+            self._shares.check_room(CALLER.get(), count)
+        except OverloadedError as error:
+            self._metrics.refuse("rate_limited" if isinstance(error, RateLimitError) else "overloaded")
+            raise
 
     @contextmanager
     def reserve(self, places: int) -> Iterator[Reservation]:
         """Keep that many places until they are used or the block ends. A drain waits for them too."""
         self.check_room(places)
-        reservation = Reservation(places)
+        reservation = Reservation(places, CALLER.get())
+        self._shares.reserve(reservation.tenant, places)
         self._reserved_places += places
         try:
             yield reservation
@@ -125,7 +138,9 @@ class Engine:
         running = min(target.report.running, len(self._ledger))  # The report may be half a second old.
         return Load(
             running=running,
-            queued=len(self._ledger) - running,  # The target's own count would be 0 while it restarts.
+            queued=len(self._ledger)
+            - running
+            + self._shares.waiting,  # The target's own count would be 0 while it restarts.
             open_requests=len(self._calls),
             target_pages_used=target.report.pages_used,
             target_pages=self.info.pages,
@@ -160,7 +175,7 @@ class Engine:
         try:
             for request in requests:
                 self._calls[request.id] = call
-                self._ledger.open(request)
+                self._shares.add(request, CALLER.get())
                 self._metrics.open(request)
             self._submit()
             while call.unfinished:
@@ -196,7 +211,7 @@ class Engine:
                 self._deliver(for_caller)
             elif not delta.last:  # Its cancellation may have overtaken its submission, and is sent again.
                 self._target.remote.cancel(delta.request_id)
-        self._submit()  # A trial may have ended.
+        self._submit()  # A trial may have ended, or a place have come free.
 
     def on_target_lost(self) -> None:
         for delta in self._ledger.lose_target():
@@ -212,6 +227,7 @@ class Engine:
 
     def _release(self, reservation: Reservation) -> None:
         self._reserved_places -= reservation.places
+        self._shares.reserve(reservation.tenant, -reservation.places)
         reservation.places = 0
 
     def _end(self, request_id: str, outcome: Outcome) -> None:
@@ -220,13 +236,17 @@ class Engine:
         if call := self._calls.pop(request_id, None):
             call.unfinished.discard(request_id)
             call.changed.set()
+        self._shares.remove(request_id)
         at_target = self._ledger.close(request_id)
         if at_target and self._target.up:
             self._target.remote.cancel(request_id)
-            self._submit()  # It may have been on trial, with others waiting.
+        self._submit()  # Others may have waited for its trial or its place.
 
     def _deliver(self, delta: Delta) -> None:
         self._metrics.absorb(delta)
+        self._shares.charge(delta.request_id, len(delta.tokens))
+        if delta.last:
+            self._shares.remove(delta.request_id)
         call = self._calls[delta.request_id]
         call.outbox.add([delta])
         call.changed.set()
@@ -240,6 +260,8 @@ class Engine:
 
     def _submit_now(self) -> None:
         self._will_submit = False
+        for request in self._shares.take_turns():
+            self._ledger.open(request)
         if self._target.up and (submissions := self._ledger.submissions()):
             self._target.remote.submit(submissions)
 

@@ -11,9 +11,11 @@ from ray.serve.grpc_util import RayServegRPCContext as Context
 
 from foredraft.cluster import limits
 from foredraft.cluster.api.auth import ApiKey
+from foredraft.cluster.api.callers import Callers
 from foredraft.cluster.api.offload import read_without_blocking
 from foredraft.cluster.api.query import Chunk
 from foredraft.cluster.api.signing import Signer
+from foredraft.cluster.api.tenants import CALLER
 from foredraft.cluster.grpc.chats import write_parts
 from foredraft.cluster.grpc.messages import read_query, read_tokenize_input, write_chunk
 from foredraft.cluster.grpc.receipts import read_audit, servers_part, write_findings, write_receipt
@@ -34,6 +36,7 @@ class GrpcFront:
         self._service = service
         self._engine = engine
         self._api_key = api_key
+        self._callers = Callers(api_key, service.config.api_keys_file)
         self._couriers = couriers
 
     async def Generate(self, wire: bytes, grpc_context: Context) -> pb.GenerateResponse:
@@ -104,8 +107,10 @@ class GrpcFront:
 
     def _admit(self, context: Context) -> None:
         """Refuse a call that lacks the key, before it is parsed."""
-        if not self._api_key.admits(dict(context.invocation_metadata()).get("authorization")):
+        tenant = self._callers.identify(dict(context.invocation_metadata()).get("authorization"))
+        if tenant is None:
             raise abort(context, StatusCode.UNAUTHENTICATED, "invalid_api_key", "the API key is missing or wrong")
+        CALLER.set(tenant)
 
 
 class _Responder:

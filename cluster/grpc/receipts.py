@@ -42,7 +42,7 @@ def write_receipt(
     )
     record_request(receipt, request)
     if signer:
-        key, _ = signer.keys()
+        key = signer.content.private
         receipt.resumed_tokens = last.transcript.resumed_tokens
         receipt.signed_at = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         receipt.public_key = signing.public_bytes(key)

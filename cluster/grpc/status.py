@@ -16,6 +16,7 @@ from foredraft.decoding.errors import (
     ForedraftError,
     InvalidRequestError,
     OverloadedError,
+    RateLimitError,
     SlowCallerError,
     UnavailableError,
 )
@@ -28,6 +29,7 @@ _STATUSES = {
     ContextLengthError: (StatusCode.INVALID_ARGUMENT, "context_length_exceeded"),
     UnknownModelError: (StatusCode.INVALID_ARGUMENT, "model_not_found"),
     InvalidRequestError: (StatusCode.INVALID_ARGUMENT, "invalid_request"),
+    RateLimitError: (StatusCode.RESOURCE_EXHAUSTED, "rate_limit_exceeded"),
     OverloadedError: (StatusCode.RESOURCE_EXHAUSTED, "overloaded"),
     SlowCallerError: (StatusCode.DEADLINE_EXCEEDED, "slow_caller"),
     UnavailableError: (StatusCode.UNAVAILABLE, "unavailable"),

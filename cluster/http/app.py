@@ -7,7 +7,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from foredraft.cluster.api.auth import ApiKey
+from foredraft.cluster.api.callers import Callers
 from foredraft.cluster.api.service import Service
+from foredraft.cluster.api.tenants import CALLER
 from foredraft.cluster.http import audit_routes, chat_routes, probes
 from foredraft.cluster.http.anthropic import routes as messages_routes
 from foredraft.cluster.http.dialects import dialect_of
@@ -19,9 +21,13 @@ from foredraft.decoding.errors import ForedraftError
 def build_app(service: Service, api_key: ApiKey) -> FastAPI:
     """The ASGI app with every route."""
 
+    callers = Callers(api_key, service.config.api_keys_file)
+
     async def authorize(request: Request) -> None:
-        if not api_key.admits(request.headers.get("authorization"), request.headers.get("x-api-key")):
+        tenant = callers.identify(request.headers.get("authorization"), request.headers.get("x-api-key"))
+        if tenant is None:
             raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
+        CALLER.set(tenant)
 
     app = _App(service)
     app.include_router(probes.open_router(service))

@@ -15,6 +15,7 @@ from foredraft.decoding.errors import (
     ForedraftError,
     InvalidRequestError,
     OverloadedError,
+    RateLimitError,
     SlowCallerError,
     UnavailableError,
 )
@@ -50,6 +51,8 @@ def describe(error: Exception) -> Failure:
             return Failure(400, str(error))
         case ChangedModelError():
             return Failure(412, str(error), "changed_model")
+        case RateLimitError():
+            return Failure(429, str(error), "rate_limit_exceeded", headers=_RETRY_SOON)
         case OverloadedError():
             return Failure(429, str(error), "overloaded", headers=_RETRY_SOON)
         case SlowCallerError():

@@ -54,7 +54,7 @@ class JoinedServer:
         running = ray_internals.serve_details()
         updating = check_applications(running["applications"] if running else {})
         host, grpc_port, http_port = listeners(self._config, running)
-        if not api_key.required:
+        if not api_key.required and not self._config.api_keys_file:
             logger.warning("warning: %s is not set, so a key is required only if the nodes set it", API_KEY_VARIABLE)
         if not running:
             _start_serve(host, grpc_port, http_port)

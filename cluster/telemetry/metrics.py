@@ -12,11 +12,12 @@ from ray.serve import metrics
 
 from foredraft.actors.reports import Report
 from foredraft.cluster import ray_internals
+from foredraft.cluster.api.tenants import CALLER
 from foredraft.cluster.telemetry.request_log import Outcome, RequestRecord, call_id, log_refusal, log_request
 from foredraft.decoding.output import Delta, Origin
 from foredraft.decoding.request import Request
 
-Refusal = Literal["overloaded", "unavailable"]
+Refusal = Literal["overloaded", "rate_limited", "unavailable"]
 
 PUBLISH_SECONDS = 1.0  # Ray drops a gauge that is not set again.
 _STEPS = (1, 1.5, 2, 3, 5, 7.5)
@@ -71,6 +72,10 @@ class Metrics:
         self._kept = _Tally("proposals_kept", "Proposals kept, by place in the window.", "position", ["1"])
         self._busy = _Tally("actor_busy_seconds", "Time spent running the model.", "actor", ())
         self._restarts = _Tally("actor_restarts", "Times that an actor was lost.", "actor", ())
+        self._tenant_requests = _Tally("tenant_requests", "Requests that have ended.", "tenant", ())
+        self._tenant_refused = _Tally("tenant_refused_calls", "Calls turned away at once.", "tenant", ())
+        self._tenant_prompt = _Tally("tenant_prompt_tokens", "Prompt tokens, as in prompt_tokens.", "tenant", ())
+        self._tenant_generated = _Tally("tenant_generated_tokens", "Output tokens.", "tenant", ())
         self._tallies = [metric for metric in vars(self).values() if isinstance(metric, _Tally)]
 
         self._up = metrics.Gauge("foredraft_actor_up", "1 while an actor is loaded and working.", ("actor",))
@@ -91,10 +96,11 @@ class Metrics:
 
     def refuse(self, reason: Refusal) -> None:
         self._refused.add(1, reason)
-        log_refusal(reason)
+        self._tenant_refused.add(1, CALLER.get().name)
+        log_refusal(reason, CALLER.get().name)
 
     def open(self, request: Request) -> None:
-        self._records[request.id] = RequestRecord(request, call_id(), self._clock())
+        self._records[request.id] = RequestRecord(request, call_id(), CALLER.get().name, self._clock())
 
     def absorb(self, delta: Delta) -> None:
         if (record := self._records.get(delta.request_id)) is None:
@@ -104,10 +110,12 @@ class Metrics:
         if not had_tokens and (seconds := record.time_to_first_token) is not None:
             self._first_token.observe(seconds)
             self._prompt.add(len(record.request.prompt))
+            self._tenant_prompt.add(len(record.request.prompt), record.tenant)
             self._cached.add(record.cached_tokens)
         if record.request.claim:
             self._audited.add(len(delta.tokens))
         else:
+            self._tenant_generated.add(len(delta.tokens), record.tenant)
             for token in delta.tokens:
                 self._generated.add(1, token.origin.value)
         self._drafted.add(record.stats.drafted_tokens - before.drafted_tokens)
@@ -122,6 +130,7 @@ class Metrics:
             return
         now = self._clock()
         self._requests.add(1, outcome.value)
+        self._tenant_requests.add(1, record.tenant)
         if outcome == Outcome.COMPLETED and not record.request.claim:
             self._duration.observe(now - record.opened)
         if (seconds := record.time_per_output_token) is not None:

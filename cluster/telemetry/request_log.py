@@ -29,6 +29,7 @@ class RequestRecord:
 
     request: Request
     call_id: str
+    tenant: str
     opened: float
     first_token: float | None = None
     last_token: float = 0.0
@@ -84,11 +85,12 @@ def log_request(record: RequestRecord, outcome: Outcome, now: float) -> None:
         audited_tokens=record.audited_tokens if record.request.claim else None,
         time_to_first_token_seconds=record.time_to_first_token,
         duration_seconds=now - record.opened,
+        tenant=record.tenant,
     )
 
 
-def log_refusal(reason: str) -> None:
-    _log(request_id=call_id(), outcome="refused", reason=reason)
+def log_refusal(reason: str, tenant: str) -> None:
+    _log(request_id=call_id(), outcome="refused", reason=reason, tenant=tenant)
 
 
 def _log(**fields: str | float | None) -> None:

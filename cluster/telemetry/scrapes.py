@@ -1,7 +1,7 @@
 """The embedded server's metrics port.
 
 Ray's own exporter listens on 127.0.0.1 and wants the private Ray's token. This passes its page on to the server's
-host, under the API key if there is one.
+host, under any API key if there are some.
 """
 
 import contextlib
@@ -14,23 +14,24 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
 from foredraft.cluster.api.auth import ApiKey
+from foredraft.cluster.api.callers import Callers
 
 PATH = "/metrics"
 _SECONDS = 30
 
 
-def relay(host: str, port: int, exporter_port: int) -> None:
+def relay(host: str, port: int, exporter_port: int, keys_file: str | None) -> None:
     """Answer scrapes on a thread, for as long as this process runs."""
-    threading.Thread(target=_Relay(host, port, exporter_port).serve_forever, daemon=True).start()
+    threading.Thread(target=_Relay(host, port, exporter_port, keys_file).serve_forever, daemon=True).start()
 
 
 class _Relay(ThreadingTCPServer):
     allow_reuse_address = allow_reuse_port = daemon_threads = True  # `addresses.reserve_port` holds the port.
 
-    def __init__(self, host: str, port: int, exporter_port: int) -> None:
+    def __init__(self, host: str, port: int, exporter_port: int, keys_file: str | None) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.exporter_port = exporter_port
-        self.api_key = ApiKey.from_environment()
+        self.callers = Callers(ApiKey.from_environment(), keys_file)
         super().__init__((host, port), _Scrape)
 
 
@@ -39,7 +40,7 @@ class _Scrape(BaseHTTPRequestHandler):
     timeout = _SECONDS
 
     def do_GET(self) -> None:
-        if not self.server.api_key.admits(self.headers["Authorization"]):
+        if not self.server.callers.identify(self.headers["Authorization"]):
             self.send_error(HTTPStatus.UNAUTHORIZED, "the API key is missing or wrong")
         elif self.path.partition("?")[0] != PATH:
             self.send_error(HTTPStatus.NOT_FOUND, f"the only page here is {PATH}")

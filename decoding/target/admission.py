@@ -48,6 +48,9 @@ class Admission:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
+        if sequence.request.urgent:
+            self.waiting.move_to_end(sequence.request.id, last=False)
+            self.reconsider()
 
     def remove(self, request_id: str) -> None:
         """Forget a request, if it is here, and release its pages."""

@@ -48,6 +48,7 @@ class Scheduler:
         self._waiter = DraftWaiter(controller, self.channel)
         self._vocab_size = vocab_size
         self._keys = count()
+        self._last_pass_was_urgent = False
         self._anticipated: dict[Sequence, DraftParams] = {}  # For each request that ran during the last pass.
         self._offers: dict[Sequence, Window] = {}  # What the last pass was chosen from.
 
@@ -80,6 +81,12 @@ class Scheduler:
         for sequence in self.admission.running.values():
             sequence.count_cached(sequence.table.reuse())  # Another request may have computed the same text meanwhile.
             (prefilling if sequence.prefilling else decoding).append(sequence)
+        urgent = [sequence for sequence in prefilling if sequence.request.urgent]
+        # A full batch would make each of its chunks small and slow. The others still get every second pass.
+        self._last_pass_was_urgent = bool(urgent) and not self._last_pass_was_urgent
+        if self._last_pass_was_urgent:
+            self._waiter.stop_waiting()
+            return self._prefill_jobs(urgent, beside_streams=False)
         prefills = self._prefill_jobs(prefilling, beside_streams=bool(decoding))
         return self._verify_jobs(decoding, sum(job.rows for job in prefills), now) + prefills
 

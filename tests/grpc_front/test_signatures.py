@@ -15,7 +15,7 @@ from foredraft.cli.main import main
 from foredraft.client import recovery
 from foredraft.client.request import generate_request
 from foredraft.cluster.api.auth import ApiKey
-from foredraft.cluster.api.signing import Signer
+from foredraft.cluster.api.signing import Signer, read_signing_keys
 from foredraft.cluster.http.app import build_app
 from foredraft.decoding.errors import StartupError, UnavailableError
 from foredraft.models.loading import load_target
@@ -220,11 +220,11 @@ def test_the_command_takes_a_key_as_text_or_as_a_file(signing, tmp_path, capsys)
 
 def test_keys_are_rotated_by_changing_the_file_and_a_bad_file_changes_nothing(tmp_path, caplog):
     (path := tmp_path / "keys.pem").write_text(pem(KEYS[0]))
-    signer = Signer(path)
+    signer = Signer(path, read_signing_keys)
     path.write_text(f"# New\n{pem(KEYS[1])}\n{pem(KEYS[0].public_key())}")
-    assert signer.keys()[1] == [OTHER, OURS]
+    assert signer.content.public == [OTHER, OURS]
     path.write_text("")
-    assert signer.keys()[0].public_key() == KEYS[1].public_key()
+    assert signer.content.private.public_key() == KEYS[1].public_key()
     assert "stay in force" in caplog.text
 
 
@@ -241,4 +241,4 @@ def test_keys_are_rotated_by_changing_the_file_and_a_bad_file_changes_nothing(tm
 def test_a_wrong_key_file_ends_the_start(tmp_path, content, cause):
     (path := tmp_path / "keys.pem").write_text(content)
     with pytest.raises(StartupError, match=cause):
-        Signer(path)
+        Signer(path, read_signing_keys)

@@ -28,7 +28,7 @@ def test_a_request_recalls_only_the_replies_with_its_salt(first, second, shares)
 def test_a_remembered_reply_is_drafted_after_others_have_made_drafting_stop():
     model, remembered = toy.target(vocab_size=500), ReplyMemory()
     request = Request("first", (1, 2), 80, Sampling(temperature=0), cache_salt="ours")
-    remembered.remember(request, toy.alone(model, request))
+    remembered.remember("ours", request.prompt, toy.alone(model, request))
     simulation = Simulation(toy.ToyRunner(model), HINTS_ONLY, CPU)
     simulation.at(100, lambda: simulation.open(replace(request, id="second", memory=remembered.recall("ours"))))
     simulation.run([request])
@@ -42,7 +42,7 @@ def test_a_remembered_reply_is_drafted_after_others_have_made_drafting_stop():
 def test_the_newest_reply_is_followed_and_found_again_after_a_difference():
     remembered = ReplyMemory()
     for output in [10, 20, 21, 22, 23], [11, 20, 21, 24]:
-        remembered.remember(ASKED, output)
+        remembered.remember("ours", ASKED.prompt, output)
     outputs = (), (12, 20), (12, 20, 21), (10, 20, 21), (11, 20, 21, 24)
     request = replace(ASKED, memory=remembered.recall("ours"))
     hints = [sources_for(request)[0].hint([*ASKED.prompt, *output], ()) for output in outputs]
@@ -54,6 +54,6 @@ def test_the_oldest_tokens_and_the_longest_unused_salts_are_forgotten(monkeypatc
     monkeypatch.setattr(memory, "MAX_SALTS", 2)
     remembered = ReplyMemory()
     for salt, token in ("ours", 10), ("a", 11), ("ours", 12), ("ours", 13), ("b", 14):
-        remembered.remember(replace(ASKED, cache_salt=salt), [token])
+        remembered.remember(salt, ASKED.prompt, [token])
     assert remembered.recall("ours") == (1, 2, 3, 4, 13, BOUNDARY, 1, 2, 3, 4, 12, BOUNDARY)
     assert not remembered.recall("a")
