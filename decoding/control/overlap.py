@@ -94,6 +94,17 @@ class Stagger(OverlapPolicy):
     def worth_waiting(self, offers: Mapping[SequenceT, Window], late: Collection[SequenceT]) -> bool:
         return False  # The late requests are the other half.
 
+    def draft_params(self, sequence: SequenceView) -> DraftParams:
+        """A window that takes longer to draft than the other half's pass would make its request miss a turn."""
+        params, estimates, forecast = super().draft_params(sequence), self._estimates, self._forecast
+        if sequence.mode != Mode.AUTO or sequence.request.prediction or not estimates.traits.steps_per_extra_token:
+            return params
+        num_drafted, length = len(forecast.drafted), len(params.thresholds)
+        seconds = estimates.pass_seconds((forecast.batch_size + forecast.window * num_drafted) / 2)
+        while length > 1 and estimates.drafting_seconds(length, ceil(num_drafted / 2)) > seconds:
+            length -= 1
+        return params._replace(thresholds=params.thresholds[:length])
+
 
 class TakeTurns(OverlapPolicy):
     """Where overlap gains nothing: the models share a device, or a second pass costs more than it would hide."""

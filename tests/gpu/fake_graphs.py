@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 from triton.runtime.interpreter import InterpretedFunction
 
 
@@ -32,7 +33,7 @@ class Graph(TorchDispatchMode):
 
         result = call()
         if not operator.is_view:
-            self.calls.append(lambda: result.copy_(call()))
+            self.calls.append(lambda: tree_map(torch.Tensor.copy_, result, call()))
         return result
 
     def replay(self):

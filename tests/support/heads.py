@@ -27,6 +27,7 @@ from foredraft.models.drafters.kinds import taps_of
 from foredraft.models.families.registry import build_program, read_config
 from foredraft.models.program.taps import tap
 from foredraft.models.runner import forward
+from foredraft.models.sampling.sampler import Sampler
 from foredraft.models.weights.checkpoint import Checkpoint
 from support import tiny
 
@@ -209,6 +210,28 @@ def train(head, target, steps=130):
     return head.requires_grad_(False)
 
 
+def trained(kind):
+    """A hybrid target, and a head of that kind for it."""
+    target = learnable()
+    head = Mtp(target) if kind == "MTP" else Eagle3(target, taps=(1, 2), vocabulary=300, own_embedding=False)
+    return target, train(head, target)
+
+
+def tokens_for_each_pass(target, head, request, output, window):
+    """How many of the request's `output` each pass gives if the reference drafts, with the request's noise."""
+    text, sampler, counts = [*request.prompt, *output], Sampler(request), [1]
+    features = input_features(head, target, torch.tensor([text]))
+    while (length := len(request.prompt) + sum(counts)) < len(text):
+        rows, path = features[:, : length - 1], []
+        while len(path) < min(window, len(text) - length - 1):
+            logits, own = head(rows, torch.tensor([text[1:length] + path]))
+            if sampler.process(logits[0, -1].numpy(), text[:length], path).pick() != text[length + len(path)]:
+                break
+            rows, path = torch.cat([rows, own[:, -1:]], 1), text[length : length + len(path) + 1]
+        counts.append(len(path) + 1)
+    return counts
+
+
 def tapped(drafter, target, backend=EXACT, quantization=None):
     """The target's runner, with the features for the drafter."""
     checkpoint = Checkpoint(target)
@@ -223,9 +246,9 @@ def load(drafter, target, backend=EXACT):
     return load_mtp(target, [backend]) if drafter == "mtp" else load_eagle3(drafter, target, [backend])
 
 
-def served_chain(drafter, target, text, guesses, backend=EXACT):
+def served_chain(drafter, target, text, guesses, backend=EXACT, head_backend=None):
     """Our candidates after `text` and after each of `guesses`, from the features as they cross the wire."""
-    store, model = tapped(drafter, target, backend), load(drafter, target, backend)
+    store, model = tapped(drafter, target, backend), load(drafter, target, head_backend or backend)
     pages, length = range(pages_for(len(text) + len(guesses))), len(text) - 1
     store.reserve(len(pages))
     forward(store, [whole_text(text[:-1], 0)])
@@ -238,8 +261,8 @@ def served_chain(drafter, target, text, guesses, backend=EXACT):
     return np.concatenate([row.tokens for row in rows]), np.concatenate([row.logits for row in rows])
 
 
-def largest_error(expected, drafter, target, text=TEXT, guesses=None, backend=EXACT):
+def largest_error(expected, drafter, target, text=TEXT, guesses=None, **backends):
     """Of our logits at any depth, against the `expected` [depth, vocabulary]. The best must be among them."""
-    tokens, logits = served_chain(drafter, target, text, guesses or expected.argmax(1)[:-1], backend)
+    tokens, logits = served_chain(drafter, target, text, guesses or expected.argmax(1)[:-1], **backends)
     best = -np.sort(-expected)[:, : logits.shape[1]]
     return max(np.abs(logits - np.take_along_axis(expected, tokens, 1)).max(), np.abs(logits - best).max())
