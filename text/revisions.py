@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from foredraft.text.gguf.names import split_tag, with_revision
+from foredraft.text.gguf.names import split_tag
 from foredraft.text.hub_names import local_path, split_revision
 
 
@@ -18,11 +18,3 @@ def commit_of(name: str) -> str | None:
     with suppress(OSError, ValueError):
         return Path(snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True)).name
     return None
-
-
-def at_revision(name: str, revision: str | None) -> str:
-    """The name of the same hub model at that revision, in place of any that it names."""
-    if not revision:
-        return name
-    place, tag = split_tag(name)
-    return with_revision(split_revision(place)[0] + (f":{tag}" if tag else ""), revision)

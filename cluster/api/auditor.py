@@ -33,8 +33,9 @@ from foredraft.cluster.config import Config
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Delta, Doubt, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Claim, Guarantee, Mode, Rejection, Request, Rule, Speculation
+from foredraft.text.gguf.names import at_revision
 from foredraft.text.hub_names import split_adapter
-from foredraft.text.revisions import at_revision, commit_of
+from foredraft.text.revisions import commit_of
 from foredraft.text.tokenizer import Tokenizer
 
 _OPTIONAL = ("sampling", "date", "separate_reasoning")  # Of what a server issues.

@@ -88,7 +88,7 @@ def test_a_replica_needs_neither_the_templates_file_nor_the_working_folder(tiny_
     sent = pickle.dumps(JoinedServer(config, "auto")._config)
     (tmp_path / "template").unlink()
     assert pickle.loads(sent).lora == str(tmp_path / "tuned")
-    tokenizer = replica._load_tokenizer(pickle.loads(sent))
+    tokenizer, _ = replica._load_tokenizers(pickle.loads(sent))
     assert tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "hi"}])) == "é\nhi"
 
 

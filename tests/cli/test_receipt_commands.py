@@ -1,5 +1,9 @@
 import json
 
+from foredraft.cli.audit import replay
+from foredraft.cli.main import build_parser
+from foredraft.protos import decoder_pb2 as pb
+
 
 def test_the_exit_status_tells_the_verdicts_and_an_error_apart(foredraft, server, tmp_path):
     path, report, where = tmp_path / "receipt.json", tmp_path / "report.json", ("--server", server.grpc_address)
@@ -33,3 +37,13 @@ def test_a_failed_generation_leaves_the_receipts_path_alone(foredraft, server, t
     assert list(tmp_path.iterdir()) == [old] and old.read_text() == "earlier"
     refused = foredraft("generate", "x", "--receipt", tmp_path / "no" / "r.json", "--server", server.grpc_address)
     assert (refused.status, refused.out) == (1, "") and "cannot write" in refused.err
+
+
+def test_an_audit_fetches_what_the_receipt_names_unless_the_auditor_names_a_target():
+    receipt = pb.Receipt(target="org/model@main:Q8_0", revision="abc", adapter="org/lora@def")
+
+    def models(*flags):
+        return replay._models_for(receipt, build_parser().parse_args(["audit", "receipt.json", *flags]))
+
+    assert models() == {"target": "org/model@abc:Q8_0", "revision": None, "lora": "org/lora@def", "drafter": "none"}
+    assert models("--target", "org/large") == {"drafter": "none"}

@@ -110,7 +110,7 @@ def test_a_bad_flag(foredraft, flags, status, cause):
     assert_one_line(foredraft("serve", "--target", "/no/model", *ports(), *flags), status, cause)
 
 
-@pytest.mark.parametrize("unknown", ["--api-key", "--trust-remote-code", "--tokenizer"])
+@pytest.mark.parametrize("unknown", ["--enforce-eager", "--trust-remote-code", "--tokenizer"])
 def test_a_flag_that_is_like_none_of_ours_gets_no_suggestion(foredraft, unknown):
     assert_one_line(foredraft("serve", unknown, "x"), 2, f"{unknown} is not a flag (see foredraft serve --help)")
 

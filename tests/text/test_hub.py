@@ -11,6 +11,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from foredraft.decoding.errors import StartupError
 from foredraft.text import hub, hub_adapters
+from foredraft.text.revisions import commit_of
 
 LLAMA = {"model_type": "llama"}
 INDEX = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
@@ -247,3 +248,10 @@ def test_a_missing_folder_is_not_looked_for_on_the_hub(downloads, name):
 def test_it_imports_nothing_slow():
     check = "import sys, foredraft.text.hub; sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_a_names_commit_is_that_of_the_cache(downloads, tmp_path):
+    cache(tmp_path, "some/model", ["config.json"])
+    cache(tmp_path, "some/model", ["config.json"], "v2", "b" * 40)
+    names = "some/model", "some/model@v2", "some/model@v2:Q8_0", "some/other", str(tmp_path)
+    assert list(map(commit_of, names)) == ["a" * 40, "b" * 40, "b" * 40, None, None]

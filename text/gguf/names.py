@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text.hub_names import local_path, split_adapter, with_adapter
+from foredraft.text.hub_names import local_path, split_adapter, split_revision, with_adapter
 
 _USUAL_TAG = re.compile(r"(?<![a-z0-9])(?:(?:UD-)?[IT]?Q\d\w*|B?FP?16|FP?32|[MN][XV]FP4\w*)$", re.IGNORECASE)
 _PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
@@ -93,3 +93,11 @@ def tags_of(models: list[str]) -> list[str]:
     """For each model a tag that picks it alone: its type, or else its file."""
     usual = [found[0] if (found := _USUAL_TAG.search(stem_of(model))) else model for model in models]
     return [tag if matching(tag, models) == [model] else model for tag, model in zip(usual, models, strict=True)]
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    """The same as `with_revision`, in place of any revision that the name has."""
+    if not revision:
+        return name
+    place, tag = split_tag(name)
+    return with_revision(split_revision(place)[0] + (f":{tag}" if tag else ""), revision)
