@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+CLIENTS := .venv/clients
 SOURCES := actors cli client cluster decoding models protos text tools
 PROMPT ?= Write a Python function that checks whether a number is prime.
 
@@ -10,7 +11,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iforedraft=. \
 pip = $(BIN)/pip install --quiet --disable-pip-version-check
 scratch = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT
 
-.PHONY: demo test test-cluster test-gpu lint stubs check-stubs check-types
+.PHONY: demo test test-cluster test-clients test-gpu lint stubs check-stubs check-types
 
 demo: .venv/installed
 	$(BIN)/foredraft generate --color --max-tokens 200 "$(PROMPT)"
@@ -21,6 +22,13 @@ test: .venv/installed
 # Scaling, updates, lost nodes and placement, on a Ray cluster of several nodes on loopback.
 test-cluster: .venv/installed
 	$(BIN)/pytest -m cluster
+
+# Other people's clients against real models. Some call their makers, so all runs in a network namespace with no way out.
+test-clients: .venv/installed $(CLIENTS)/installed
+	$(BIN)/python -c 'from foredraft.text.hub import fetch; fetch("ibm-granite/granite-4.0-350m", weights=True)'
+	$(BIN)/python -c 'from foredraft.text.hub import fetch; fetch("HuggingFaceTB/SmolLM3-3B", weights=True)'
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
+		$(CLIENTS)/bin/pytest -c tests/clients/checks.ini tests/clients --foredraft $(BIN)/foredraft $(CHECKS)
 
 # Installs nothing: any Python with torch, Triton, transformers, Numba and pytest sees the tree through a link.
 test-gpu:
@@ -49,4 +57,10 @@ check-types: .venv/installed
 	@echo "Installing into .venv, which takes a few minutes the first time"
 	@$(pip) --constraint constraints.txt --editable '.[dev]'
 	@$(pip) --no-deps dflash==0.1.0  # The block drafters' reference, for the tests. It needs none of its pins.
+	@touch $@
+
+$(CLIENTS)/installed: tests/clients/requirements.txt constraints.txt
+	@test -x $(CLIENTS)/bin/pip || $(PYTHON) -m venv $(CLIENTS)
+	@echo "Installing the clients into $(CLIENTS), which takes a few minutes the first time"
+	@$(CLIENTS)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --requirement $<
 	@touch $@
