@@ -74,10 +74,16 @@ class Segment:
     fork: int | None = None
     state: StateUse | None = None  # A model with recurrent layers needs it, and any other ignores it.
     sliding: SlidingPages | None = None  # With None, the sliding layers go by `pages` and `fork` too.
+    causal: bool = False  # Its rows see none after them, even in an attention that looks ahead.
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def horizon(self) -> int:
+        """The position before which its rows may look ahead, in an attention that does."""
+        return 0 if self.causal else self.end
 
     def check(self, context_length: int) -> None:
         """For a runner whose kernels check no bounds."""
@@ -88,7 +94,7 @@ class Segment:
     def in_sliding_layers(self) -> "Segment":
         if self.sliding is None:
             return self
-        return Segment(self.tokens, self.start, self.sliding.pages, self.outputs, self.sliding.fork)
+        return Segment(self.tokens, self.start, self.sliding.pages, self.outputs, self.sliding.fork, causal=self.causal)
 
     def checked_state(self, reserved: StateSizes) -> StateUse:
         """Its `state`, for a runner that needs one and has this much memory for it."""
@@ -120,7 +126,8 @@ class Segment:
                 late = late._replace(source=state.target, replay=late.replay[len(late.replay) - unsaved :])
         first = replace(self, tokens=self.tokens[:rows], outputs=max(self.outputs - rest, 0), state=early)
         sliding = self.sliding and SlidingPages(self.sliding.pages)
-        return first, Segment(self.tokens[rows:], middle, self.pages, min(self.outputs, rest), None, late, sliding)
+        outputs = min(self.outputs, rest)
+        return first, Segment(self.tokens[rows:], middle, self.pages, outputs, None, late, sliding, self.causal)
 
 
 def whole_text(tokens: Sequence[int], outputs: int) -> Segment:

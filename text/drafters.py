@@ -38,10 +38,16 @@ def kind_in(name: str, settings: Mapping[str, Any]) -> Kind:
         return _SPECULATORS[speculator]
     if "dflash" in architectures or "dspark" in architectures or "dflash_config" in settings:
         return Kind.BLOCK
-    if settings.get("model_type") == "d3d":
+    if _is_d3d(settings):
         return Kind.D3D
     # The first EAGLE-3 checkpoints call themselves plain Llamas.
     return Kind.EAGLE3 if "eagle3" in architectures or "draft_vocab_size" in settings else Kind.MODEL
+
+
+def _is_d3d(settings: Mapping[str, Any]) -> bool:
+    """By the marks that its makers' loader goes by. The newer checkpoints call themselves plain Qwen3."""
+    names_its_class = "modeling_d3d.D3DForCausalLM" in str(settings.get("auto_map"))
+    return bool(settings.get("d3d_draft")) or names_its_class or settings.get("model_type") in ("d3d", "sdar")
 
 
 def check_drafter(name: str, kind: Kind, settings: Mapping[str, Any]) -> None:

@@ -189,7 +189,7 @@ class Attention(Operation):
     rope: torch.Tensor | None = None
     norms: HeadNorms | None = None
     window: int | None = None  # How many positions a row sees, its own included.
-    causal: bool = True  # If not, a row sees as far ahead as it does back, up to the end of its segment.
+    causal: bool = True  # If not, a row sees as far ahead as it does back, up to its segment's horizon.
     cap: float | None = None  # A soft cap of the scaled scores.
     sinks: torch.Tensor | None = None  # float32 [query heads]: one more score in each softmax, which has no value.
     shares: bool = False

@@ -20,7 +20,7 @@ from foredraft.models.jit import inlined, kernel
 
 assert PAGE_SIZE == LANES
 KEYS, VALUES = 0, 1
-ROW, ROWS, FIRST_PAGE, FORK, END = range(5)  # Columns of `Rows.runs`.
+ROW, ROWS, FIRST_PAGE, FORK, HORIZON = range(5)  # Columns of `Rows.runs`.
 QUERIES_PER_TASK = 24
 # A head's pages lie megabytes apart. Touching one this many pages early has its address translated in good time.
 PAGES_AHEAD = 8
@@ -56,7 +56,7 @@ class Rows(NamedTuple):
     positions: np.ndarray  # int64, as are the next two: see `PackedRows`.
     offsets: np.ndarray
     wanted: np.ndarray
-    # int64 [runs, 5]: a few consecutive rows of one segment; its place in `pages`, its fork or -1, and its end
+    # int64 [runs, 5]: a few consecutive rows of one segment; its place in `pages`, its fork or -1, and its horizon
     runs: np.ndarray
     pages: np.ndarray  # int64: the page tables of all segments, end to end
 
@@ -135,7 +135,7 @@ def _attend(
         _position_head(a, queries[query], floats(a.query_norm), start + query // group)
 
     ahead = 1 if a.causal else a.window
-    end = min(start + run[ROWS] - 1 + ahead, run[END])
+    end = max(min(start + run[ROWS] - 1 + ahead, run[HORIZON]), start + run[ROWS])
     first_page, end_page = max(start + 1 - a.window, 0) // PAGE_SIZE, -(-end // PAGE_SIZE)
     # The addresses of this head's panels in page 0, and the bytes from one page to the next.
     first_keys, first_values = address(_panels(a, kv, 0, head, KEYS)), address(_panels(a, kv, 0, head, VALUES))
@@ -154,7 +154,7 @@ def _attend(
 
     for query in range(count):
         position = start + query // group
-        seen_start, seen_end = max(position + 1 - a.window, 0), min(position + ahead, end)
+        seen_start, seen_end = max(position + 1 - a.window, 0), max(min(position + ahead, run[HORIZON]), position + 1)
         if a.cap:  # The scores are not scaled yet.
             rowwise.soft_cap(scores[query, seen_start:seen_end], np.float32(a.cap / a.scale))
         sink = floats(a.sinks)[head * group + query % group :][:1]

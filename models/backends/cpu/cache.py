@@ -58,7 +58,7 @@ class Cache:
             count, end = len(segment.tokens), segment.end
             for first in range(0, count, self._rows_per_run):
                 fork = -1 if first or segment.fork is None else segment.fork
-                runs.append((row + first, min(self._rows_per_run, count - first), len(pages), fork, end))
+                runs.append((row + first, min(self._rows_per_run, count - first), len(pages), fork, segment.horizon))
             pages += segment.pages[: pages_for(end)]
             row += count
         table = np.array(pages, np.int64)

@@ -45,7 +45,7 @@ def attend(
 ) -> torch.Tensor:
     """[rows, heads * head size], from queries [rows, heads, head size] and one layer's cache.
 
-    A row sees the keys less than `window` away, up to its own or, if not `causal`, to the end of its segment.
+    A row sees the keys less than `window` away, up to its own or, if not `causal`, to its segment's horizon.
     """
     rows, heads, size = queries.shape
     kv_heads = cache.shape[2]
@@ -99,15 +99,16 @@ def _attend(
     # What the compiler would hoist out of this loop would take registers from the inner one.
     for run in tl.range(tl.program_id(2), tl.load(counts + 1), tl.num_programs(2), disable_licm=True):
         first_row, count = tl.load(runs + 4 * run), tl.load(runs + 4 * run + 1)
-        table, end = pages + tl.load(runs + 4 * run + 2), tl.load(runs + 4 * run + 3)
+        table, furthest = pages + tl.load(runs + 4 * run + 2), tl.load(runs + 4 * run + 3)
         start = tl.load(positions + first_row)
-        begin, end = tl.maximum(start - window + 1, 0), tl.minimum(start + count - 1 + ahead, end)
+        begin = tl.maximum(start - window + 1, 0)
+        end = tl.maximum(tl.minimum(start + count - 1 + ahead, furthest), start + count)
         tile = begin // KEYS
         tile += (split + SPLITS - tile % SPLITS) % SPLITS
 
         lane, d = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
         real, position = lane // SHARING < count, start + lane // SHARING
-        horizon = tl.minimum(position + ahead, end)
+        horizon = tl.maximum(tl.minimum(position + ahead, furthest), position + 1)
         index = (first_row + lane // SHARING) * HEADS + kv_head * SHARING + lane % SHARING
         kept = split * rows * HEADS + index
         peak = tl.full((QUERIES,), -1e30, tl.float32)  # Finite, so that a row that has seen nothing gets no NaN.

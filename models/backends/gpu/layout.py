@@ -67,7 +67,7 @@ class Layout:
             self.wanted,  # The rows that are outputs.
             self.slot_bounds,  # Row r's key and value go to slots[slot_bounds[r] : slot_bounds[r + 1]].
             self.slots,  # Page * PAGE_SIZE + place in it.
-            self.runs,  # Rows of one segment that attend together: first, count, start in `pages`, segment's end.
+            self.runs,  # Rows of one segment that attend together: first, count, start in `pages`, its horizon.
             self.forks,  # The page to copy, and where to.
             self.pages,
         ) = self._buffer.split(sizes)
@@ -92,7 +92,7 @@ class Layout:
             wanted += range(row + count - segment.outputs, row + count)
             slots += [own[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in range(start, end)]
             for first in range(0, count, self.rows_per_run):
-                runs += (row + first, min(self.rows_per_run, count - first), len(pages), end)
+                runs += (row + first, min(self.rows_per_run, count - first), len(pages), segment.horizon)
             if count and segment.fork is not None:
                 forks += (segment.fork, own[start // PAGE_SIZE])
                 inheritances.append((row, segment.fork))

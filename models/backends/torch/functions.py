@@ -19,6 +19,7 @@ class Span(NamedTuple):
     start: int  # The position of its first row.
     slots: torch.Tensor  # For each position up to its end: page * PAGE_SIZE + the place in that page.
     fork: tuple[int, int] | None  # The page to copy first, and where to.
+    causal: bool
 
 
 def norm(
@@ -80,7 +81,7 @@ def attention(
         _store(torch.stack([keys, values]).to(plane.dtype), spans, plane)
     if not op.heads.queries:
         return qkv[:, :0]
-    attended = [_attend(op, queries[:, span.rows], *plane[:, :, span.slots]) for span in spans]
+    attended = [_attend(op, queries[:, span.rows], *plane[:, :, span.slots], span.causal) for span in spans]
     return torch.cat(attended, 1).transpose(0, 1).flatten(1).float()
 
 
@@ -92,12 +93,12 @@ def _store(new: torch.Tensor, spans: Sequence[Span], plane: torch.Tensor) -> Non
         plane[:, :, span.slots[span.start :]] = new[:, :, span.rows]
 
 
-def _attend(op: Attention, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def _attend(op: Attention, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, causal: bool) -> torch.Tensor:
     """Each tensor is [heads, positions, head size]. The queries are those of the last positions."""
     positions = torch.arange(keys.shape[1], device=keys.device)
     behind = positions[keys.shape[1] - queries.shape[1] :, None] - positions
     visible = behind.abs() < (op.window or len(positions))
-    if op.causal:
+    if op.causal or causal:
         visible &= behind >= 0
     if op.cap is None and op.sinks is None:  # The same as below, without holding all scores in memory.
         queries, keys, values = queries[None].to(keys.dtype), keys[None], values[None]

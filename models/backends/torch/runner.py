@@ -104,7 +104,7 @@ def locate(segments: Sequence[Segment], device: torch.device) -> list[functions.
         slots = (np.array(segment.pages)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[: segment.end]
         fork = None if segment.fork is None else (segment.fork, segment.pages[segment.start // PAGE_SIZE])
         rows = slice(row, row := row + len(segment.tokens))
-        spans.append(functions.Span(rows, segment.start, torch.from_numpy(slots).to(device), fork))
+        spans.append(functions.Span(rows, segment.start, torch.from_numpy(slots).to(device), fork, segment.causal))
     return spans
 
 
