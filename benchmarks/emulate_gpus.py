@@ -2,9 +2,11 @@
 replay recorded traces and take as long as a GPU would.
 
     python benchmarks/emulate_gpus.py traces.json --pass-ms 6 --step-ms 0.8 [--streams 1 8 64]
+    python benchmarks/emulate_gpus.py traces.json --pass-ms 6 --step-ms 2.5 --d3d
 
 Alone, one request at a time goes to the engine, and rows are free. With --streams, that many clients call the real
-gRPC front at once, and a pass grows dearer with its rows as on an H100.
+gRPC front at once, and a pass grows dearer with its rows as on an H100. With --d3d the drafter fills blocks
+(see emulated_blocks.py), and rows are never free.
 """
 
 import argparse
@@ -24,7 +26,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from emulation import GROWTH_OF_1B, GROWTH_OF_8B, Emulation, Pace, Trace, serve_replays, use_replays
+from emulation import GROWTH_OF_1B, GROWTH_OF_8B, NO_GROWTH, Emulation, Pace, Trace, serve_replays, use_replays
 
 from foredraft.client import AsyncClient
 from foredraft.cluster import loopback
@@ -35,24 +37,36 @@ from foredraft.cluster.engine.launcher import RayLauncher
 from foredraft.cluster.launch import head
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
 
-SIDES = {f"serial, {window}": Speculation(Mode.SERIAL, window) for window in (2, 3, 4, 5, 6)}
-SIDES |= {"off": Speculation(Mode.OFF), "pipelined, 6": Speculation(Mode.PIPELINED, 6), "default": Speculation()}
+SERIAL_WINDOWS, SERIAL_WINDOWS_OF_D3D = (2, 3, 4, 5, 6), (7, 11, 15)
 SETTINGS: dict[str, Any] = {"target_threads": 1, "drafter_threads": 1}  # So each model counts as having a device.
 REPLIES_PER_STREAM, LEAST_REPLIES, REPLY_TOKENS = 6, 16, 128
 
 
+def sides_for(arguments: argparse.Namespace) -> dict[str, Speculation]:
+    windows = SERIAL_WINDOWS_OF_D3D if arguments.d3d else SERIAL_WINDOWS
+    sides = {f"serial, {window}": Speculation(Mode.SERIAL, window) for window in windows}
+    sides |= {"off": Speculation(Mode.OFF), f"pipelined, {windows[-1]}": Speculation(Mode.PIPELINED, windows[-1])}
+    sides["default"] = Speculation()
+    return {side: speculation for side, speculation in sides.items() if re.search(arguments.only, side)}
+
+
+def emulation_for(traces: list[Trace], arguments: argparse.Namespace) -> Emulation:
+    rows_cost = arguments.streams or arguments.d3d
+    target_growth, drafter_growth = (GROWTH_OF_8B, GROWTH_OF_1B) if rows_cost else (NO_GROWTH, NO_GROWTH)
+    paces = Pace(arguments.pass_ms / 1000, target_growth), Pace(arguments.step_ms / 1000, drafter_growth)
+    return Emulation(traces, *paces, arguments.d3d)
+
+
 async def one_at_a_time(temperatures: list[str], traces: list[Trace], arguments: argparse.Namespace) -> None:
     """`temperatures` has that of each trace."""
-    use_replays(Emulation(traces, Pace(arguments.pass_ms / 1000), Pace(arguments.step_ms / 1000)))
+    use_replays(emulation_for(traces, arguments))
     config = Config(**SETTINGS)
     engine = Engine(config, RayLauncher(config))
     await engine.start()
     totals: dict[str, dict[str, np.ndarray]] = defaultdict(lambda: defaultdict(lambda: np.zeros(4)))
     for number in [*range(len(traces))] * arguments.repeats:
         texts = set()
-        for side, speculation in SIDES.items():
-            if not re.search(arguments.only, side):
-                continue
+        for side, speculation in sides_for(arguments).items():
             request = Request(uuid.uuid4().hex, (number,), len(traces[number]), Sampling(temperature=0), speculation)
             deltas = [(time.perf_counter(), delta) async for delta in engine.generate([request])]
             text, stats = tuple(token.id for _, delta in deltas for token in delta.tokens), deltas[-1][1].stats
@@ -98,8 +112,7 @@ async def through_the_front(address: str, streams: int, repeats: int) -> None:
 
 def many_streams(traces: list[Trace], arguments: argparse.Namespace) -> None:
     grpc_port, http_port = free_ports(2)
-    paces = Pace(arguments.pass_ms / 1000, GROWTH_OF_8B), Pace(arguments.step_ms / 1000, GROWTH_OF_1B)
-    serve_replays(Emulation(traces, *paces), Config(grpc_port=grpc_port, http_port=http_port, **SETTINGS))
+    serve_replays(emulation_for(traces, arguments), Config(grpc_port=grpc_port, http_port=http_port, **SETTINGS))
     print("emulation through the gRPC front, with the traces of both temperatures; the texts must be identical")
     for streams in arguments.streams:
         asyncio.run(through_the_front(f"127.0.0.1:{grpc_port}", streams, arguments.repeats))
@@ -122,6 +135,7 @@ def main() -> None:
     parser.add_argument("traces", type=Path, help="from record_traces.py")
     parser.add_argument("--pass-ms", type=float, default=18, help="of the target, from the host's call to its answer")
     parser.add_argument("--step-ms", type=float, default=1.5, help="the same of the drafter")
+    parser.add_argument("--d3d", action="store_true", help="replay the traces as the slots of D3D's blocks")
     parser.add_argument("--streams", type=int, nargs="+")
     parser.add_argument("--only", default="", help="run only the sides whose name matches this regex")
     parser.add_argument("--repeats", type=int, default=1)

@@ -34,6 +34,20 @@ class Emulation(NamedTuple):
     traces: list[Trace]
     target_pace: Pace
     drafter_pace: Pace
+    d3d: bool = False  # Whether the drafter fills blocks, rather than guess one token a step.
+
+
+def replayed_drafter(emulation: Emulation) -> Any:
+    """The `DraftSource` of the emulation. Only the drafter's process should import what this needs."""
+    from emulated_blocks import BLOCK, BlockReplayRunner
+    from replay import ReplayRunner
+
+    from foredraft.models.drafters.d3d.drafter import D3d
+    from foredraft.models.drafters.small_model import SmallModel
+
+    if emulation.d3d:
+        return D3d(BlockReplayRunner(emulation.traces, emulation.drafter_pace), BLOCK, "cpu")
+    return SmallModel(ReplayRunner(emulation.traces, emulation.drafter_pace), "cpu")
 
 
 def use_replays(emulation: Emulation) -> None:
@@ -55,12 +69,9 @@ def use_replays(emulation: Emulation) -> None:
 
     class DrafterActor(remote.Host):
         def __init__(self, incarnation: int) -> None:
-            from replay import ReplayRunner
-
             from foredraft.actors import drafter
-            from foredraft.models.drafters import kinds
 
-            kinds.load_drafter = lambda *_: ReplayRunner(emulation.traces, emulation.drafter_pace)
+            drafter.open_drafter = lambda *_: replayed_drafter(emulation)
             super().__init__(drafter.Drafter(incarnation))
 
     launcher.TargetActor, launcher.DrafterActor = map(ray.remote(**remote.OPTIONS), (TargetActor, DrafterActor))

@@ -164,10 +164,14 @@ class Traits(NamedTuple):
         return ceil(min(length, self.max_window or length) / self.tokens_per_step)
 
     @property
+    def fills_window_at_once(self) -> bool:
+        """Whether its first step gives all that it can draft."""
+        return self.max_window == self.tokens_per_step
+
+    @property
     def steps_per_extra_token(self) -> float:
         """How many more steps a window takes for each token that it grows by, on average."""
-        first_step_gives_all = self.max_window == self.tokens_per_step
-        return 0.0 if first_step_gives_all else 1 / self.tokens_per_step
+        return 0.0 if self.fills_window_at_once else 1 / self.tokens_per_step
 
 
 class DrafterCosts(NamedTuple):

@@ -9,7 +9,7 @@ TakeTurns     verifies all, then waits    drafts for all, then waits
 from collections.abc import Collection, Mapping
 from math import ceil
 
-from foredraft.decoding.control.estimates import Estimates
+from foredraft.decoding.control.estimates import ROUND_TRIP, Estimates
 from foredraft.decoding.control.view import SequenceT, SequenceView
 from foredraft.decoding.control.windows import Forecast, choose_window, waiting_pays
 from foredraft.decoding.protocol import DraftParams
@@ -63,6 +63,8 @@ class OverlapPolicy:
 
     def _max_branches(self) -> int:
         """One request's share of the rows that would make a draft step twice as slow."""
+        if self._estimates.traits.fills_window_at_once:  # Its one step may take as long as the pass.
+            return min(max(_windows_within_a_pass(self._estimates, self._forecast), 1), MAX_BRANCHES)
         costs = self._estimates.drafter_costs
         share = int(costs.per_step / max(costs.per_window, 1e-9) / max(len(self._forecast.drafted), 1))
         return min(max(share, MIN_BRANCHES), MAX_BRANCHES)
@@ -70,6 +72,8 @@ class OverlapPolicy:
     def _min_branch_chance(self) -> float:
         if self._estimates.shares_device:
             return MIN_CHANCE_ON_SHARED_DEVICE
+        if self._estimates.traits.fills_window_at_once:  # `_max_branches` bounds its step.
+            return MIN_CHANCE_IF_FREE
         # A drafter whose rows are not free is on a CPU, and shares the memory bus even if it has its own cores.
         costs = self._estimates.drafter_costs
         on_a_cpu = costs.per_window / max(costs.per_step + costs.per_window, 1e-9) > 0.1
@@ -119,7 +123,10 @@ class TakeTurns(OverlapPolicy):
 
 def choose_overlap(estimates: Estimates, forecast: Forecast, sequences: Collection[SequenceView]) -> OverlapPolicy:
     """The policy for this batch, from the drafter's traits and where it runs."""
-    if estimates.traits.can_run_ahead:
+    step_outlasts_pass = (
+        estimates.traits.fills_window_at_once and _windows_within_a_pass(estimates, forecast) < MIN_BRANCHES
+    )
+    if estimates.traits.can_run_ahead and not step_outlasts_pass:
         return TakeTurns(estimates, forecast) if estimates.shares_device else RunAhead(estimates, forecast)
     modes = [sequence.mode for sequence in sequences]
     asked_for = modes.count(Mode.PIPELINED) > 1
@@ -127,6 +134,14 @@ def choose_overlap(estimates: Estimates, forecast: Forecast, sequences: Collecti
     if asked_for or (allowed and _staggering_pays(estimates, forecast)):
         return Stagger(estimates, forecast)
     return TakeTurns(estimates, forecast)
+
+
+def _windows_within_a_pass(estimates: Estimates, forecast: Forecast) -> int:
+    """How many windows one step can draft for each request, and still be back when the target's pass ends."""
+    costs, num_drafted = estimates.drafter_costs, max(len(forecast.drafted), 1)
+    pass_seconds = estimates.pass_seconds(forecast.batch_size + forecast.window * num_drafted)
+    spare_seconds = pass_seconds - 2 * ROUND_TRIP - costs.per_step  # With a margin: a late step delays any pass.
+    return int(spare_seconds / max(costs.per_window, 1e-9) / num_drafted)
 
 
 def _staggering_pays(estimates: Estimates, forecast: Forecast) -> bool:

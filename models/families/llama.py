@@ -9,7 +9,7 @@ from foredraft.models.weights.tensors import Weights
 
 def llama_decoder(
     b: Builder, c: Config, w: Weights, attend: Sublayer, feed_forward: Sublayer | None = None, mlp_bias: bool = False
-) -> None:
+) -> Operation:
     """Layers of attention and an MLP, each behind an RMS norm, and then the logits. The MLP is gated by default."""
     feed_forward = feed_forward or (lambda _layer, mlp, x: gated_mlp(b, c, mlp, x, c.hidden_act, mlp_bias))
     embedding, head = embedding_and_head(c, w.embed_tokens, w.lm_head)
@@ -18,7 +18,7 @@ def llama_decoder(
         x = b.add(x, attend(index, layer.self_attn, b.rms_norm(x, layer.input_layernorm, c.rms_norm_eps)))
         x = b.add(x, feed_forward(index, layer.mlp, b.rms_norm(x, layer.post_attention_layernorm, c.rms_norm_eps)))
         b.mark(x)
-    b.multiply(b.wanted(b.rms_norm(x, w.norm, c.rms_norm_eps)), head)
+    return b.multiply(b.wanted(b.rms_norm(x, w.norm, c.rms_norm_eps)), head)
 
 
 def llama(b: Builder, c: Config, w: Weights) -> None:

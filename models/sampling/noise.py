@@ -29,7 +29,7 @@ class Stream(IntEnum):
 
 
 @kernel
-def _child(state: Any, index: Any) -> Any:
+def child(state: Any, index: Any) -> Any:
     """Output number `index` of SplitMix64 seeded with `state`."""
     z = state + (index + u64(1)) * u64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> u64(30))) * u64(0xBF58476D1CE4E5B9)
@@ -40,7 +40,7 @@ def _child(state: Any, index: Any) -> Any:
 @kernel
 def _fold(state: Any, values: np.ndarray) -> Any:
     for value in values:
-        state = _child(state, value)
+        state = child(state, value)
     return state
 
 
@@ -66,7 +66,7 @@ def _score(threshold: float, logit: float, noisy: bool, key: Any, token: int) ->
     """The token's score. If that is below `threshold`, it may be given as -inf."""
     if not noisy:
         return logit
-    bits = _child(key, u64(token))
+    bits = child(key, u64(token))
     return logit - log(-log(_uniform(bits))) if _may_reach(threshold, logit, bits) else -inf
 
 
@@ -76,7 +76,7 @@ def _any_may_reach(threshold: float, tokens: np.ndarray, logits: np.ndarray, noi
     hopeful = 0
     if noisy:
         for index in range(logits.size):
-            hopeful += _may_reach(threshold, logits[index], _child(key, u64(np.uint32(tokens[index]))))
+            hopeful += _may_reach(threshold, logits[index], child(key, u64(np.uint32(tokens[index]))))
     else:
         for index in range(logits.size):
             hopeful += logits[index] >= threshold
@@ -84,7 +84,7 @@ def _any_may_reach(threshold: float, tokens: np.ndarray, logits: np.ndarray, noi
 
 
 @kernel
-def _select_top(
+def select_top(
     tokens: np.ndarray, logits: np.ndarray, noisy: bool, key: Any, best: np.ndarray, scores: np.ndarray
 ) -> int:
     """Fill `best` and `scores` with the tokens that score highest, best first, and return how many were found."""
@@ -147,7 +147,7 @@ def top_tokens(candidates: Candidates, key: int | None, count: int) -> tuple[lis
     Without a key there is no noise. Ties go to the earlier candidate, and a token at -inf is left out.
     """
     best, scores = np.empty(count, np.int64), np.empty(count, np.float64)
-    found = _select_top(*candidates, key is not None, u64(key or 0), best, scores)
+    found = select_top(*candidates, key is not None, u64(key or 0), best, scores)
     return best[:found].tolist(), scores[:found].tolist()
 
 

@@ -204,6 +204,11 @@ class Sampler:
         always = self._matcher or self._request.sampling.logit_bias or self._penalties
         return bool(always) or self._below_min_tokens(text, path)
 
+    def history(self, text: Sequence[int], path: Sequence[int]) -> int:
+        """The hash of all that comes before that position, by which its noise is keyed."""
+        self.catch_up(text)
+        return self._history_after(path)
+
     def catch_up(self, text: Sequence[int]) -> None:
         """Take in the tokens that were committed since the last call. The methods above do that by themselves."""
         new_tokens = text[self._length :]

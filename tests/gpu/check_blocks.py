@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 from foredraft.decoding.batch import Segment
 from foredraft.models.backends.choice import gpu_backend, torch_backend
 from foredraft.models.drafters.block.loading import load_block_model
+from foredraft.models.drafters.d3d.drafter import load_d3d
+from foredraft.models.runner import forward
 from support import tiny
 
 
@@ -37,3 +39,18 @@ def test_blocks_agree_with_torch(tmp_path):
         found.append(model.draft([Segment([4, 9, 9, 9, 9], 14, [2, 0], 4), Segment([7, 9, 9], 3, [1], 2)]))
     np.testing.assert_allclose(found[0].logits, found[1].logits, atol=2e-3)
     assert found[0].tokens[:, 0].tolist() == found[1].tokens[:, 0].tolist()
+
+
+def test_d3d_agrees_with_torch_with_its_text_and_its_blocks_in_one_pass(tmp_path):
+    tiny.model("qwen3").save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"d3d_draft": True, "mask_token_id": 9}))
+    text = Segment(range(20, 38), 0, [2, 0], 0, causal=True)
+    blocks = [Segment([4, 9, 9, 9], 18, [2, 0], 3), Segment([7, 9, 9, 9], 14, [1, 3], 3, fork=2)]
+    found = []
+    for backend in (gpu_backend(str(DEVICE)), torch_backend("cpu")):
+        runner, _ = load_d3d(str(tmp_path), [backend])
+        runner.reserve(4)
+        found.append(np.split(forward(runner, [text, *blocks]), 2, axis=1))
+    np.testing.assert_allclose(found[0][0], found[1][0], atol=2e-3)
+    assert found[0][1][:, 0].tolist() == found[1][1][:, 0].tolist()

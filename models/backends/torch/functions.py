@@ -81,7 +81,7 @@ def attention(
         _store(torch.stack([keys, values]).to(plane.dtype), spans, plane)
     if not op.heads.queries:
         return qkv[:, :0]
-    attended = [_attend(op, queries[:, span.rows], *plane[:, :, span.slots], span.causal) for span in spans]
+    attended = [_attend(op, queries[:, span.rows], *plane[:, :, span.slots], causal=span.causal) for span in spans]
     return torch.cat(attended, 1).transpose(0, 1).flatten(1).float()
 
 
@@ -93,7 +93,9 @@ def _store(new: torch.Tensor, spans: Sequence[Span], plane: torch.Tensor) -> Non
         plane[:, :, span.slots[span.start :]] = new[:, :, span.rows]
 
 
-def _attend(op: Attention, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, causal: bool) -> torch.Tensor:
+def _attend(
+    op: Attention, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, *, causal: bool
+) -> torch.Tensor:
     """Each tensor is [heads, positions, head size]. The queries are those of the last positions."""
     positions = torch.arange(keys.shape[1], device=keys.device)
     behind = positions[keys.shape[1] - queries.shape[1] :, None] - positions

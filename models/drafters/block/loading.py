@@ -36,13 +36,13 @@ def time_blocks(model: BlockModel) -> DrafterCosts:
         model.remember([Segment([0] * features, 0, pages, 0)], np.ones((features, width), np.float16))
         model.draft([block] * blocks)  # Which also waits for a GPU.
 
-    one, many = _fastest(lambda: work(1, 1)), _fastest(lambda: work(1, _TIMED_BLOCKS))
+    one, many = fastest(lambda: work(1, 1)), fastest(lambda: work(1, _TIMED_BLOCKS))
     row = max(many - one, 0) / (_TIMED_BLOCKS - 1)
-    read = max(_fastest(lambda: work(_TIMED_FEATURES, 1)) - one, 0) / _TIMED_FEATURES
+    read = max(fastest(lambda: work(_TIMED_FEATURES, 1)) - one, 0) / _TIMED_FEATURES
     return DrafterCosts(max(one - row, 0), row, read)
 
 
-def _fastest(work: Callable[[], None]) -> float:
+def fastest(work: Callable[[], object]) -> float:
     samples = []
     for _ in range(3):
         start = time.perf_counter()

@@ -16,10 +16,10 @@ PASS_ROWS = 512  # No expansion has more.
 
 
 def propose_blocks(model: BlockModel, step: Step) -> list[Block | None]:
-    for readings in _passes([e for e in step.expansions if not e.segment.outputs]):
+    for readings in passes([e for e in step.expansions if not e.segment.outputs]):
         model.remember([e.segment for e in readings], np.concatenate([e.features for e in readings]))
     blocks: list[Block] = []
-    for expansions in _passes([e for e in step.expansions if e.segment.outputs]):
+    for expansions in passes([e for e in step.expansions if e.segment.outputs]):
         slots, first = model.draft([e.segment for e in expansions]), 0
         for expansion in expansions:
             blocks.append(partial(_guess_slot, model, expansion, slots, first))
@@ -35,7 +35,7 @@ def _guess_slot(model: BlockModel, expansion: Expansion, slots: Slots, first: in
     return guess_among(expansion._replace(path=path), tokens, scores, model.config.shape.vocab_size)
 
 
-def _passes(expansions: list[Expansion]) -> Iterator[list[Expansion]]:
+def passes(expansions: list[Expansion]) -> Iterator[list[Expansion]]:
     batch: list[Expansion] = []
     rows = 0
     for expansion in expansions:
