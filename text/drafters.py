@@ -25,6 +25,8 @@ class Kind(Enum):
 
 
 _SPECULATORS = {"dflash": Kind.BLOCK, "dflash2": Kind.BLOCK, "dspark": Kind.BLOCK, "eagle3": Kind.EAGLE3}
+DEEP_SPEC = "Qwen3DSparkModel"  # The architecture of DSpark's published checkpoints.
+MARKOV_HEADS = ("vanilla", "gated", "rnn")
 
 
 def kind_in(name: str, settings: Mapping[str, Any]) -> Kind:
@@ -51,6 +53,21 @@ def _is_d3d(settings: Mapping[str, Any]) -> bool:
 
 
 def check_drafter(name: str, kind: Kind, settings: Mapping[str, Any]) -> None:
-    """Refuses quantised weights, for a drafter that is no language model."""
+    """Refuses what its config rules out, for a drafter that is no language model."""
     if settings.get("quantization_config"):
         raise StartupError(f"{name} sets quantization_config, but {kind.value} must be unquantised")
+    if kind is Kind.BLOCK:
+        check_dspark(name, settings)
+
+
+def check_dspark(name: str, settings: Mapping[str, Any]) -> None:
+    """Refuses the variants of DSpark that have other layers than Qwen3's, or another Markov head."""
+    others = [each for each in map(str, settings.get("architectures") or ()) if "dspark" in each.lower()]
+    if others and DEEP_SPEC not in others and "speculators_model_type" not in settings:
+        raise StartupError(
+            f"{name} is a {others[0]}; of DSpark, only {DEEP_SPEC} and the speculators format are served"
+        )
+    if str(head := settings.get("markov_head_type") or "vanilla").lower() not in MARKOV_HEADS:
+        raise StartupError(f"{name} has the Markov head {head!r}; supported are {', '.join(MARKOV_HEADS)}")
+    if str(head).lower() == "rnn" and settings.get("sample_from_anchor") is False:  # Its state would skip a row.
+        raise StartupError(f"{name} has the Markov head 'rnn', which is served only with sample_from_anchor")

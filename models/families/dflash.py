@@ -1,4 +1,4 @@
-"""DFlash and DFlash2: drafters that fill a whole block of mask tokens in one pass.
+"""DFlash, DFlash2 and DSpark: drafters that fill a whole block of mask tokens in one pass.
 
 Their layers are Qwen3's, but for what they attend to. The text before the block never passes through them: each layer
 takes its keys and values there straight from the target's features.
@@ -6,6 +6,9 @@ takes its keys and values there straight from the target's features.
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
+
+import torch
 
 from foredraft.models.families.blocks import gated_mlp, head_norms, self_attention
 from foredraft.models.families.dflash_config import BlockConfig
@@ -17,7 +20,7 @@ from foredraft.models.weights.tensors import Weights
 
 
 def dflash(b: Builder, config: BlockConfig, w: Weights, embedding: Matrix, head: Matrix) -> None:
-    """Drafts blocks. The output of a slot is [its candidates' logits | their rows of `head` | the selector's query]."""
+    """Drafts blocks. The output of a slot is [its candidates' logits | their rows of `head` | its query, if any]."""
     c, rope = config.layer, rope_table(b, config.layer)
     x = b.scale(b.embed(embedding), config.embedding_scale)
     for index, layer in enumerate(w.layers.numbered(c.num_hidden_layers)):
@@ -34,6 +37,29 @@ def dflash(b: Builder, config: BlockConfig, w: Weights, embedding: Matrix, head:
     candidates = b.top_k(logits, config.candidates)
     if sizes := config.refinements:
         b.concat(candidates, b.linear(hidden, (w.candidate_selector.hidden_projection, sizes.selector_rank)))
+    elif projection := markov_projection(config, w):
+        b.concat(candidates, b.multiply(hidden, projection.of_the_slot, bias=projection.bias))
+
+
+class MarkovProjection(NamedTuple):
+    """The projection in a DSpark head, cut by what its columns read."""
+
+    of_the_slot: Matrix  # Its hidden state, which the pass has.
+    of_the_rest: Matrix  # The token before it and any state, which only the host has.
+    bias: torch.Tensor
+
+
+def markov_projection(config: BlockConfig, w: Weights) -> MarkovProjection | None:
+    if not config.markov or config.markov.kind == "vanilla":
+        return None
+    width, rank = config.layer.hidden_size, config.markov.rank
+    if config.markov.kind == "gated":  # It reads [slot | token].
+        module, outputs, slot, rest = w.markov_head.gate_proj, rank, range(width), range(width, width + rank)
+    else:  # It reads [state | token | slot].
+        module, outputs = w.markov_head.joint_proj, 3 * rank
+        slot, rest = range(2 * rank, 2 * rank + width), range(2 * rank)
+    whole = module.weight.matrix(outputs, len(slot) + len(rest))
+    return MarkovProjection(whole.columns(slot), whole.columns(rest), module.bias.floats(outputs))
 
 
 def dflash_ingest(b: Builder, config: BlockConfig, w: Weights) -> None:

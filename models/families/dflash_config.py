@@ -1,6 +1,6 @@
-"""A block drafter's settings, from either format of checkpoint, and whether they fit a target."""
+"""A block drafter's settings, from any format of checkpoint, and whether they fit a target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import transformers
@@ -8,9 +8,11 @@ import transformers
 from foredraft.decoding.drafter.block_planner import BlockShape
 from foredraft.decoding.errors import StartupError
 from foredraft.models.runner import Shape
+from foredraft.text.drafters import DEEP_SPEC, check_dspark
 from foredraft.text.supported import check_options
 
 CANDIDATES = 64  # For each slot, where no selector names a number. Only these leave the device.
+MARKOV_CANDIDATES = 256  # More, since DSpark's head is trained to lift tokens from anywhere in the vocabulary.
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,14 @@ class Refinements:
     conv_group_size: int
     selector_rank: int
     selector_top_k: int
+
+
+@dataclass(frozen=True)
+class Markov:
+    """What DSpark adds."""
+
+    kind: str  # One of `MARKOV_HEADS`.
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class BlockConfig:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
+    markov: Markov | None = None
 
     @property
     def shape(self) -> Shape:
@@ -52,12 +63,18 @@ class BlockConfig:
 
     @property
     def candidates(self) -> int:
-        return self.refinements.selector_top_k if self.refinements else min(CANDIDATES, self.draft_vocab_size)
+        if self.refinements:
+            return self.refinements.selector_top_k
+        return min(MARKOV_CANDIDATES if self.markov else CANDIDATES, self.draft_vocab_size)
 
 
 def read_config(name: str, settings: dict[str, Any]) -> BlockConfig:
+    check_dspark(name, settings)
     try:
-        config = _speculators(settings) if "speculators_model_type" in settings else _z_lab(settings)
+        if "speculators_model_type" in settings:
+            config = _speculators(settings)
+        else:
+            config = _deep_spec(settings) if DEEP_SPEC in (settings.get("architectures") or ()) else _z_lab(settings)
     except KeyError as error:
         raise StartupError(f"the config of the block drafter {name} has no {error.args[0]}") from None
     check_options(name, config.layer.to_dict())
@@ -105,6 +122,14 @@ def _z_lab(settings: dict[str, Any]) -> BlockConfig:
     )
 
 
+def _deep_spec(settings: dict[str, Any]) -> BlockConfig:
+    """DSpark as its makers save it: z-lab's older layout, but the anchor's row guesses too."""
+    own, config = _without_nulls(settings | (settings.get("dflash_config") or {})), _z_lab(settings)
+    rows = own["block_size"]
+    block = config.block._replace(slots=rows - (not own.get("sample_from_anchor", True)))
+    return replace(config, block=block, markov=_markov(own["markov_rank"], own))
+
+
 def _speculators(settings: dict[str, Any]) -> BlockConfig:
     own = _without_nulls(settings)
     kind = own["speculators_model_type"]
@@ -113,13 +138,18 @@ def _speculators(settings: dict[str, Any]) -> BlockConfig:
     both_ways = own.get("sliding_window_non_causal", kind == "dflash2")
     return BlockConfig(
         layer,
-        BlockShape(rows, rows - (not own.get("sample_from_anchor")), own["mask_token_id"]),
+        BlockShape(rows, rows - (not own.get("sample_from_anchor", kind == "dspark")), own["mask_token_id"]),
         taps=tuple(number - 1 for number in own["aux_hidden_state_layer_ids"]),  # There, 0 is the embedding.
         causal=tuple(slides and not both_ways for slides in sliding),
         windows=tuple(layer.sliding_window if slides else None for slides in sliding),
         refinements=_refinements(own) if kind == "dflash2" else None,
         draft_vocab_size=own.get("draft_vocab_size", layer.vocab_size),
+        markov=_markov(own.get("markov_rank", 256), own) if kind == "dspark" else None,
     )
+
+
+def _markov(rank: int, own: dict[str, Any]) -> Markov | None:
+    return Markov(own.get("markov_head_type", "vanilla").lower(), rank) if rank else None
 
 
 def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def draft(name, model, target, lengths, arithmetic=Arithmetic.FLOAT32):
     for number, length in enumerate(lengths):
         own, path = range(number * (BLOCK - 1), (number + 1) * (BLOCK - 1)), [TOKENS[length - 1]]
         for slot in own:
-            path.append(int(slots.tokens[slot, ours.scores(slots, slot, path[-1]).argmax()]))
+            path.append(int(slots.tokens[slot, ours.scores(slots, slot, path).argmax()]))
         yield slots.tokens[own], slots.logits[own], path[1:]
 
 

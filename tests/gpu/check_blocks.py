@@ -16,13 +16,18 @@ from support import tiny
 
 
 def write_drafter(folder):
-    """The layers of a Qwen3 are those of a DFlash, so that this needs no package of its makers."""
+    """The layers of a Qwen3 are those of a DFlash or a DSpark, so that this needs no package of its makers."""
     layers = {"use_sliding_window": True, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
     body = tiny.model("qwen3", seed=1, **layers).model
     weights = {key: tensor for key, tensor in body.state_dict().items() if not key.startswith("embed")}
     folder.mkdir()
-    save_file(weights | {"hidden_norm.weight": body.norm.weight.flip(0)}, folder / "model.safetensors")
     own = {"dflash_config": {"block_size": 5, "mask_token_id": 9, "target_layer_ids": [0]}}
+    own |= {"architectures": ["Qwen3DSparkModel"], "markov_rank": 16, "markov_head_type": "rnn"}
+    shapes = {"markov_w1.weight": (320, 16), "markov_w2.weight": (320, 16)}
+    shapes |= {"joint_proj.weight": (48, 96), "joint_proj.bias": (48,)}
+    generator = torch.Generator().manual_seed(0)
+    weights |= {f"markov_head.{key}": 0.2 * torch.randn(size, generator=generator) for key, size in shapes.items()}
+    save_file(weights | {"hidden_norm.weight": body.norm.weight.flip(0)}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(body.config.to_dict() | own))
     return str(folder)
 
@@ -38,6 +43,7 @@ def test_blocks_agree_with_torch(tmp_path):
         model.remember([Segment([0] * 14, 0, [2, 0], 0), Segment([0] * 3, 0, [1], 0)], features)
         found.append(model.draft([Segment([4, 9, 9, 9, 9], 14, [2, 0], 4), Segment([7, 9, 9], 3, [1], 2)]))
     np.testing.assert_allclose(found[0].logits, found[1].logits, atol=2e-3)
+    np.testing.assert_allclose(found[0].queries, found[1].queries, atol=2e-3)
     assert found[0].tokens[:, 0].tolist() == found[1].tokens[:, 0].tolist()
 
 

@@ -21,9 +21,9 @@ def ring_target(family="qwen3_5_text", **overrides):
         for name, weight in made.named_parameters():
             weight *= 0.03 if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")) else 1
         directions, head = F.normalize(made.get_input_embeddings().weight[ring]), made.lm_head.weight
-        head *= 0.2
-        head[ring.roll(-1)] = 1.6 * directions
-        head[ring[[2, 17]]] += 1.6 * directions[[8, 21]]
+        head *= 0.1
+        head[ring.roll(-1)] = 2 * directions
+        head[ring[[2, 17]]] += 2 * directions[[8, 21]]
     return made
 
 

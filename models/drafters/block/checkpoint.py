@@ -1,13 +1,15 @@
 """A block drafter's files, together with the parts of the target that it borrows."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
+from foredraft.models.drafters.block.successors import Successors, gated_markov, markov, recurrent_markov, selector
 from foredraft.models.families import dflash_config, registry
 from foredraft.models.families.blocks import embedding_and_head
-from foredraft.models.families.dflash import dflash, dflash_ingest
+from foredraft.models.families.dflash import dflash, dflash_ingest, markov_projection
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.program import Program
 from foredraft.models.program.taps import Taps
@@ -16,7 +18,8 @@ from foredraft.models.weights.tensors import Weights
 from foredraft.text.supported import check_block_target
 
 # What the target reads, and what some trainers store although it is the target's own or not needed to draft.
-_SPARE = ("fc", "embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm", "t2d", "d2t")
+_SPARE = ("fc", "embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm", "t2d", "d2t", "confidence_head")
+_HOST = torch.device("cpu")
 
 
 class BlockCheckpoint:
@@ -53,17 +56,27 @@ class BlockCheckpoint:
         rows = np.arange(self.config.draft_vocab_size)
         return rows + self._tensors.read("d2t", len(rows)).numpy() if self.config.has_own_head else rows
 
-    def codebooks(self) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """DFlash2's vectors for each token as a predecessor and as a successor: [vocabulary, the selector's rank]."""
-        if not (sizes := self.config.refinements):
+    def successors(self) -> Successors | None:
+        """The host's part of DFlash2's selector, or of DSpark's Markov head."""
+        if sizes := self.config.refinements:
+            books, shape = self._weights.candidate_selector, (self.config.layer.vocab_size, sizes.selector_rank)
+            before, after = (_table(books[f"{side}_codebook"], *shape) for side in ("predecessor", "successor"))
+            return Successors(before, after, selector)
+        if not (variant := self.config.markov):
             return None
-
-        def read(module: Weights) -> torch.Tensor:
-            stored = module if module.exists() else module.weight  # The two formats differ in this.
-            return stored.matrix(self.config.layer.vocab_size, sizes.selector_rank).copy_to(torch.device("cpu"))
-
-        selector = self._weights.candidate_selector
-        return read(selector.predecessor_codebook), read(selector.successor_codebook)
+        head = self._weights.markov_head
+        before = _table(head.markov_w1, self.config.layer.vocab_size, variant.rank)
+        after = torch.zeros_like(before)
+        after[self.target_ids()] = _table(head.markov_w2, self.config.draft_vocab_size, variant.rank)
+        if not (projection := markov_projection(self.config, self._weights)):
+            return Successors(before, after, markov)
+        latent = gated_markov if variant.kind == "gated" else recurrent_markov
+        return Successors(before, after, partial(latent, projection.of_the_rest.copy_to(_HOST).float()))
 
     def refuse_unread(self) -> None:
         registry.refuse_unread(self._tensors, spare=_SPARE)
+
+
+def _table(module: Weights, tokens: int, rank: int) -> torch.Tensor:
+    stored = module if module.exists() else module.weight  # The formats differ in this.
+    return stored.matrix(tokens, rank).copy_to(_HOST)

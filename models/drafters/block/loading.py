@@ -18,9 +18,9 @@ _TIMED_BLOCKS, _TIMED_FEATURES = 4, 64
 def load_block_model(name: str, target: str, backends: Sequence[Backend]) -> BlockModel:
     with loading(name, 1):  # torch's threads would spin between its small operations, against those of the kernels.
         checkpoint = BlockCheckpoint(name, target)
-        program, target_ids, codebooks = checkpoint.program(), checkpoint.target_ids(), checkpoint.codebooks()
+        program, target_ids, successors = checkpoint.program(), checkpoint.target_ids(), checkpoint.successors()
         checkpoint.refuse_unread()
-        model = BlockModel(checkpoint.config, choose_unchecked(name, program, backends), target_ids, codebooks)
+        model = BlockModel(checkpoint.config, choose_unchecked(name, program, backends), target_ids, successors)
         del checkpoint, program  # They keep the files mapped.
     return model
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from foredraft.decoding.batch import Segment
+from foredraft.models.drafters.block.successors import Successors
 from foredraft.models.families.dflash_config import BlockConfig
 from foredraft.models.runner import Batch, Runner, forward
 
@@ -16,7 +16,7 @@ class Slots(NamedTuple):
 
     tokens: np.ndarray  # int64 [slots, candidates]
     logits: np.ndarray  # float32 [slots, candidates]
-    queries: np.ndarray  # float32 [slots, the selector's rank or 0]
+    queries: np.ndarray  # float32 [slots, a width that may be 0]: see successors.py
 
 
 class BlockModel:
@@ -25,10 +25,10 @@ class BlockModel:
         config: BlockConfig,
         runner: Runner,
         target_ids: np.ndarray,
-        codebooks: tuple[torch.Tensor, torch.Tensor] | None,
+        successors: Successors | None,
     ) -> None:
         self.config, self.runner = config, runner
-        self._target_ids, self._codebooks = target_ids, codebooks
+        self._target_ids, self._successors = target_ids, successors
 
     def reserve(self, pages: int) -> None:
         self.runner.reserve(pages)
@@ -43,10 +43,9 @@ class BlockModel:
         logits, rows, queries = np.split(forward(self.runner, blocks), [count, 2 * count], axis=1)
         return Slots(self._target_ids[rows.astype(np.int64)], logits, queries)
 
-    def scores(self, slots: Slots, slot: int, previous: int) -> np.ndarray:
-        """The logits of a slot's candidates. DFlash2's selector adds how well each follows the `previous` token."""
-        if self._codebooks is None:
+    def scores(self, slots: Slots, slot: int, preceding: Sequence[int]) -> np.ndarray:
+        """The logits of a slot's candidates, after the `preceding` tokens: its block's anchor and the guesses since."""
+        if self._successors is None:
             return slots.logits[slot]
-        before, after = self._codebooks
-        successors = after[torch.from_numpy(slots.tokens[slot])].float().numpy()
-        return slots.logits[slot] + successors @ (before[previous].float().numpy() * slots.queries[slot])
+        queries = slots.queries[slot + 1 - len(preceding) : slot + 1]
+        return slots.logits[slot] + self._successors.bias(slots.tokens[slot], preceding, queries)

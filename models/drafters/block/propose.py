@@ -30,8 +30,8 @@ def propose_blocks(model: BlockModel, step: Step) -> list[Block | None]:
 
 def _guess_slot(model: BlockModel, expansion: Expansion, slots: Slots, first: int, path: Path) -> list[Guess]:
     """The slot's candidates pass through the request's own sampler, as any drafter's logits do."""
-    slot, previous = first + len(path), path[-1].token if path else expansion.tree.tokens[-1]
-    tokens, scores = slots.tokens[slot], model.scores(slots, slot, previous)
+    slot, preceding = first + len(path), [expansion.tree.tokens[-1], *(node.token for node in path)]
+    tokens, scores = slots.tokens[slot], model.scores(slots, slot, preceding)
     return guess_among(expansion._replace(path=path), tokens, scores, model.config.shape.vocab_size)
 
 
