@@ -147,7 +147,7 @@ class ReplyPlan:
         if tokens is None:
             return grammar
         is_open = self._thought_state is Thinking.OPEN
-        return with_budget(grammar, Budget(tokens, thought.opener, thought.closer, is_open))
+        return with_budget(grammar, Budget(tokens, thought.opener, thought.closer, is_open, thought.padding))
 
     @property
     def _constrains_answer(self) -> bool:

@@ -17,11 +17,7 @@ SCHEMA = {
 ABOUT = {"name": "get_tide", "description": "Get the time of high tide in a port."}
 FUNCTION = ABOUT | {"parameters": SCHEMA, "strict": True}
 HIGH_TIDE = "High tide in Brest is at 06:42."
-QUOTED_ARGUMENTS = pytest.mark.xfail(
-    strict=True, reason="granite writes these arguments in a string, which is not read"
-)
 
-BARE_CLOSER = pytest.mark.xfail(reason="SmolLM3 opens a new turn after a closer that is forced in mid-line")
 BUDGET = 32
 DATE = {"date": "2026-03-01"}  # SmolLM3's template writes the date, on which a reply would then depend.
 ASK_SUM = {"role": "user", "content": "What is 17 + 25? Reply with the number only."}
@@ -84,7 +80,7 @@ def test_responses_tool_use(server):
 
 
 @calling
-@pytest.mark.parametrize("strict", [True, pytest.param(False, marks=QUOTED_ARGUMENTS)])
+@pytest.mark.parametrize("strict", [True, False])
 def test_messages_tool_use(server, strict):
     tools = [ABOUT | {"input_schema": SCHEMA, "strict": strict}]
     events, first = messages_turn(server, [ASK_TIDE], tools=tools)
@@ -119,7 +115,6 @@ def test_drafting_is_on_and_changes_no_call(server):
 
 
 @thinking
-@BARE_CLOSER
 def test_chat_thinking(server):
     options = {"extra_body": {"separate_reasoning": True, "thinking_token_budget": BUDGET}, "max_tokens": 200}
     events, first = chat_turn(server, [ASK_SUM], **options)
@@ -135,7 +130,6 @@ def test_chat_thinking(server):
 
 
 @thinking
-@BARE_CLOSER
 def test_responses_thinking(server):
     options = {"reasoning": {"effort": "minimal"}, "max_output_tokens": 300}  # That effort is a budget of 256.
     events, first = responses_turn(server, [ASK_SUM], **options)
@@ -150,7 +144,6 @@ def test_responses_thinking(server):
 
 
 @thinking
-@BARE_CLOSER
 def test_messages_thinking(server):
     options = {"thinking": {"type": "enabled", "budget_tokens": BUDGET}}
     events, first = messages_turn(server, [ASK_SUM], **options)
@@ -164,7 +157,6 @@ def test_messages_thinking(server):
 
 
 @thinking
-@BARE_CLOSER
 def test_messages_thinking_before_a_call(server):
     options = {"thinking": {"type": "enabled", "budget_tokens": BUDGET}, "tools": [ABOUT | {"input_schema": SCHEMA}]}
     _, first = messages_turn(server, [ASK_TIDE], **options)

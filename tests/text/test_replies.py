@@ -50,6 +50,11 @@ def reading(text, calls=HERMES, thought=None, thinking=Thinking.MAY_OPEN, **opti
         ),
         ("Hermes", f'<tool_call>[{{"arguments": {ARGUMENTS}, "name": "find"}}, {{"name": "wait"}}]</tool_call>'),
         (
+            "Hermes",
+            f'<tool_call>{{"name": "find", "arguments": {json.dumps(ARGUMENTS)}}}</tool_call>'
+            '<tool_call>{"arguments": "{}", "name": "wait"}</tool_call>',
+        ),
+        (
             "Qwen3.5",
             "<tool_call>\n<function=find>\n<parameter=q>\n7\n</parameter>\n<parameter=n>\n7\n</parameter>\n"
             f"<parameter=o>\n{OBJECT}\n</parameter>\n</function>\n</tool_call>\n"
@@ -106,6 +111,7 @@ def test_each_format_gives_its_calls(name, text, streamed):
         (HERMES, '<tool_call>{"name": "find", "arguments": {"a": 1e999}}', None, []),
         (HERMES, '<tool_call>{"name": "find", "arguments": [1]}', None, []),
         (HERMES, '<tool_call>{"name": "find", "arguments": {"a": ' + "[" * 200, None, []),
+        (HERMES, '<tool_call>{"name": "find", "arguments": "[1]"}', None, []),
         (HERMES, "a < b <tool_", None, []),
         (BARE, f" {CALL}; {CALL}", "", [TRICKY, TRICKY]),
         (BARE, f"[{CALL}, {CALL}]", "", [TRICKY, TRICKY]),

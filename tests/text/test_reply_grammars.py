@@ -1,5 +1,6 @@
 """Whatever a grammar lets a model write, the reader must read as a sound reply. The models here write at random."""
 
+import json
 import re
 
 import jsonschema
@@ -170,6 +171,17 @@ def test_a_spent_budget_allows_only_the_closer(kind, is_open, said, closes):
             forced = [np.flatnonzero(matcher.allowed(drafts + closer[:at])).tolist() for at in range(len(closer))]
             assert forced == [[token] for token in closer]
         assert matcher.allowed(drafts + closer if closes else drafts) is None
+
+
+def test_a_forced_closing_tag_begins_a_line():
+    tokenizer = model_of("Hermes")
+    chat = Chat([], reasoning=Reasoning(separate=True, budget=0))
+    plan = ReplyPlan(chat, None, tuple(tokenizer.encode_output("<think>")), tokenizer)
+    countdown = Countdown(Budget(**json.loads(plan.budgeted(None, None))["budget"]), tokenizer)
+    forced = []
+    while (token := countdown.forced(countdown.after(countdown.start, forced))) is not None:
+        forced.append(token)
+    assert forced == list(tokenizer.encode_output("\n</think>"))
 
 
 def test_a_budget_lets_a_character_finish():

@@ -16,6 +16,7 @@ class Budget:
     opener: str
     closer: str
     is_open: bool  # The prompt has opened the thought. Else only the start of the reply can.
+    padding: str = ""  # Is forced before the closer. Without it SmolLM3 opens a new turn rather than answer.
 
 
 class _Phase(Enum):
@@ -43,7 +44,7 @@ class Countdown:
         self._opener, self._closer = (
             _as_bytes(specials.replace(marker.strip(), specials.mark)) for marker in (budget.opener, budget.closer)
         )
-        self._closing_tokens = tokenizer.encode_continuation(budget.closer)
+        self._closing_tokens = tokenizer.encode_continuation(budget.padding + budget.closer)
         self.start = self._thinking(0, b"") if budget.is_open else State(_Phase.BEFORE)
 
     def forced(self, state: State) -> int | None:

@@ -17,6 +17,7 @@ from foredraft.text.replies.parts import Arguments, CallEnd, CallStart, Part
 
 _LIST_START, _OBJECT_START, _COMMA, _NEWLINE = map(regex.compile, (r"\[", r"\{", ",", "\n"))
 _BEFORE_OBJECT = regex.compile(r"(?=\{)")
+_BEFORE_STRING = regex.compile(r'(?=")')
 _AFTER_SEPARATORS = regex.compile(r"(?=[^\s;])")
 
 
@@ -115,6 +116,8 @@ class CallReader:
                 self._begin(_parsed("".join(name), str))
             elif key not in ("arguments", "parameters") or early or (self._open and self._open.arguments):
                 yield from self._literals.value(ignore)
+            elif (unquoted := (yield from self._quoted_arguments())) is not None:
+                early.append(unquoted)
             elif self._open:
                 yield from self._json_arguments()
             else:
@@ -123,6 +126,15 @@ class CallReader:
             raise MalformedError
         if not self._open.arguments:
             self._add("".join(early) or "{}")
+
+    def _quoted_arguments(self) -> Parser[str | None]:
+        """Read arguments that are JSON within a string, as Granite 4 writes for some tools. Else return None."""
+        yield from self._cursor.skip_space()
+        if not (yield from self._cursor.match(_BEFORE_STRING)):
+            return None
+        quoted: list[str] = []
+        yield from self._literals.value(quoted.append)
+        return json.dumps(_parsed(_parsed("".join(quoted), str), dict))
 
     def _json_arguments(self) -> Parser[None]:
         yield from self._cursor.expect(_BEFORE_OBJECT)

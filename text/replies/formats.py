@@ -14,6 +14,7 @@ class ThoughtFormat:
     opener: str
     closer: str
     framing: tuple[str, ...] = ()  # What stands between the parts of a reply, and belongs to none of them.
+    padding: str = ""  # What the model has learnt to write before the closer.
 
     def markers(self) -> Iterator[str]:
         yield from (self.opener, self.closer, *self.framing)
@@ -78,7 +79,7 @@ class CallFormat:
 
 
 def _think_tags(tag: str) -> ThoughtFormat:
-    return ThoughtFormat(f"<{tag}>", f"</{tag}>")
+    return ThoughtFormat(f"<{tag}>", f"</{tag}>", padding="\n")
 
 
 THINK_TAGS = _think_tags("think")
