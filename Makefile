@@ -11,7 +11,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iforedraft=. \
 pip = $(BIN)/pip install --quiet --disable-pip-version-check
 scratch = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT
 
-.PHONY: demo test test-cluster test-clients test-gpu lint stubs check-stubs check-types
+.PHONY: demo test test-cluster test-clients test-avx512 test-arm test-gpu lint stubs check-stubs check-types
 
 demo: .venv/installed
 	$(BIN)/foredraft generate --color --max-tokens 200 "$(PROMPT)"
@@ -29,6 +29,13 @@ test-clients: .venv/installed $(CLIENTS)/installed
 	$(BIN)/python -c 'from foredraft.text.hub import fetch; fetch("HuggingFaceTB/SmolLM3-3B", weights=True)'
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
 		$(CLIENTS)/bin/pytest -c tests/clients/checks.ini tests/clients --foredraft $(BIN)/foredraft $(CHECKS)
+
+# Other CPUs in emulation, against the digests that `make test` holds this one to.
+test-avx512: .venv/installed
+	cd tests && ../$(BIN)/python -m support.wide_registers
+
+test-arm: .venv/installed
+	tests/support/under_qemu.sh $(BIN)/python .venv/arm
 
 # Installs nothing: any Python with torch, Triton, transformers, Numba and pytest sees the tree through a link.
 test-gpu:

@@ -102,6 +102,7 @@ class Target:
             kernels=runner.kernels,
             warning=model.warning,
             advice=model.advice,
+            former_fingerprints=model.former_fingerprints,
         )
 
     def connect(self, drafter: DrafterInfo | None, incarnation: int) -> None:

@@ -2,16 +2,13 @@
 
 import ctypes
 import gc
-import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import distributions
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
 
@@ -20,8 +17,8 @@ from foredraft.models import selfcheck
 from foredraft.models.advice import faster_settings
 from foredraft.models.backends.choice import Backend, drafter_backends, target_backends
 from foredraft.models.families.blocks import Config
-from foredraft.models.families.registry import build_program, read_config
-from foredraft.models.families.rope import takes_long_factors
+from foredraft.models.families.registry import build_program, is_of_first_release, read_config
+from foredraft.models.fingerprint import Identity, table_digests
 from foredraft.models.generic.loading import load_generic, read_generic_config
 from foredraft.models.group import Group
 from foredraft.models.program.program import Program
@@ -29,14 +26,11 @@ from foredraft.models.program.sharding import shard
 from foredraft.models.program.taps import Taps, tap
 from foredraft.models.reference import Reference, load_transformers_model
 from foredraft.models.runner import BackendRunner, Runner
-from foredraft.models.sampling.noise import SAMPLER_VERSION
 from foredraft.models.trial import first_that_passes, try_checked, try_unchecked
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.tensors import Tensors
 from foredraft.text import generic, mtp, supported
 
-# Each goes up with any change to the bits that the kernels of that device compute. Those of a CPU never change.
-KERNELS_VERSIONS = {"cpu": 1, "cuda": 4}
 QUANTIZED_VERSION = 1  # Of the arithmetic in docs/quantization.md.
 _GENERIC = "has no family in Foredraft, and runs on transformers' layers"
 
@@ -53,6 +47,7 @@ class Target:
     advice: str | None = None  # Which setting would be faster.
     feature_width: int = 0  # If it was tapped.
     has_mtp_head: bool = False
+    former_fingerprints: tuple[str, ...] = ()  # What earlier releases called the same bits.
 
 
 def resolve_device(wanted: str) -> str:
@@ -95,6 +90,8 @@ def load_target(
         if quantization != "none":
             tensors.quantize(quantization)
         program = build_program(config, tensors, context_length)
+        tables = table_digests(program, config.get_text_config().max_position_embeddings)
+        is_old = is_of_first_release(config, tensors) and not checkpoint.adapter
         if group:
             program = shard(name, program, group.rank, group.size)
         if taps:
@@ -114,10 +111,11 @@ def load_target(
         feature_width = program.features.width if program.features else 0
         has_head = mtp.has_head(checkpoint.settings, checkpoint.tensor_names())
         del program, tensors, attempt  # They keep the files mapped.
-        fingerprint = _fingerprint(checkpoint, config, runner, precision, device, group)
+        identity = Identity.of(checkpoint, config, runner, precision, device, group)
+        fingerprint, former = identity.fingerprint(*tables), identity.former_fingerprints() if is_old else ()
     warning = f"{problem}: decoding is slower and not repeatable" if problem else runner.warning
     advice = None if problem else advice
-    return Target(runner, dtype, backend.invariant, fingerprint, warning, advice, feature_width, has_head)
+    return Target(runner, dtype, backend.invariant, fingerprint, warning, advice, feature_width, has_head, former)
 
 
 def load_drafter(name: str, device: str = "cpu", threads: int = 1) -> Runner:
@@ -147,7 +145,7 @@ def _generic_target(checkpoint: Checkpoint, device: str, dtype: str, context_len
     served = checkpoint.tensors().dtype if dtype == "auto" else getattr(torch, dtype)
     runner, dtype = load_generic(checkpoint, config, served, device, context_length), str(served).removeprefix("torch.")
     precision = f"{dtype} in transformers {transformers.__version__} and torch {torch.__version__}"
-    fingerprint = _fingerprint(checkpoint, config, runner, precision, device, None)
+    fingerprint = Identity.of(checkpoint, config, runner, precision, device, None).fingerprint()
     meaning = "decoding is slower, and replies promise SAME_DISTRIBUTION, so a seed may not repeat its text"
     return Target(runner, dtype, False, fingerprint, f"{checkpoint.name} {_GENERIC}: {meaning}")
 
@@ -169,32 +167,6 @@ def _checker(
         return try_checked(backend, program, len(probe), reference, group, narrowing)
 
     return attempt
-
-
-def _fingerprint(
-    checkpoint: Checkpoint, config: Config, runner: Runner, precision: str, device: str, group: Group | None
-) -> str:
-    """A name for everything that decides the bits of the logits. tests/compatibility pins how it is made.
-
-    It names the weights' `precision` and not the matrices' type, which on a CPU changes no bit if it holds them.
-    """
-    versions = [KERNELS_VERSIONS[device], SAMPLER_VERSION]
-    parts: list[object] = [checkpoint.digest(group), precision, _device_kind(device), runner.kernels, *versions]
-    if group:
-        parts.append(group.size)
-    if takes_long_factors(config.get_text_config(), runner.shape.context_length):
-        parts.append("long factors")
-    # The probe's logits catch what no version number does, such as another math library behind the RoPE tables.
-    probe = np.ascontiguousarray(selfcheck.probe_logits(runner, length=3))
-    return f"fd{SAMPLER_VERSION}-{hashlib.sha256(repr(parts).encode() + probe.tobytes()).hexdigest()[:24]}"
-
-
-def _device_kind(device: str) -> str:
-    """The card and its compiler, since another may round otherwise in a place that a short probe does not reach."""
-    if device == "cpu":
-        return device
-    compilers = [found.version for found in distributions(name="triton")]
-    return f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}, Triton {compilers}"
 
 
 @contextmanager

@@ -45,8 +45,6 @@ def target_backends(
         return [gpu_backend(device, vendor=kernels == "vendor"), torch_backend(device)]
     if kernels == "vendor":
         return [torch_backend(device)]
-    if kernels == "bfloat16" and not machine.HAS_BFLOAT16_DOTS:
-        raise StartupError("kernels is 'bfloat16', but this CPU lacks the AVX-512 BF16 instructions")
     arithmetic = Arithmetic.BFLOAT16 if kernels == "bfloat16" else Arithmetic.FLOAT32
     float16_cache = quantized if kv_cache_dtype == "auto" else kv_cache_dtype == "float16"
     return [cpu_backend(threads, arithmetic, float16_cache, quantized), torch_backend(device)]

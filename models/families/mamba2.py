@@ -7,6 +7,7 @@ import torch
 from foredraft.models.families.fused import project, split
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import Operation, ScanHeads
+from foredraft.models.weights.exact import correctly_rounded
 from foredraft.models.weights.tensors import Weights
 
 
@@ -39,7 +40,7 @@ def mamba2(
         project(b, x, steps),
         heads,
         delta_rule=False,
-        rates=-w.A_log.floats(heads.values).exp(),
+        rates=-correctly_rounded(torch.exp, w.A_log.floats(heads.values)),
         step_bias=w.dt_bias.floats(heads.values),
         skip=w.D.floats(heads.values),
         step_limits=(step_limits[0], step_limits[1]) if step_limits else (0.0, math.inf),

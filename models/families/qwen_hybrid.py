@@ -10,6 +10,7 @@ from foredraft.models.families.qwen import has_experts
 from foredraft.models.families.rope import partial_rope_table
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import Heads, Operation, Routing, ScanHeads
+from foredraft.models.weights.exact import correctly_rounded
 from foredraft.models.weights.tensors import Weights
 
 
@@ -97,7 +98,7 @@ def _gated_delta_net(b: Builder, c: Config, w: Weights, x: Operation) -> Operati
         project(b, x, steps, strengths),
         heads,
         delta_rule=True,
-        rates=-w.A_log.floats(heads.values).exp(),
+        rates=-correctly_rounded(torch.exp, w.A_log.floats(heads.values)),
         step_bias=w.dt_bias.floats(heads.values),
     )
     normed = b.normalize(scanned, w.norm.weight.floats(heads.value_size), c.rms_norm_eps)

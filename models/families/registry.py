@@ -23,8 +23,7 @@ FAMILIES: dict[str, Family] = {
 MTP_FAMILIES: dict[str, Family] = {
     model_type: resolve_name(f"{__package__}.{function}") for model_type, function in mtp.FAMILIES.items()
 }
-# Release 0.1.0 served these whatever else their safetensors held, so an unread tensor is only a warning.
-_LENIENT = ("gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3")
+_FIRST_FAMILIES = ("gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3")
 
 logger = logging.getLogger(__name__)
 
@@ -43,14 +42,24 @@ def read_config(checkpoint: Checkpoint) -> Config:
 def build_program(config: Config, tensors: Tensors, context_length: int | None = None) -> Program:
     """Records the model's program, for at most `context_length` positions. The matrices stay unread."""
     text = config.get_text_config()
-    builder = Builder(Shape(text.vocab_size, served_context(tensors.model_name, text, context_length)), tensors.dtype)
+    shape = Shape(text.vocab_size, served_context(tensors.model_name, text, context_length))
+    is_old = is_of_first_release(config, tensors)
+    builder = Builder(shape, tensors.dtype, portable=not is_old)
     FAMILIES[text.model_type](builder, text, Weights(tensors))
-    is_new_format = tensors.is_quantized or getattr(config, "is_from_gguf", False)
-    if is_new_format or config.model_type not in _LENIENT:
+    if not is_old:
         refuse_unread(tensors)
     elif unread := tensors.unread:
         logger.warning("%s has %d weights that are not used, such as %s", tensors.model_name, len(unread), unread[0])
     return _with_possible_sizes(tensors.model_name, builder.finish(text.num_hidden_layers))
+
+
+def is_of_first_release(config: Config, tensors: Tensors) -> bool:
+    """Whether release 0.1.0 served this family and format.
+
+    Such a model keeps the RoPE tables of torch's math library, and an unread tensor in it is only a warning.
+    """
+    is_new_format = tensors.is_quantized or getattr(config, "is_from_gguf", False)
+    return config.model_type in _FIRST_FAMILIES and not is_new_format
 
 
 def build_mtp_program(config: Config, tensors: Tensors) -> Program:

@@ -1,25 +1,27 @@
 """The table of rotary position embeddings. It is computed once, at load, so that no batch can change it."""
 
+from contextlib import nullcontext
+
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from foredraft.models.families.blocks import Config
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import Heads
+from foredraft.models.weights.exact import CorrectlyRoundedPowers
 
 
 def rope_table(b: Builder, c: Config, layer_type: str | None = None, rotary_share: float = 1.0) -> torch.Tensor:
     """float32 [position, cosine or sine, pairs]. `rotary_share` is how much of a head is rotated."""
     parameters = c.rope_parameters[layer_type] if layer_type else c.rope_parameters
-    positions = b.shape.context_length
-    if (kind := parameters["rope_type"]) == "default":
-        width = int(Heads.of(c).size * rotary_share)
-        frequencies, gain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0
-    else:
-        longest = positions if kind == "longrope" else None
-        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](c, seq_len=longest, layer_type=layer_type)
-    angles = torch.arange(positions).float()[:, None] * frequencies
-    return torch.stack([angles.cos(), angles.sin()], 1) * gain
+    with CorrectlyRoundedPowers() if b.portable else nullcontext():
+        if (kind := parameters["rope_type"]) == "default":
+            width = int(Heads.of(c).size * rotary_share)
+            frequencies, gain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0
+        else:
+            longest = b.shape.context_length if kind == "longrope" else None
+            frequencies, gain = ROPE_INIT_FUNCTIONS[kind](c, seq_len=longest, layer_type=layer_type)
+    return b.rope_table(frequencies, gain)
 
 
 def partial_rope_table(b: Builder, c: Config) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 from foredraft.models.program import operations as ops
 from foredraft.models.program.operations import Clamp, Expert, HeadNorms, Heads, Operation, Routing, ScanHeads
 from foredraft.models.program.program import Program
+from foredraft.models.program.rotations import Rotations
 from foredraft.models.runner import Shape
 from foredraft.models.weights.matrix import FloatMatrix, Matrix
 from foredraft.models.weights.tensors import Weights
@@ -18,8 +19,10 @@ Projection = tuple[Weights, int]  # A module with a `weight`, and how many outpu
 class Builder:
     """Each method records an operation and returns it, to be the input of later ones. Nothing is computed."""
 
-    def __init__(self, shape: Shape, dtype: torch.dtype) -> None:
-        self.shape, self._dtype = shape, dtype
+    def __init__(self, shape: Shape, dtype: torch.dtype, portable: bool = True) -> None:
+        """Unless it is `portable`, the RoPE tables are left to torch's math library."""
+        self.shape, self._dtype, self.portable = shape, dtype, portable
+        self._rotations: list[Rotations] = []
         self._operations: list[Operation] = []
         self._layer_outputs: list[Operation] = []
 
@@ -28,7 +31,13 @@ class Builder:
         narrowings = sum(isinstance(operation, ops.Wanted) for operation in self._operations)
         if layers is not None and (narrowings, len(self._layer_outputs)) != (1, layers):
             raise ValueError(f"a family must call `wanted` once, and `mark` for each of its {layers} layers")
-        return Program(self.shape, self._dtype, tuple(self._operations), tuple(self._layer_outputs))
+        operations, layer_outputs = tuple(self._operations), tuple(self._layer_outputs)
+        return Program(self.shape, self._dtype, operations, layer_outputs, rotations=tuple(self._rotations))
+
+    def rope_table(self, frequencies: torch.Tensor, gain: float) -> torch.Tensor:
+        """float32 [position, cosine or sine, pairs], for the whole context."""
+        self._rotations.append(Rotations(frequencies, gain, self.portable))
+        return self._rotations[-1].table(self.shape.context_length)
 
     def mark(self, x: Operation) -> None:
         """Says that `x` is the output of the next layer, which a drafter may tap."""

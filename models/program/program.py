@@ -8,6 +8,7 @@ import torch
 
 from foredraft.decoding.batch import PAGE_SIZE, StateSizes
 from foredraft.models.program.operations import Attention, Input, Operation, Recurrent, TopK, Wanted
+from foredraft.models.program.rotations import Rotations
 from foredraft.models.runner import Shape, Sliding
 
 
@@ -32,6 +33,7 @@ class Program:
     features: Operation | None = None  # A second output, for every row.
     # What runs instead for a batch that brings features in place of tokens. It fills the cache and has no output.
     ingest: tuple[Operation, ...] = ()
+    rotations: tuple[Rotations, ...] = ()  # What its attentions' tables were computed from.
 
     @property
     def output(self) -> Operation:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from foredraft.models.backends.cpu import machine
-from support import pins
+from support import every_cpu, pins
 
 PINNED = {
     (path.parent.name, pins.Case.parse(name)): pinned
@@ -18,13 +18,21 @@ PINNED = {
 
 @pytest.mark.parametrize(("release", "case"), PINNED, ids=str)
 def test_the_logits_and_the_fingerprint_are_the_releases(release, case, tmp_path):
-    if not case.runs_here:
-        pytest.skip("it needs AVX-512 BF16")
     pins.write_checkpoint(case, pins.make_weights(case.model), tmp_path)
-    fingerprint, logits = pins.compute(case, tmp_path)
+    target, logits = pins.compute(case, tmp_path)
     pinned = PINNED[release, case]
     assert list(map(pins.digest, logits)) == [pinned["logits"]] * 3
-    assert fingerprint == pinned[machine.INSTRUCTION_SET]
+    if release == "0.1.0":  # It had a fingerprint for each instruction set.
+        same_bits = ("neon",) if machine.INSTRUCTION_SET == "neon" else ("avx2", "avx512")
+        assert set(target.former_fingerprints) == {pinned[name] for name in same_bits if name in pinned}
+    else:
+        assert target.fingerprint == pinned["fingerprint"]
+
+
+@pytest.mark.parametrize("case", every_cpu.CASES)
+def test_this_cpu_gives_what_every_cpu_does(case):
+    found, _ = every_cpu.compute(case)
+    assert found == every_cpu.pinned()[case]
 
 
 def test_a_reordered_sum_fails_the_pins(tmp_path):

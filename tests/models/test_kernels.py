@@ -13,7 +13,9 @@ from llvmlite import binding, ir
 
 from foredraft.models.backends.cpu import rowwise, tile
 from foredraft.models.backends.cpu.linear import multiply
-from foredraft.models.backends.cpu.machine import REGISTERS
+from foredraft.models.backends.cpu.machine import INSTRUCTION_SET, REGISTERS
+from foredraft.models.backends.cpu.packing import Arithmetic, FloatPanels
+from foredraft.models.weights.matrix import FloatMatrix
 
 ARGUMENTS = 3 + len(tile.Operands._fields)
 
@@ -43,6 +45,30 @@ def test_narrowing_rounds_as_torch_does():
     torch.testing.assert_close(ours, torch.from_numpy(row).bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "weights", "expected"),
+    [
+        # With the even input first, 2**24 would swallow each 1.
+        ([0, 1, 2**24, 1], [0, 1, 1, 1], 2**24 + 2),
+        ([2**-130, 0], [2**100, 0], 0),
+        ([2**100, 0], [2**-130, 0], 0),
+        ([2**-63, 2**-64], [2**-63, 2**-63], 2**-126),  # The odd product is subnormal, and is lost.
+    ],
+    ids=["odd first", "subnormal input", "subnormal weight", "subnormal sum"],
+)
+def test_pairs_of_bfloat16_are_multiplied_as_vdpbf16ps_does_it(inputs, weights, expected):
+    row, matrix = torch.zeros(2, 1, 16, dtype=torch.bfloat16)
+    row[0, : len(inputs)], matrix[0, : len(weights)] = (torch.tensor(x, dtype=float) for x in (inputs, weights))
+    panels = FloatPanels(1, 16, torch.bfloat16, Arithmetic.BFLOAT16)
+    panels.place(np.zeros(panels.size, np.uint8))
+    panels.pack([FloatMatrix(matrix, torch.bfloat16)], range(16))
+    out, packed = np.ones(16, np.float32), panels.record
+    sources = (row.data_ptr(), 0, packed.panels, packed.panel_stride, packed.strand_stride, 16)
+    multiply(int(tile.Format.DOTS), 1, 1, tile.Operands(*sources, out.ctypes.data, 0, 0, 0, 0))
+    assert out[0] == expected
+    assert np.float32(2**-126) / np.float32(2) > 0, "the CPU still flushes subnormal numbers"
+
+
 def compile_tiles(registers, triple, cpu):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
@@ -63,7 +89,7 @@ def compile_tiles(registers, triple, cpu):
 @pytest.mark.parametrize("instruction_set", ["avx512", "neon"])
 def test_tiles_shaped_for_other_registers_give_the_same_bits_here(instruction_set, monkeypatch):
     monkeypatch.setattr(tile._Emitter, "pin", lambda self, value: value)  # It names registers that are not here.
-    registers = REGISTERS[instruction_set]
+    registers = REGISTERS[instruction_set]._replace(is_arm=INSTRUCTION_SET == "neon")
     engine = binding.create_mcjit_compiler(
         *compile_tiles(registers, binding.get_process_triple(), binding.get_host_cpu_name())
     )
@@ -72,7 +98,7 @@ def test_tiles_shaped_for_other_registers_give_the_same_bits_here(instruction_se
     rng = np.random.default_rng(0)
     rows, weights = (rng.normal(size=size).astype(np.float32) for size in [(8, 32), (2, 4, 512)])
     weights.view(np.uint32)[:] &= 0xBFFFBFFF  # Finite in every format.
-    for format, (height, width) in product(tile.formats(registers), enumerate(registers.tile_widths, 1)):
+    for format, (height, width) in product(tile.Format, enumerate(registers.tile_widths, 1)):
         ours, theirs = np.zeros((2, 8, 32), np.float32)
         sources = (rows.ctypes.data, rows.strides[0], weights.ctypes.data, *weights.strides[:2], 32)
         multiply(int(format), height, width, tile.Operands(*sources, ours.ctypes.data, 128, 64, 0, 0))

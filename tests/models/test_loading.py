@@ -159,20 +159,17 @@ def test_the_kv_budget_comes_from_memory_unless_it_is_set(tiny_target, monkeypat
         budget(100, tokens=1601)
 
 
-@pytest.mark.skipif(not machine.HAS_BFLOAT16_DOTS, reason="it needs AVX-512 BF16")
 def test_the_bfloat16_kernels_are_invariant_and_round_a_little(tiny_target):
     exact, narrow = (load_target(tiny_target, dtype="bfloat16", kernels=name) for name in ("invariant", "bfloat16"))
-    assert (narrow.invariant, narrow.runner.kernels) == (True, "avx512-bfloat16")
+    assert (narrow.invariant, narrow.runner.kernels) == (True, f"{machine.INSTRUCTION_SET}-bfloat16")
     assert narrow.fingerprint != exact.fingerprint
     expected = selfcheck.probe_logits(exact.runner)
     assert 0 < np.abs(selfcheck.probe_logits(narrow.runner) - expected).mean() < 0.01 * expected.std()
 
 
-@pytest.mark.parametrize(("dtype", "cause"), [("float32", "the weights have another type"), ("bfloat16", "CPU lacks")])
-def test_the_bfloat16_kernels_are_refused_where_they_cannot_run(tiny_target, monkeypatch, dtype, cause):
-    monkeypatch.setattr(machine, "HAS_BFLOAT16_DOTS", False)
-    with pytest.raises(StartupError, match=cause):
-        load_target(tiny_target, dtype=dtype, kernels="bfloat16")
+def test_the_bfloat16_kernels_are_refused_for_other_weights(tiny_target):
+    with pytest.raises(StartupError, match="the weights have another type"):
+        load_target(tiny_target, dtype="float32", kernels="bfloat16")
 
 
 def test_a_shorter_context_keeps_the_bits_and_a_longer_one_is_refused(tiny_target):

@@ -12,12 +12,12 @@ from foredraft.models.backends.cpu import machine
 from foredraft.models.backends.cpu.quantized import dots, native, panels
 from foredraft.models.backends.cpu.quantized.layout import Layout
 from foredraft.models.backends.cpu.runner import CpuRunner
-from foredraft.models.backends.cpu.vectors import I8, I32, VectorBuilder, each, like
 from foredraft.models.program.builder import Builder
 from foredraft.models.runner import Shape
 from foredraft.models.weights.matrix import FloatMatrix
 from foredraft.models.weights.quantized import INT8, Factor, Quantized
 from support import operations
+from support.emulating import Emulating
 from support.operations import at_once, noise
 from support.quantized import FORMATS, matrix_of
 
@@ -141,32 +141,6 @@ def test_the_arithmetic_of_version_1():
     x[0, :3] = 0.5, -2.0, 0.25
     weights = matrix_of(Quantized(INT8, codes, (Factor(torch.tensor([[0.125]]).half(), 32),)))
     assert multiply(x, weights).item() == f32(9598) * (f32(0.125) * (f32(2) / f32(127)))
-
-
-class Emulating(VectorBuilder):
-    """Writes other CPUs' instructions in plain LLVM, as their makers' manuals define them."""
-
-    def pin(self, value, constraint):
-        return value  # It names registers that are not here.
-
-    def intrinsic(self, name, result, *arguments):
-        if re.search("vpdpbusd|sdot", name):
-            total, first, second = arguments[0], *(self.reinterpret(x, I8) for x in arguments[1:])
-            widen_first = self.sext if "sdot" in name else self.zext
-            products = self.mul(widen_first(first, like(first, I32)), self.sext(second, like(second, I32)))
-            for place in range(4):
-                total = self.add(total, self.pick(products, range(place, products.type.count, 4)))
-            return total
-        if re.search("pshuf.b.512|tbl1", name):  # Both look within their own 16 bytes.
-            table, codes = arguments
-            found = result(None)
-            for code in range(16):
-                entries = self.pick(table, [lane - lane % 16 + code for lane in range(result.count)])
-                found = self.select(self.icmp_unsigned("==", codes, each(codes, code)), entries, found)
-            return found
-        if "pshuf.b" in name and "+avx2" not in machine.FEATURES:
-            return self.intrinsic("tbl1", result, *arguments)
-        return super().intrinsic(name, result, *arguments)
 
 
 @pytest.mark.parametrize("kind", [dots.Avx2, dots.Avx512Vnni, dots.Neon, dots.NeonDot], ids=lambda kind: kind.__name__)

@@ -5,6 +5,7 @@
 The checkpoints are the same bytes everywhere: no random number generator and no `save_pretrained` has a part in them.
 """
 
+import copy
 import hashlib
 import json
 import math
@@ -12,7 +13,6 @@ import tempfile
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from foredraft.decoding.batch import Segment
-from foredraft.models.backends.cpu import machine
 from foredraft.models.loading import load_target
 from foredraft.models.runner import forward
 from support.ranks import in_two_ranks
@@ -61,10 +60,6 @@ class Case(NamedTuple):
         *words, ranks = name.split()
         return cls(*words, int(ranks))
 
-    @property
-    def runs_here(self):
-        return self.kernels != "bfloat16" or machine.HAS_BFLOAT16_DOTS
-
 
 def cases():
     arithmetics = [(dtype, "invariant") for dtype in ("float32", "float16", "bfloat16")] + [("bfloat16", "bfloat16")]
@@ -75,9 +70,13 @@ def cases():
 
 
 def make_weights(model):
+    return hashed_weights(CONFIGS[model] | {"vocab_size": VOCAB_SIZE})
+
+
+def hashed_weights(config):
     """float32, with each tensor's values hashed from its name."""
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIGS[model], vocab_size=VOCAB_SIZE))
+        skeleton = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
     weights = {}
     for name, parameter in skeleton.named_parameters():
         words = np.frombuffer(hashlib.shake_128(name.encode()).digest(4 * math.prod(parameter.shape)), "<i4")
@@ -88,8 +87,11 @@ def make_weights(model):
 
 
 def write_checkpoint(case, weights, folder):
-    (folder / "config.json").write_text(json.dumps(CONFIGS[case.model] | {"vocab_size": VOCAB_SIZE}))
-    dtype = getattr(torch, case.dtype)
+    write_files(CONFIGS[case.model] | {"vocab_size": VOCAB_SIZE}, weights, folder, getattr(torch, case.dtype))
+
+
+def write_files(config, weights, folder, dtype=torch.float32):
+    (folder / "config.json").write_text(json.dumps(config))
     save_file({name: tensor.to(dtype) for name, tensor in weights.items()}, folder / "model.safetensors")
 
 
@@ -115,13 +117,13 @@ def three_ways(runner):
 
 
 def compute(case, folder):
-    """The fingerprint of the checkpoint in `folder`, and its logits in `three_ways`."""
+    """The target in `folder`, and its logits in `three_ways`."""
 
     def on_rank(group=None):
         with PortableRope():
             target = load_target(str(folder), threads=2, kernels=case.kernels, group=group)
         assert target.invariant, target.warning
-        return target.fingerprint, three_ways(target.runner)
+        return target, three_ways(target.runner)
 
     return on_rank() if case.ranks == 1 else in_two_ranks(on_rank)[0]
 
@@ -131,17 +133,13 @@ def digest(logits):
 
 
 def record(case):
-    """Every instruction set gives the same logits, and puts only its name into the fingerprint."""
-    pinned = {}
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(case, make_weights(case.model), Path(folder))
-        for instruction_set in ["avx512"] if case.kernels == "bfloat16" else machine.REGISTERS:
-            with patch("foredraft.models.backends.cpu.machine.INSTRUCTION_SET", instruction_set):
-                pinned[instruction_set], logits = compute(case, folder)
-    (pinned["logits"],) = set(map(digest, logits))
-    return pinned
+        target, logits = compute(case, folder)
+    (digested,) = set(map(digest, logits))
+    return {"fingerprint": target.fingerprint, "logits": digested}
 
 
 if __name__ == "__main__":
-    lines = [f'  "{case}": {json.dumps(record(case))}' for case in cases() if case.runs_here]
+    lines = [f'  "{case}": {json.dumps(record(case))}' for case in cases()]
     print("{", ",\n".join(lines), "}", sep="\n")

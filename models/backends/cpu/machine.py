@@ -31,10 +31,11 @@ class Registers(NamedTuple):
     # registers for that many sums.
     tile_widths: tuple[int, ...]
     dots: bool = False  # Whether one instruction multiplies pairs of bfloat16, and adds both products to a float32.
+    is_arm: bool = False
 
 
 REGISTERS = {
     "avx2": Registers(8, "x", (2, 2, 1, 1, 1, 1)),
     "avx512": Registers(16, "v", (2, 2, 2, 2, 2, 2, 2, 2)),
-    "neon": Registers(4, "w", (2, 2, 1, 1, 1, 1)),
+    "neon": Registers(4, "w", (2, 2, 1, 1, 1, 1), is_arm=True),
 }

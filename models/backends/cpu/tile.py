@@ -15,11 +15,15 @@ and why a pass over a few rows costs little more than a pass over one: the weigh
 | KV       | as FLOAT32, but in one piece                      | float32  |
 | KV16     | as FLOAT16, but in one piece                      | float32  |
 
+DOTS is defined by `vdpbf16ps`: two fused multiply-adds, the odd input first, with subnormal numbers taken and given as
+zero. A CPU without that instruction does just that.
+
 A core reads memory about a third faster from four places at once than from one. So the cache lines of a panel of
 weights are dealt in turn to four *strands*, which lie far apart.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from itertools import product
 from typing import Any, NamedTuple
@@ -63,6 +67,7 @@ WIDTHS = _REGISTERS.tile_widths
 MAX_ROWS = len(WIDTHS)
 LINE = 64
 STRANDS = 4
+_X86_FLUSH_BITS, _ARM_FLUSH_BIT = 1 << 15 | 1 << 6, 1 << 24  # FTZ and DAZ in MXCSR, and FZ in FPCR.
 _INPUTS_PER_LINE = dict.fromkeys(Format, 2) | {Format.FLOAT32: 1, Format.INT8: 4, Format.KV: 1, Format.KV16: 1}
 
 # DOTS is inline assembly, which even a process that found the tiles in the cache assembles into each new kernel.
@@ -76,6 +81,7 @@ class _Emitter:
         self.builder, self.registers, self.operands, self.format = builder, registers, operands, format
         self.quantized = format == Format.INT8
         self.paired = format in (Format.INT8, Format.DOTS)  # A row holds two inputs in every four bytes.
+        self.splits_pairs = format == Format.DOTS and not registers.dots
         self.is_cache = format in (Format.KV, Format.KV16)
         self.floats, self.ints = ir.VectorType(F32, registers.lanes), ir.VectorType(I32, registers.lanes)
 
@@ -90,7 +96,8 @@ class _Emitter:
         line_bytes = LINE // 2 if self.format == Format.KV16 else LINE  # A page may end after any position.
         row_bytes = per_line * (2 if self.paired else 4)  # How much of a row goes with one line of a panel.
 
-        with cgutils.for_range(b, b.udiv(o.inputs, I64(per_line * strands))) as loop:
+        mode = self.flushing_subnormals() if self.splits_pairs else nullcontext()
+        with mode, cgutils.for_range(b, b.udiv(o.inputs, I64(per_line * strands))) as loop:
             inputs = [self.step(row, loop.index, row_bytes * strands) for row in rows]
             for strand in range(strands):
                 lines = [
@@ -98,10 +105,13 @@ class _Emitter:
                 ]
                 for line in lines:
                     self.prefetch(self.step(line, o.ahead, 1))
-                for part in range(row_bytes // 4):
+                for part in (1, 0) if self.splits_pairs else range(row_bytes // 4):
                     weights = [self.widen(lines[panel], part, lane) for panel, lane in columns]
                     for row_sums, source in zip(sums, inputs, strict=True):
-                        value = self.splat(source, strand * row_bytes + 4 * part)
+                        if self.splits_pairs:
+                            value = self.half_of(self.splat(source, strand * row_bytes), part)
+                        else:
+                            value = self.splat(source, strand * row_bytes + 4 * part)
                         for total, weight in zip(row_sums, weights, strict=True):
                             b.store(self.pin(self.multiply_add(value, weight, b.load(total))), total)
 
@@ -118,17 +128,36 @@ class _Emitter:
         if self.format == Format.INT8:
             wide = ir.VectorType(I32, 2 * lanes)
             return b.sext(self.load(line, ir.VectorType(I8, 2 * lanes), 32 * part + 2 * lane), wide)
-        if self.format == Format.DOTS:
-            return self.load(line, self.ints, 4 * lane)
-        if self.format == Format.BFLOAT16:
-            pairs = self.load(line, self.ints, 4 * lane)
-            bits = b.and_(pairs, self.ints([-65536] * lanes)) if part else b.shl(pairs, self.ints([16] * lanes))
-            return b.bitcast(bits, self.floats)
-        return self.load(line, self.floats, 4 * lane)
+        if self.format == Format.BFLOAT16 or self.splits_pairs:
+            return self.half_of(self.load(line, self.ints, 4 * lane), part)
+        return self.load(line, self.ints if self.format == Format.DOTS else self.floats, 4 * lane)
+
+    def half_of(self, pairs: ir.Value, part: int) -> ir.Value:
+        """The even (0) or the odd (1) bfloat16 of each pair, as float32."""
+        b, lanes = self.builder, self.registers.lanes
+        bits = b.and_(pairs, self.ints([-65536] * lanes)) if part else b.shl(pairs, self.ints([16] * lanes))
+        return b.bitcast(bits, self.floats)
+
+    @contextmanager
+    def flushing_subnormals(self) -> Iterator[None]:
+        """Has the CPU take and give subnormal numbers as zero. LLVM keeps only pinned work within the block."""
+        b, void = self.builder, ir.VoidType()
+        if self.registers.is_arm:
+            previous = self.call("llvm.aarch64.get.fpcr", I64, [])
+            self.call("llvm.aarch64.set.fpcr", void, [b.or_(previous, I64(_ARM_FLUSH_BIT))])
+            yield
+            self.call("llvm.aarch64.set.fpcr", void, [previous])
+        else:
+            previous = cgutils.alloca_once(b, I32)
+            self.call("llvm.x86.sse.stmxcsr", void, [previous])
+            flushing = cgutils.alloca_once_value(b, b.or_(b.load(previous), I32(_X86_FLUSH_BITS)))
+            self.call("llvm.x86.sse.ldmxcsr", void, [flushing])
+            yield
+            self.call("llvm.x86.sse.ldmxcsr", void, [previous])
 
     def multiply_add(self, value: ir.Value, weight: ir.Value, total: ir.Value) -> ir.Value:
         b, lanes = self.builder, self.registers.lanes
-        if self.format == Format.DOTS:  # llvmlite has no bfloat16 type to call LLVM's own intrinsic with.
+        if self.format == Format.DOTS and self.registers.dots:  # llvmlite has no bfloat16 type for LLVM's intrinsic.
             kind = ir.FunctionType(self.floats, [self.ints, self.ints, self.floats])
             return b.asm(kind, "vdpbf16ps $2, $1, $0", "=v,v,v,0", [value, weight, total], side_effect=False)
         if not self.quantized:
@@ -177,16 +206,12 @@ def emit_prefetch(builder: ir.IRBuilder, address: ir.Value, level: int) -> None:
     builder.call(function, [address, I32(0), I32(4 - level), I32(1)])  # To read, its locality, and that it is data.
 
 
-def formats(registers: Registers) -> list[Format]:
-    return [format for format in Format if registers.dots or format != Format.DOTS]
-
-
 def emit_tiles(builder: ir.IRBuilder, registers: Registers, shape: Sequence[ir.Value], operands: Operands) -> None:
     """Emit a tile for every (format, height, width) that may be asked for, and a jump to the one that `shape` names."""
     key = builder.add(builder.mul(builder.add(builder.mul(shape[0], I64(16)), shape[1]), I64(16)), shape[2])
     end = builder.append_basic_block("end")
     switch = builder.switch(key, end)
-    for format in formats(registers):
+    for format in Format:
         for height, widest in enumerate(registers.tile_widths, 1):
             for width in sorted({1, widest}):
                 block = builder.append_basic_block(f"{format.name}.{height}x{width}")

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from foredraft.models.weights.exact import correctly_rounded
 from foredraft.models.weights.formats.gguf_packed import Packed, spread
 from foredraft.text.gguf.architectures.keys import Settings
 
@@ -72,7 +73,7 @@ def _restore_recurrence(layer: Layer, _settings: Settings) -> None:
     if "ssm_a" in layer:
         if not ((rates := _floats(layer["ssm_a"])) <= 0).all():
             raise MisfitError("ssm_a has a rate that would make the state grow")
-        layer["ssm_a"] = rates.neg().log()
+        layer["ssm_a"] = correctly_rounded(torch.log, -rates)
 
 
 def _restore_shared_gate(layer: Layer, _settings: Settings) -> None:
