@@ -4,13 +4,13 @@ import argparse
 from collections.abc import Callable
 from typing import TypeVar
 
-from foredraft.cluster.addresses import split_address
+from foredraft.cluster.addresses import TLS_PREFIX, split_address
 
 Number = TypeVar("Number", int, float)
 
 
 def host_and_port(text: str) -> str:
-    if split_address(text) is None:
+    if split_address(text.removeprefix(TLS_PREFIX)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9000")
     return text
 

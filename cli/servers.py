@@ -54,9 +54,14 @@ def connect(arguments: argparse.Namespace) -> Iterator[Client]:
 
 
 def private_config(arguments: argparse.Namespace) -> Config:
-    """The settings of a server for one command, on free ports."""
+    """The settings of a server for one command, on free ports. On loopback it needs no certificate."""
     grpc_port, http_port = addresses.free_ports(2)
-    return settings.read(arguments, {"grpc_port": grpc_port, "http_port": http_port})
+    config = settings.read(arguments, {"grpc_port": grpc_port, "http_port": http_port})
+    return (
+        config.model_copy(update={"tls_cert_file": None, "tls_key_file": None})
+        if addresses.is_loopback(config.host)
+        else config
+    )
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, Unpack
 
@@ -21,6 +22,7 @@ from foredraft.protos.decoder_pb2_grpc import DecoderStub
 DEFAULT_ADDRESS = "127.0.0.1:9000"
 DEFAULT_RETRY_SECONDS = 300.0  # A replica's successor has to load its models.
 
+_TLS_PREFIX = "tls://"
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_reconnect_backoff_ms", 5_000),
@@ -40,26 +42,33 @@ class _Connection:
         timeout: float | None = None,
         retry_seconds: float = DEFAULT_RETRY_SECONDS,
         credentials: grpc.ChannelCredentials | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
         """`api_key` defaults to $FOREDRAFT_API_KEY. `timeout` is in seconds, for each whole call.
 
         A call that loses its replica is made again, and a stream goes on where it broke off. After `retry_seconds`
         with no answer the client gives up; at 0 it never calls twice.
 
-        `credentials` are for a server behind a proxy that speaks TLS.
+        An address that begins with tls:// speaks TLS. It trusts `ca_file`, or $SSL_CERT_FILE, or else the public
+        authorities. `credentials` are for any other kind of secure channel.
         """
         key = os.environ.get("FOREDRAFT_API_KEY", "").strip() if api_key is None else api_key
         if not (key.isascii() and key.isprintable()):  # Else gRPC would quote it in an error.
             raise AuthenticationError("the API key must be printable ASCII", grpc.StatusCode.UNAUTHENTICATED)
-        local = address.startswith(("127.", "localhost:", "[::1]:"))
+        target = address.removeprefix(_TLS_PREFIX)
+        if target != address:
+            credentials = credentials or _trusting(ca_file or os.environ.get("SSL_CERT_FILE"))
+        elif ca_file:
+            raise InvalidRequestError(f"ca_file needs an address that begins with {_TLS_PREFIX}")
+        local = target.startswith(("127.", "localhost:", "[::1]:"))
         options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not local))]
         self.address = address
         self._peer = Peer(address, timeout, retry_seconds)
         self._authorization = (("authorization", f"Bearer {key}"),) if key else ()
         if credentials is None:
-            self._channel = self._grpc.insecure_channel(address, options)
+            self._channel = self._grpc.insecure_channel(target, options)
         else:
-            self._channel = self._grpc.secure_channel(address, credentials, options)
+            self._channel = self._grpc.secure_channel(target, credentials, options)
         self._stub = DecoderStub(self._channel)
 
     def _metadata(self, session_id: str | None) -> tuple[tuple[str, str], ...]:
@@ -215,6 +224,13 @@ class AsyncClient(_Connection):
             else:
                 attempts.answered()
                 return response
+
+
+def _trusting(ca_file: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
+    try:
+        return grpc.ssl_channel_credentials(Path(ca_file).read_bytes() if ca_file else None)
+    except OSError as error:
+        raise InvalidRequestError(f"cannot read {ca_file}: {error.strerror}") from None
 
 
 def _whole_reply(request: pb.GenerateRequest, response: pb.GenerateResponse) -> Reply:

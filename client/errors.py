@@ -62,6 +62,12 @@ _ERRORS = {
     grpc.StatusCode.NOT_FOUND: UnavailableError,  # A new proxy has no routes yet.
 }
 _SERVERS_OWN_FAILURE = "the request failed: "
+_TLS_CAUSES = {
+    "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted, or has expired",
+    "Hostname Verification": "its certificate is for another name",
+    "WRONG_VERSION_NUMBER": "it does not speak TLS",
+    "Socket closed": "it hung up; if it speaks TLS, put tls:// before its address",
+}
 _NO_CONNECTION = ("failed to connect", "errors resolving", "DNS resolution failed")
 
 
@@ -72,9 +78,16 @@ def typed_error(failure: grpc.RpcError, address: str) -> ClientError:
         kind = InvalidRequestError
     if kind is UnavailableError:
         refused = details.startswith(_NO_CONNECTION)
-        details = f"cannot connect to {address}" if refused else f"{address} is unavailable: {details}"
+        details = (
+            f"cannot connect to {address}{_why_not(details)}" if refused else f"{address} is unavailable: {details}"
+        )
     trailers: Any = failure.trailing_metadata() or ()
     return kind(details, code, dict(tuple(trailers)).get("error-reason"))
+
+
+def _why_not(details: str) -> str:
+    """What gRPC's own words say of TLS, as the end of a sentence."""
+    return next((f": {cause}" for words, cause in _TLS_CAUSES.items() if words in details), "")
 
 
 def is_from_no_server(failure: grpc.RpcError) -> bool:

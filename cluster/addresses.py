@@ -7,6 +7,8 @@ import socket
 
 from foredraft.decoding.errors import StartupError
 
+TLS_PREFIX = "tls://"  # Before the HOST:PORT of a gRPC port that speaks TLS.
+
 
 def resolve(host: str) -> str:
     """The numeric address that `host` stands for, IPv4 if it has one."""

@@ -15,12 +15,14 @@ from foredraft.cluster.proxy.applications import DEPLOYMENT
 from foredraft.cluster.replica import ClusterReplica, Replica
 from foredraft.cluster.scaling import autoscaling, routing
 from foredraft.cluster.setting_errors import SettingError
+from foredraft.cluster.tls import Certificate
 from foredraft.decoding.errors import StartupError
 
 NAME = "foredraft"
 GRPC_SERVICES = f"{services.__name__}.{services.add_to_server.__name__}"
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 METRICS_ADVICE = "each node exports its metrics on the port of `ray start --metrics-export-port`"
+TLS_ADVICE = "Serve's proxies take their certificate from the nodes, as docs/tls.md shows"
 
 _SPARE_CALLS = 1024  # That Serve lets through beyond the engine's capacity, and that it queues itself.
 _CLOSE_SECONDS = 10  # For a replica to end its actors after its drain.
@@ -32,6 +34,8 @@ def build(config: Config) -> serve.Application:
     """The application builder for a Serve config, whose `args` are the fields of `Config`."""
     if misplaced := config.model_fields_set & {"host", "grpc_port", "http_port"}:
         raise SettingError(min(misplaced), "cannot be in args: a Serve config has http_options and grpc_options")
+    if config.certificate:
+        raise SettingError("tls_cert_file", f"cannot be in args: {TLS_ADVICE}")
     if config.metrics_port is not None:
         raise SettingError("metrics_port", f"cannot be in args: {METRICS_ADVICE}")
     return application(config)
@@ -61,10 +65,11 @@ def application(config: Config, *, embedded: bool = False, api_key: ApiKey | Non
     return deployment.bind(config, api_key)
 
 
-def start_serve(host: str, grpc_port: int, http_port: int) -> None:
+def start_serve(host: str, grpc_port: int, http_port: int, certificate: Certificate | None = None) -> None:
     """Start Serve's controller and proxy. The host and the ports cannot be changed afterwards."""
+    tls = {"ssl_certfile": certificate.chain_file, "ssl_keyfile": certificate.key_file} if certificate else {}
     serve.start(
-        http_options={"host": host, "port": http_port},
+        http_options={"host": host, "port": http_port, **tls},
         grpc_options={"port": grpc_port, "grpc_servicer_functions": [GRPC_SERVICES]},
         logging_config=LOGGING,
     )

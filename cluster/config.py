@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from foredraft.cluster.limits import MAX_CHOICES
 from foredraft.cluster.origins import read_origins
 from foredraft.cluster.setting_errors import SettingError, explain
+from foredraft.cluster.tls import Certificate
 from foredraft.text.drafters import MTP_DRAFTER
 from foredraft.text.gguf.names import is_gguf, is_local, split_tag, with_revision
 from foredraft.text.hub_names import split_adapter, split_revision, with_adapter
@@ -60,6 +61,10 @@ class Config(BaseModel):
     metrics_port: int | None = Field(
         None, ge=1, le=65535, description="the port for Prometheus to scrape (default: no metrics)"
     )
+    tls_cert_file: str | None = Field(
+        None, min_length=1, description="speak TLS, with the certificates in this PEM file"
+    )
+    tls_key_file: str | None = Field(None, min_length=1, description="the PEM file with that certificate's key")
     cors_origins: tuple[str, ...] = Field(
         (),
         description="the origins whose pages may call the HTTP API from a browser, such as https://app.example.com; "
@@ -172,7 +177,7 @@ class Config(BaseModel):
     def _read_origins(cls, given: object) -> tuple[str, ...]:
         return read_origins(given)
 
-    @field_validator("api_keys_file", "signing_key_file")
+    @field_validator("api_keys_file", "signing_key_file", "tls_cert_file", "tls_key_file")
     @classmethod
     def _make_absolute(cls, path: str | None) -> str | None:
         """A replica has another working folder and another home."""
@@ -191,6 +196,7 @@ class Config(BaseModel):
         config._check_sources()
         config._check_kernels()
         config._check_ports()
+        config._check_tls()
         config._check_gpus()
         config._check_replicas()
         return config
@@ -246,6 +252,11 @@ class Config(BaseModel):
             if port is not None:
                 names_by_port[port] = name
 
+    def _check_tls(self) -> None:
+        for given, other in ("tls_cert_file", "tls_key_file"), ("tls_key_file", "tls_cert_file"):
+            if getattr(self, given) and not getattr(self, other):
+                raise SettingError(given, f"is set, but {other} is not")
+
     def _check_gpus(self) -> None:
         """Refuse what no cluster could honour."""
         if self.device == "cpu" and (name := self.first_changed(("share_gpu", "target_gpu_type", "drafter_gpu_type"))):
@@ -287,6 +298,10 @@ class Config(BaseModel):
     def model_name(self) -> str:
         """What callers know the target as."""
         return self.served_model_name or self.target
+
+    @property
+    def certificate(self) -> Certificate | None:
+        return Certificate(self.tls_cert_file, self.tls_key_file) if self.tls_cert_file and self.tls_key_file else None
 
     @property
     def capacity(self) -> int:

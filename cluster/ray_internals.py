@@ -11,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ from ray.serve.metrics import Counter
 from foredraft.cluster.addresses import join_address
 from foredraft.cluster.limits import MAX_MESSAGE_BYTES
 from foredraft.cluster.loopback import HOST_VARIABLE
+from foredraft.cluster.tls import CERTIFICATE_VARIABLE, KEY_VARIABLE, Certificate
+from foredraft.decoding.errors import StartupError
 
 RELAYED = "foredraft.relayed"  # A key of an ASGI scope: see `wrap_http_proxy`.
 # With this header, Serve would let a reply run on after its caller has gone.
@@ -58,11 +61,25 @@ def confine_proxy() -> None:
 
     def listen_on_our_host(server: Any, wildcard_address: str) -> int:
         _, _, port = wildcard_address.rpartition(":")
-        return server.add_insecure_port(join_address(host, int(port)))
+        return _listen(server, join_address(host, int(port)))
 
     _replace(default_impl, "add_grpc_address", listen_on_our_host)
     # RAY_SERVE_GRPC_MAX_MESSAGE_SIZE would bound replies as well.
     constants.DEFAULT_GRPC_SERVER_OPTIONS[:] = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
+
+
+def secure_proxy() -> None:
+    """Have a cluster's proxy speak TLS on its gRPC port. docs/tls.md says how Serve is told to call this."""
+    if Certificate.from_environment() is None:
+        raise StartupError(f"secure_proxy needs {CERTIFICATE_VARIABLE} and {KEY_VARIABLE}")
+    _replace(default_impl, "add_grpc_address", _listen)
+
+
+def _listen(server: Any, address: str) -> int:
+    if (certificate := Certificate.from_environment()) is None:
+        return server.add_insecure_port(address)
+    chain, key = (Path(file).read_bytes() for file in certificate)
+    return server.add_secure_port(address, grpc.ssl_server_credentials([(key, chain)]))
 
 
 def confine_replica() -> None:

@@ -22,10 +22,8 @@ class PrivateClient(Client):
 
 @contextmanager
 def private_server(settings: Mapping[str, Any]) -> Iterator[PrivateClient]:
-    if "host" in settings:
-        raise SettingError(
-            "host", "cannot be set: a private server is on loopback, and `foredraft serve` is for others"
-        )
+    if name := next((each for each in ("host", "tls_cert_file") if each in settings), None):
+        raise SettingError(name, "cannot be set: a private server is on loopback, and `foredraft serve` is for others")
     grpc_port, http_port = addresses.free_ports(2)
     given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
     config = Config.model_validate({"grpc_port": grpc_port, "http_port": http_port} | given)

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from foredraft.cluster import addresses, loopback
+from foredraft.cluster import addresses, loopback, tls
 from foredraft.cluster.config import CLUSTER_SETTINGS, Config
 from foredraft.cluster.launch import head
 from foredraft.cluster.setting_errors import SettingError
@@ -41,21 +41,24 @@ class EmbeddedServer:
         if name := config.first_changed(cluster_settings):
             raise SettingError(name, "is for a Ray cluster, which --address joins: an embedded server is one replica")
         self._config = config.model_copy(update={"host": addresses.resolve(config.host)})
+        if config.certificate:
+            config.certificate.context()  # To refuse wrong files before anything is fetched.
+        self._scheme = "https" if config.certificate else "http"
         self._progress = progress
         self._cleanup = contextlib.ExitStack()
 
     @property
     def grpc_address(self) -> str:
-        return self._address(self._config.grpc_port)
+        return (addresses.TLS_PREFIX if self._config.certificate else "") + self._address(self._config.grpc_port)
 
     @property
     def http_url(self) -> str:
-        return f"http://{self._address(self._config.http_port)}"
+        return f"{self._scheme}://{self._address(self._config.http_port)}"
 
     @property
     def metrics_url(self) -> str | None:
         port = self._config.metrics_port
-        return None if port is None else f"http://{self._address(port)}{scrapes.PATH}"
+        return None if port is None else f"{self._scheme}://{self._address(port)}{scrapes.PATH}"
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
@@ -110,13 +113,15 @@ class EmbeddedServer:
         home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="foredraft-", dir=parent)))
         self._head_output = home / "head.log"
         self._relay_log(home / head.LOG_PIPE, cleanup)
+        config, tls_variables = self._config, (tls.CERTIFICATE_VARIABLE, tls.KEY_VARIABLE)
+        environment = loopback.private_environment(home, config.host, config.metrics_port is not None)
         self._connection, theirs = multiprocessing.Pipe()
         with theirs, self._head_output.open("w") as output:
             # With -m, Ray would put this folder on every worker's import path.
             command = f"from {head.__name__} import main; main({theirs.fileno()}, {os.getpid()})"
             self._head = subprocess.Popen(
                 [sys.executable, "-P", "-c", command],
-                env=loopback.private_environment(home, self._config.host, self._config.metrics_port is not None),
+                env=environment | dict(zip(tls_variables, config.certificate or ("", ""), strict=True)),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

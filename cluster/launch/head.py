@@ -75,8 +75,8 @@ class _Head:
         start_ray(metrics=config.metrics_port is not None)
         if config.metrics_port is not None:
             (node,) = ray.nodes()
-            scrapes.relay(config.host, config.metrics_port, node["MetricsExportPort"], config.api_keys_file)
-        app.start_serve(config.host, config.grpc_port, config.http_port)
+            scrapes.relay(config, config.metrics_port, node["MetricsExportPort"])
+        app.start_serve(config.host, config.grpc_port, config.http_port, config.certificate)
 
     def deploy(self) -> None:
         from foredraft.cluster import app

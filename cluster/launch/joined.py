@@ -39,6 +39,8 @@ class JoinedServer:
     def __init__(self, config: Config, address: str, progress: Callable[[str], None] = logger.info) -> None:
         if config.metrics_port is not None:
             raise SettingError("metrics_port", f"cannot be set on a cluster: {app.METRICS_ADVICE}")
+        if config.certificate:
+            raise SettingError("tls_cert_file", f"cannot be set on a cluster: {app.TLS_ADVICE}")
         # The replicas do not share this process's working folder.
         drafter = None if config.drafter == MTP_DRAFTER else config.draft_model
         models = {"target": config.target, "drafter": drafter, "lora": config.lora}

@@ -15,24 +15,29 @@ from socketserver import ThreadingTCPServer
 
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.api.callers import Callers
+from foredraft.cluster.config import Config
 
 PATH = "/metrics"
 _SECONDS = 30
 
 
-def relay(host: str, port: int, exporter_port: int, keys_file: str | None) -> None:
+def relay(config: Config, port: int, exporter_port: int) -> None:
     """Answer scrapes on a thread, for as long as this process runs."""
-    threading.Thread(target=_Relay(host, port, exporter_port, keys_file).serve_forever, daemon=True).start()
+    threading.Thread(target=_Relay(config, port, exporter_port).serve_forever, daemon=True).start()
 
 
 class _Relay(ThreadingTCPServer):
     allow_reuse_address = allow_reuse_port = daemon_threads = True  # `addresses.reserve_port` holds the port.
 
-    def __init__(self, host: str, port: int, exporter_port: int, keys_file: str | None) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    def __init__(self, config: Config, port: int, exporter_port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         self.exporter_port = exporter_port
-        self.callers = Callers(ApiKey.from_environment(), keys_file)
-        super().__init__((host, port), _Scrape)
+        self.callers = Callers(ApiKey.from_environment(), config.api_keys_file)
+        super().__init__((config.host, port), _Scrape)
+        if certificate := config.certificate:  # Each handshake is left to its own thread, where it has a timeout.
+            self.socket = certificate.context().wrap_socket(
+                self.socket, server_side=True, do_handshake_on_connect=False
+            )
 
 
 class _Scrape(BaseHTTPRequestHandler):

@@ -18,12 +18,12 @@ TOKENS = 40
 NEAR_TIE = 2e-4  # How far the kernels' logits may be from transformers'.
 
 
-def check_family(family, folder, drafter_is_perfect):
-    """Returns the tokens of each prompt, and the share of them that the drafter gave."""
+def check_family(family, folder, drafter_is_perfect, flags=(), then=lambda server: None, **server_options):
+    """Returns the tokens of each prompt, and the share of them that the drafter gave. `then` may use the server too."""
     model = tiny.model(family)
     target = tiny.save(model, folder / "target")
     drafter = target if drafter_is_perfect else tiny.save(tiny.model(family, seed=5), folder / "drafter")
-    with Server("--target", target, "--drafter", drafter) as server:
+    with Server("--target", target, "--drafter", drafter, *flags, **server_options) as server:
 
         def ask(prompt, mode, temperature=0, **options):
             settings = {"seed": 1, "max_tokens": TOKENS, "ignore_eos": True, "temperature": temperature}
@@ -51,6 +51,7 @@ def check_family(family, folder, drafter_is_perfect):
             actor.kill()
         server.wait_for_load(target_restarts=1, open_requests=0)
         stream.check_against(server.client)
+        then(server)
     return tokens, sum(reply.speculation.accepted_tokens for reply in warm) / (TOKENS * len(warm))
 
 

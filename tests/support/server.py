@@ -149,11 +149,15 @@ class Command:
 class Server(Command):
     """`foredraft serve *flags` on free ports. As a context manager, it is ready once entered."""
 
-    def __init__(self, *flags, host="127.0.0.1", api_key=None, environment=None, metrics=False):
+    def __init__(self, *flags, host="127.0.0.1", api_key=None, environment=None, metrics=False, certificate=None):
         self.host, self.api_key = host, api_key
         self.grpc_port, self.http_port, self.metrics_port = free_ports(3)
-        self.grpc_address = f"{host}:{self.grpc_port}"
-        self.http_url = f"http://{host}:{self.http_port}"
+        self.grpc_address = f"{'tls://' if certificate else ''}{host}:{self.grpc_port}"
+        self.http_url = f"{'https' if certificate else 'http'}://{host}:{self.http_port}"
+        self._ca_file = certificate and certificate.chain_file
+        flags += (
+            ("--tls-cert-file", certificate.chain_file, "--tls-key-file", certificate.key_file) if certificate else ()
+        )
         addresses = ("--host", host, "--grpc-port", self.grpc_port, "--http-port", self.http_port)
         addresses += ("--metrics-port", self.metrics_port) if metrics else ()
         key = {"FOREDRAFT_API_KEY": api_key} if api_key else {}
@@ -162,7 +166,9 @@ class Server(Command):
     @cached_property
     def client(self):
         """It never calls twice, which would hide a failure of the server's."""
-        client = Client(self.grpc_address, api_key=self.api_key or "", timeout=120, retry_seconds=0)
+        client = Client(
+            self.grpc_address, api_key=self.api_key or "", timeout=120, retry_seconds=0, ca_file=self._ca_file
+        )
         return self._files.enter_context(client)
 
     def scrape(self):

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from foredraft.cluster.addresses import split_address
+from foredraft.cluster.addresses import TLS_PREFIX, split_address
 from foredraft.tools.endpoints import base_url
 from foredraft.tools.usage import UsageError
 
@@ -52,13 +52,15 @@ def parse_side(text: str) -> Side:
         predicts = options.pop("prediction", True)
         if not isinstance(predicts, bool):
             raise ValueError("prediction must be true or false")
-        return (_http_side if "://" in address else _grpc_side)(name, address, options, predicts)
+        return (_http_side if "://" in address.removeprefix(TLS_PREFIX) else _grpc_side)(
+            name, address, options, predicts
+        )
     except (ValueError, UsageError) as error:
         raise UsageError(f"side {name}: {error}") from None
 
 
 def _grpc_side(name: str, address: str, options: dict[str, Any], predicts: bool) -> Side:
-    if not split_address(address):
+    if not split_address(address.removeprefix(TLS_PREFIX)):
         raise ValueError(f"{address!r} is neither HOST:PORT nor an http(s) URL")
     mode, window = options.pop("mode", "auto"), options.pop("max_draft_tokens", None)
     if options:

@@ -1,0 +1,42 @@
+import pytest
+
+from foredraft import client
+from foredraft.cluster.tls import Certificate
+from foredraft.decoding.errors import StartupError
+from support.certificates import self_signed
+
+
+def test_wrong_files_are_named_with_their_fault(tmp_path):
+    ours, other = self_signed(tmp_path), self_signed(tmp_path, "other")
+    ours.context()
+    for files, cause in [
+        ((ours.chain_file, other.key_file), "other.key is not the key of"),
+        ((ours.key_file, ours.chain_file), "server.key holds no PEM certificate"),
+        ((ours.chain_file, ours.chain_file), "server.crt holds no PEM key"),
+        ((ours.chain_file, str(tmp_path)), "cannot read"),
+        (self_signed(tmp_path, "old", days=-1), "expired on"),
+        (self_signed(tmp_path, "locked", password=b"x"), "needs a password"),
+    ]:
+        with pytest.raises(StartupError, match=cause):
+            Certificate(*files).context()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--tls-cert-file", "a"], "tls_key_file is not"),
+        (["--tls-cert-file", "a", "--tls-key-file", "b"], "cannot read"),
+        (["--tls-cert-file", "a", "--tls-key-file", "b", "--address", "auto"], "cannot be set on a cluster"),
+    ],
+)
+def test_a_server_refuses_before_it_starts(foredraft, flags, cause):
+    run = foredraft("serve", "--target", "/no/model", *flags)
+    assert run.status
+    assert cause in run.err
+
+
+def test_a_client_does_not_fall_back_to_plaintext(tmp_path):
+    with pytest.raises(client.ClientError, match="needs an address that begins with tls://"):
+        client.Client("127.0.0.1:1", ca_file="ca.pem")
+    with pytest.raises(client.ClientError, match="cannot read"):
+        client.Client("tls://127.0.0.1:1", ca_file=tmp_path / "missing")
