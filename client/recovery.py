@@ -89,10 +89,8 @@ class Bookmark:
         """Also completes the message's receipt, if it has one."""
         resume = self._request.resume
         if not self._choices:
-            self._request.sampling.seed = message.seed
+            self._pin_servers_choices(message)
             resume.fingerprint, resume.request_digest = message.fingerprint, message.request_digest
-            if message.date:
-                self._request.chat.date = message.date
         if message.index not in self._choices:
             self._choices[message.index] = resume.choices.add(index=message.index)
         choice = self._choices[message.index]
@@ -104,3 +102,11 @@ class Bookmark:
             # A signature covers the request that its signer got, in which a resumed call has named the seed.
             request = self._last_sent if message.receipt.signature else self._asked
             complete(message, request, "".join(self._texts[message.index]), choice)
+
+    def _pin_servers_choices(self, first: pb.GenerateResponse) -> None:
+        """Only what the caller left unset, or a server could rewrite the request that a receipt holds it to."""
+        request = self._request
+        if not request.sampling.HasField("seed"):
+            request.sampling.seed = first.seed
+        if first.date and request.HasField("chat") and not request.chat.date:
+            request.chat.date = first.date

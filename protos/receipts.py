@@ -15,6 +15,8 @@ def record_request(receipt: pb.Receipt, request: pb.GenerateRequest) -> None:
     receipt.request.CopyFrom(request)
     for name in ("cache_salt", "receipt", "resume"):
         receipt.request.ClearField(name)
+    if request.HasField("resume"):  # An audit must know, since the seed and the date may then be a server's.
+        receipt.request.resume.SetInParent()
     if receipt.request.speculation.prediction:
         receipt.request.speculation.ClearField("prediction")
 

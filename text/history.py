@@ -15,7 +15,8 @@ Messages = Sequence[Mapping[str, Any]]
 class Quirks:
     """What a template cannot take."""
 
-    one_system_message: bool = False  # And only as the first.
+    one_system_message: bool = False
+    system_message_anywhere: bool = False  # Else that one must be the first.
     one_call_a_turn: bool = False
     no_content_beside_thought_and_call: bool = False
     needs_thought: bool = False  # In each of the assistant's turns, though it may be empty.
@@ -26,7 +27,8 @@ def fit(messages: Messages, quirks: Quirks) -> list[Message]:
     """The same conversation, in a shape that a template with these quirks renders whole."""
     # Templates paste or drop a role that they do not know, and "developer" is OpenAI's newer word for "system".
     fitted = [{**each, "role": "system"} if each["role"] == "developer" else dict(each) for each in messages]
-    if quirks.one_system_message:
+    is_taken_as_it_is = quirks.system_message_anywhere and sum(each["role"] == "system" for each in fitted) == 1
+    if quirks.one_system_message and not is_taken_as_it_is:
         fitted = _with_one_system_message(fitted)
     if quirks.one_call_a_turn:
         fitted = list(_with_one_call_a_turn(fitted))

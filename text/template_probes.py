@@ -38,7 +38,14 @@ def probe(template: ChatTemplate, specials: SpecialTokens, added_tokens: Collect
     def rendered(*messages: Message, tools: Tools = _TOOLS) -> str:
         return _rendered(template, fit(messages, quirks), tools=tools)
 
-    quirks = replace(quirks, one_system_message=not _has_all_in_order(rendered(*_LATE_SYSTEM, tools=()), _LATE_SYSTEM))
+    def shows_all(*messages: Message) -> bool:
+        """In any order: a template that only moves a system message to the top is left to do so."""
+        text = rendered(*messages, tools=())
+        return all(message["content"] in text for message in messages)
+
+    quirks = replace(
+        quirks, one_system_message=not shows_all(*_LATE_SYSTEM), system_message_anywhere=shows_all(*_LATE_SYSTEM[1:])
+    )
     prompt = _rendered(template, [_QUESTION], open_reply=True)
     called = rendered(_QUESTION, _calling("draft"))
     calls = None
@@ -100,8 +107,3 @@ def _thought_format(template: ChatTemplate) -> ThoughtFormat | None:
     chats = [_QUESTION, _ANSWER | _THOUGHT], [_QUESTION, _calling("draft") | _THOUGHT]
     evidence = template.source + "".join(_rendered(template, chat) for chat in chats)
     return next((each for each in THOUGHT_FORMATS if each.opener in evidence and each.closer in evidence), None)
-
-
-def _has_all_in_order(text: str, messages: Messages) -> bool:
-    places = [text.find(message["content"]) for message in messages]
-    return min(places) >= 0 and places == sorted(places)

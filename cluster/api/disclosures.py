@@ -32,8 +32,11 @@ def disclosures(receipt: Receipt, comparison: Comparison, own: Identity) -> Iter
         chosen.append(f"max_tokens {issued.max_tokens}")
     yield f"left to the server that wrote it: {', '.join(chosen) or 'nothing'}"
 
-    if receipt.resumed_tokens:
-        yield f"the reply was resumed after {receipt.resumed_tokens} tokens; its first server may have chosen the seed"
+    if receipt.resumed_tokens or receipt.query.resume:
+        yield (
+            f"the reply was resumed after {receipt.resumed_tokens} tokens; "
+            "its first server may have chosen the seed and the date"
+        )
     if receipt.http_route:
         yield (
             f"it came from {receipt.http_route!r:.40}, where the server writes all of a receipt: "

@@ -20,9 +20,8 @@ class ReplyMemory:
     """One replica's. The oldest tokens of a salt are forgotten first, and the salt that is longest unused."""
 
     def __init__(self) -> None:
-        self._by_salt: OrderedDict[tuple[str, str], array[int]] = (
-            OrderedDict()
-        )  # With the tenant. Longest unused first.
+        # By the tenant's name and the salt. The longest unused is first.
+        self._by_salt: OrderedDict[tuple[str, str], array[int]] = OrderedDict()
 
     def remember(self, cache_salt: str, prompt: Sequence[int], output: Sequence[int]) -> None:
         """`cache_salt` is the caller's own, here and below."""

@@ -139,9 +139,8 @@ class ReplyPlan:
         limits = [0 if reasoning.effort == "none" else reasoning.budget]
         if reasoning.budget is None and not _reads(self._tokenizer, "reasoning_effort"):
             limits.append(_BUDGETS.get(reasoning.effort or ""))
-        if (
-            default_length is not None and self.thinks_apart
-        ):  # A budget that the context cuts short must leave room too.
+        # A budget that the context cuts short must leave room too.
+        if default_length is not None and self.thinks_apart:
             limits.append(default_length - min(ANSWER_TOKENS, default_length // 2))
         tokens = min((limit for limit in limits if limit is not None), default=None)
         if tokens is None:

@@ -136,11 +136,10 @@ class Engine:
     def load(self) -> Load:
         target, drafter = self._target, self._drafter
         running = min(target.report.running, len(self._ledger))  # The report may be half a second old.
+        queued = len(self._ledger) - running + self._shares.waiting  # The target would count 0 while it restarts.
         return Load(
             running=running,
-            queued=len(self._ledger)
-            - running
-            + self._shares.waiting,  # The target's own count would be 0 while it restarts.
+            queued=queued,
             open_requests=len(self._calls),
             target_pages_used=target.report.pages_used,
             target_pages=self.info.pages,
@@ -165,7 +164,11 @@ class Engine:
     async def generate(
         self, requests: Sequence[Request], reservation: Reservation | None = None
     ) -> AsyncGenerator[Delta, None]:
-        """The deltas of all `requests`, interleaved. Closing it cancels what is left."""
+        """The deltas of all `requests`, interleaved. Closing it cancels what is left.
+
+        They take over the places of `reservation`. With an empty one they run in places that the caller keeps.
+        """
+        in_reserved_places = reservation is not None and reservation.places == 0
         if reservation:
             self.check_health()
             self._release(reservation)
@@ -173,9 +176,9 @@ class Engine:
             self.check_room(len(requests))
         call = _Call({request.id for request in requests})
         try:
+            self._shares.add(requests, CALLER.get(), in_reserved_places)
             for request in requests:
                 self._calls[request.id] = call
-                self._shares.add(request, CALLER.get())
                 self._metrics.open(request)
             self._submit()
             while call.unfinished:

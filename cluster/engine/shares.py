@@ -5,9 +5,9 @@ So while one floods, another still finds a place, and its request starts at once
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import ceil
+from math import ceil, inf
 
 from foredraft.cluster.api.tenants import Tenant
 from foredraft.decoding.errors import InvalidRequestError, OverloadedError, RateLimitError
@@ -19,7 +19,8 @@ class Shares:
 
     def __init__(self, capacity: int, max_running: int, clock: Callable[[], float]) -> None:
         self._capacity, self._max_running, self._clock = capacity, max_running, clock
-        self._tenants: dict[str, Tenant] = {}  # By the id of each request that holds a place.
+        self._tenants: dict[str, Tenant] = {}  # By the id of each request.
+        self._in_reserved_places: set[str] = set()  # Those whose places are counted as reserved, and stay so.
         # These are by the tenants' names.
         self._places: Counter[str] = Counter()  # Held or reserved.
         self._running: Counter[str] = Counter()
@@ -48,18 +49,27 @@ class Shares:
         """A negative number gives places back."""
         self._places[tenant.name] += places
 
-    def add(self, request: Request, tenant: Tenant) -> None:
-        self._tenants[request.id] = tenant
-        self._places[tenant.name] += 1
-        self._waiting.setdefault(tenant.name, OrderedDict())[request.id] = request
-        if not request.choice:  # The choices of a call share their prompt.
-            self.charge(request.id, len(request.prompt) + len(request.output))
+    def add(self, requests: Sequence[Request], tenant: Tenant, in_reserved_places: bool = False) -> None:
+        """Queue the requests of one call. The choices of a prompt come in a row, and are charged for it once."""
+        last_choice = inf
+        for request in requests:
+            self._tenants[request.id] = tenant
+            if in_reserved_places:
+                self._in_reserved_places.add(request.id)
+            else:
+                self._places[tenant.name] += 1
+            self._waiting.setdefault(tenant.name, OrderedDict())[request.id] = request
+            has_new_prompt, last_choice = request.choice <= last_choice, request.choice
+            self.charge(request.id, len(request.output) + (len(request.prompt) if has_new_prompt else 0))
 
     def remove(self, request_id: str) -> None:
         """A second call does nothing."""
         if (tenant := self._tenants.pop(request_id, None)) is None:
             return
-        self._places[tenant.name] -= 1
+        if request_id in self._in_reserved_places:
+            self._in_reserved_places.remove(request_id)
+        else:
+            self._places[tenant.name] -= 1
         queue = self._waiting.get(tenant.name, OrderedDict())
         if queue.pop(request_id, None) is None:
             self._running[tenant.name] -= 1

@@ -139,6 +139,18 @@ def test_a_resumed_stream_is_signed_as_a_whole(signing, monkeypatch):
     assert trusting(signing, receipt) == ("consistent", "by_trusted_key")
 
 
+def test_a_server_that_breaks_a_stream_cannot_rewrite_its_request_or_hide_the_break(signing):
+    bookmark = recovery.Bookmark(generate_request(CHAT, {"seed": 1, "date": "2026-03-01", **LONG}))
+    bookmark.advance(pb.GenerateResponse(seed=2, date="1999-01-01"))
+    request = bookmark.next_request()
+    assert (request.sampling.seed, request.chat.date) == (1, "2026-03-01")
+
+    receipt = signing.client.generate(CHAT, seed=1, date="2026-03-01", **LONG).receipt
+    bookmark.advance(last := pb.GenerateResponse(receipt=receipt))
+    receipt.request.CopyFrom(last.receipt.request)
+    assert any("was resumed" in note for note in signing.client.audit(receipt).notes)
+
+
 @pytest.mark.parametrize("forgery", ["token", "origin"])
 def test_a_server_does_not_sign_what_a_resumed_call_has_made_up(signing, forgery):
     stub, request = DecoderStub(signing.channel), generate_request(CHAT, {"seed": 1, **LONG})

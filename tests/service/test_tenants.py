@@ -9,6 +9,7 @@ from fastapi.testclient import TestClient
 from foredraft import client
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.api.callers import Callers
+from foredraft.cluster.api.source import Reservation
 from foredraft.cluster.api.tenants import CALLER, DEFAULT_TENANT, Tenant
 from foredraft.cluster.engine.shares import Shares
 from foredraft.cluster.http.app import build_app
@@ -126,7 +127,7 @@ def test_turns_go_by_priority_and_then_to_who_has_the_fewest_running():
 
     def arrive(*ids):
         for each in ids:
-            shares.add(Request(each, (1,), 1), tenants[each[0]])
+            shares.add([Request(each, (1,), 1)], tenants[each[0]])
         return [(request.id, request.urgent) for request in shares.take_turns()]
 
     assert arrive("a1", "a2", "a3", "a4", "a5") == [("a1", False), ("a2", False), ("a3", False)]
@@ -145,7 +146,7 @@ def test_a_tenant_has_its_own_limits():
     shares, tenant = Shares(100, 4, clock=lambda: now), Tenant("a", max_open_requests=2, tokens_per_minute=60)
     with pytest.raises(InvalidRequestError, match="3 choices"):
         shares.check_room(tenant, 3)
-    shares.add(Request("1", (1,) * 50, 99), tenant)
+    shares.add([Request("1", (1,) * 50, 99)], tenant)
     with pytest.raises(RateLimitError, match="2 open requests"):
         shares.check_room(tenant, 2)
     shares.charge("1", 30)
@@ -156,6 +157,28 @@ def test_a_tenant_has_its_own_limits():
     shares.check_room(Tenant("b", tokens_per_minute=60), 1)
     now = 21
     shares.check_room(tenant, 2)
+
+
+@pytest.mark.parametrize(("choices", "charged"), [((0, 1), 12), ((1, 2), 12), ((0, 1, 0, 1), 24), ((0, 0), 22)])
+def test_each_prompt_is_charged_once_whichever_choice_is_first(choices, charged):
+    requests = [Request(str(place), (1,) * 10, 9, choice=each, output=(1,)) for place, each in enumerate(choices)]
+    shares = Shares(100, 4, clock=lambda: 0)
+    shares.add(requests, spent := Tenant("a", tokens_per_minute=charged))
+    shares.check_room(Tenant("a", tokens_per_minute=charged + 1), 1)
+    with pytest.raises(RateLimitError):
+        shares.check_room(spent, 1)
+
+
+@in_virtual_time
+async def test_scoring_takes_no_place_beside_the_one_that_its_call_keeps():
+    CALLER.set(tenant := Tenant("a", max_open_requests=2))
+    async with started() as (engine, _):
+        with engine.reserve(1):
+            async for _ in engine.generate([Request("scoring", (1,), 30)], Reservation(0, tenant)):
+                engine.check_room(1)
+            with pytest.raises(RateLimitError):
+                engine.check_room(2)
+        engine.check_room(2)
 
 
 def test_an_urgent_prompt_is_read_apart_from_a_full_batch():

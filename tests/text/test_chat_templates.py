@@ -81,6 +81,14 @@ def test_a_late_system_message_stays_in_its_place():
     assert prompt(strict, chat) == prompt(tokenizer_with(TAGGED_TOOLS), joined)
 
 
+@pytest.mark.parametrize(("kept", "with_two"), [("", "ae|cdf"), ("[-1:]", "a|cde\n\nf")])
+def test_a_template_that_moves_system_messages_to_the_top_is_left_to_unless_it_drops_one(kept, with_two):
+    top = "{% for m in (messages | selectattr('role', 'eq', 'system') | list)" + kept + " %}{{ m.content }}{% endfor %}"
+    tokenizer = tokenizer_with(top + "|{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}")
+    chat = [said("user", "c"), said("assistant", "d"), said("system", "e"), said("user", "f")]
+    assert (prompt(tokenizer, chat), prompt(tokenizer, [said("system", "a"), *chat])) == ("e|cdf", with_two)
+
+
 def test_content_joins_the_thought_where_a_call_takes_only_one_of_them():
     template = refusing("m.tool_calls and m.content and m.thinking").replace("{{ m.content }}", "({{ m.thinking }})")
     chat = [said("user"), calling("Oslo", content="Wait.", reasoning_content="Hm.")]

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from foredraft.text.replies import calls
 from foredraft.text.replies.calls import Callables
 from foredraft.text.replies.formats import BARE, CALL_FORMATS, HERMES, THINK_TAGS, THOUGHT_FORMATS
 from foredraft.text.replies.markup import Markup
+from foredraft.text.replies.parameters import Parameter
 from foredraft.text.replies.parts import Arguments, CallStart, Content
 from foredraft.text.replies.reader import ReplyReader, Thinking
 from foredraft.text.special_tokens import SpecialTokens
@@ -112,6 +114,7 @@ def test_each_format_gives_its_calls(name, text, streamed):
         (HERMES, '<tool_call>{"name": "find", "arguments": [1]}', None, []),
         (HERMES, '<tool_call>{"name": "find", "arguments": {"a": ' + "[" * 200, None, []),
         (HERMES, '<tool_call>{"name": "find", "arguments": "[1]"}', None, []),
+        (HERMES, '<tool_call>{"name": "wait", "parameters": {"a": 1}, "arguments": {}}', "", [WAIT]),
         (HERMES, "a < b <tool_", None, []),
         (BARE, f" {CALL}; {CALL}", "", [TRICKY, TRICKY]),
         (BARE, f"[{CALL}, {CALL}]", "", [TRICKY, TRICKY]),
@@ -138,6 +141,7 @@ def test_what_is_no_whole_call_stays_content(format, text, content, calls):
         ("day", "12", "12"),
         ("day", '"12"', "12"),
         ("n", "many", "many"),
+        pytest.param("n", "9" * 310 + "+1j", "9" * 310 + "+1j", id="overflow"),
         ("undeclared", "[1]", [1]),
     ],
 )
@@ -196,10 +200,30 @@ def test_calls_after_the_first_can_be_dropped():
     assert reading(f"<tool_call>{CALL}</tool_call>" * 2, only_one=True) == ("", "", [TRICKY])
 
 
-def test_a_reply_full_of_openers_is_read_only_so_far():
+def test_a_call_is_found_after_any_number_of_false_openers():
     call, openers = f"<tool_call>{CALL}</tool_call>", "<tool_call>{" * 2000
     reader = ReplyReader(Markup(SPECIALS, None, HERMES), Thinking.IN_CONTENT, Callables(TOOLS))
-    assert read(reader, [call, openers, call]) == ("", openers + call, [TRICKY])
+    assert read(reader, [call, openers, call]) == ("", openers, [TRICKY, TRICKY])
+
+
+def test_calls_that_open_within_one_another_are_not_read_over_and_over(monkeypatch):
+    lookups = []
+    monkeypatch.setattr(calls, "Parameter", lambda *given: lookups.append(given) or Parameter(*given))
+    text = "<tool_call><function=find><parameter=n>" * 200 + "<parameter=n>1</parameter>" * 200
+    for pieces in [text], text:
+        reader = ReplyReader(Markup(SPECIALS, None, FORMATS["Qwen3.5"]), Thinking.CLOSED, Callables(TOOLS))
+        assert read(reader, pieces) == ("", text, [])
+    assert len(lookups) < 2000
+
+
+def test_arguments_that_are_too_deep_for_json_are_content():
+    text = '<tool_call>{"name": "find", "arguments": "' + "[" * 100_000 + '"}'
+    reader = ReplyReader(Markup(SPECIALS, None, HERMES), Thinking.CLOSED, Callables(TOOLS))
+    assert read(reader, [text]) == ("", text, [])
+
+
+def test_only_strings_are_a_strings_choices():
+    assert Parameter({"properties": {"a": {"type": "string", "enum": ["x", None, ["y"]]}}}, "a").choices == ["x"]
 
 
 @pytest.mark.parametrize("format", [HERMES, BARE])

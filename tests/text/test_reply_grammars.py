@@ -196,3 +196,10 @@ def test_a_grammar_offers_no_thought_that_only_the_vocabulary_knows_of():
     plan, matcher = planned(tokenizer, tools=[], constraint=Regex("a"))
     assert [allows(tokenizer, matcher, each) for each in ("a", "<think>x</think>a")] == [True, False]
     assert read(plan.reader(), ["<think>x</think>a"]) == ("x", "a", [])
+
+
+def test_definitions_that_each_argument_repeats_cannot_fill_the_memory():
+    definitions = {"long": {"description": "x" * 500_000}}
+    parameters = {"properties": {f"a{number}": {"const": number} for number in range(20)}, "$defs": definitions}
+    with pytest.raises(InvalidRequestError, match="the schemas come to more than"):
+        planned(model_of("Qwen3.5"), tools=[Tool("tide", parameters=parameters, strict=True)])

@@ -14,11 +14,14 @@ from foredraft.text.replies.literals import Literals, escaped
 from foredraft.text.replies.markup import Markup
 from foredraft.text.replies.parameters import Parameter, Schema
 from foredraft.text.replies.parts import Arguments, CallEnd, CallStart, Part
+from foredraft.text.special_tokens import without_marks
 
 _LIST_START, _OBJECT_START, _COMMA, _NEWLINE = map(regex.compile, (r"\[", r"\{", ",", "\n"))
 _BEFORE_OBJECT = regex.compile(r"(?=\{)")
 _BEFORE_STRING = regex.compile(r'(?=")')
 _AFTER_SEPARATORS = regex.compile(r"(?=[^\s;])")
+# Characters in one reply. What was taken for a call and is none is read again, since a real one may begin inside it.
+_MAX_READ_AGAIN = 16 * 1024
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,13 @@ class CallReader:
         self._count = 0  # Of the calls that have begun, dropped ones included.
         self._open: _Call | None = None
         self._held: list[Part] = []
+        self._read_again = 0
 
-    def section(self) -> Parser[bool]:
-        """Read what follows an opener. If that gives no call, return false with the cursor where it was."""
+    def section(self) -> Parser[str | None]:
+        """Read what follows an opener, and return None if that gave a call.
+
+        Else the cursor goes back and the result is empty. Past a limit it stays, and the result is the text passed.
+        """
         start, calls_before = self._cursor.position, self._count
         try:
             yield from self._calls()
@@ -63,13 +70,21 @@ class CallReader:
                 self._count, self._held = calls_before, []
             self._open = None
         if self._count == calls_before:
-            self._cursor.position = start
-            return False
+            return self._back_to(start)
         for part in self._held:
             self._emit(part)
         self._held = []
         yield from self._cursor.until(_AFTER_SEPARATORS, ignore)
-        return True
+        return None
+
+    def _back_to(self, start: int) -> str:
+        """Without the limit, calls that open within one another would take quadratic time, on the event loop."""
+        cursor = self._cursor
+        if self._read_again + cursor.position - start > _MAX_READ_AGAIN:
+            return without_marks(cursor.text[start : cursor.position])
+        self._read_again += cursor.position - start
+        cursor.position = start
+        return ""
 
     def _calls(self) -> Parser[None]:
         cursor, closer = self._cursor, self._format.closer
@@ -110,6 +125,10 @@ class CallReader:
         is_first = True
         while (yield from self._literals.has_next("{", is_first)):
             is_first, key = False, (yield from self._literals.key())
+            if key == "arguments" and not self._callables.streamed:  # They win over any "parameters" before them.
+                early.clear()
+                if self._open:
+                    self._open.arguments.clear()
             if key == keys.name_key and not self._open:
                 name: list[str] = []
                 yield from self._literals.value(name.append)
@@ -216,7 +235,7 @@ def _parsed(text: str, kind: type[T]) -> T:
     try:
         value = json.loads(text)
         json.dumps(value, allow_nan=False)
-    except ValueError:
+    except (ValueError, RecursionError):
         raise MalformedError from None
     if not isinstance(value, kind):
         raise MalformedError

@@ -28,6 +28,7 @@ ESCAPE: /\\([\\'"nrt]|u[0-9a-fA-F]{4})/
 PYTHON_STRING: "'" (/[^'\\]/ | ESCAPE)* "'" | "\"" (/[^"\\]/ | ESCAPE)* "\""
 """
 _MAX_FRAMING = 6  # Markers in a row. Harmony has five before a call.
+_MAX_SCHEMAS_CHARS = 4 * 1024 * 1024  # Of all that are written. Each argument repeats its tool's definitions.
 _DEFINITIONS = ("$defs", "definitions")
 # What a schema may say of all the arguments together, where they are not written as one JSON object.
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "title", "description", "$schema"}
@@ -52,6 +53,7 @@ class ReplyGrammar:
         """`added` has all of the tokenizer's added tokens, and `special` those of them that add no text."""
         self._markup, self._added, self._special, self._eos_ids = markup, added, special, eos_ids
         self._rules: dict[str, str] = {}  # Each one's name, by its body.
+        self._schemas_chars = 0
 
     def write(self, thinking: Thinking, calls: Calls | None, answer: Schema | str | None) -> str:
         """The grammar's text. `answer` is a JSON Schema or a regex for a reply that makes no call."""
@@ -128,7 +130,8 @@ class ReplyGrammar:
             )
         if not (isinstance(properties, Mapping) and isinstance(required, list)):
             raise InvalidRequestError(f"tool {name!r}: properties must be an object, and required a list")
-        keys = list(dict.fromkeys([*properties, *map(str, required)]))
+        required = dict.fromkeys(map(str, required))
+        keys = list(dict.fromkeys([*properties, *required]))
         if isinstance(arguments, ListedArguments) and arguments.sorted:
             keys.sort()
         separator = '"," " "?' if isinstance(arguments, ListedArguments) else ""
@@ -183,6 +186,9 @@ class ReplyGrammar:
         return f"/(?:{pattern})/"
 
     def _json(self, schema: Schema) -> str:
+        self._schemas_chars += len(json.dumps(schema))
+        if self._schemas_chars > _MAX_SCHEMAS_CHARS:
+            raise InvalidRequestError(f"the schemas come to more than {_MAX_SCHEMAS_CHARS} characters of grammar")
         options = {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE}}
         return self._rule(f"%json {json.dumps({**enforceable(schema), **options})}")
 

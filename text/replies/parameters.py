@@ -10,7 +10,9 @@ from typing import Any
 Schema = Mapping[str, Any]
 
 _MAX_BRANCHES = 64  # It also ends a `$ref` that leads to itself.
+_MAX_REF_CHARS = 256  # Like the limit above, it spares the event loop, on which each argument is read.
 _STRING_CONSTRAINTS = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "not"}
+_KEYWORDS = {"type", "anyOf", "oneOf", *_STRING_CONSTRAINTS}  # All that matter here, beside `$ref`.
 
 
 class Parameter:
@@ -21,13 +23,15 @@ class Parameter:
         self._types = {kind for branch in self._branches for kind in _types(branch)}
         self.is_nullable = "null" in self._types
         self.is_string = self._types - {"null"} == {"string"}
-        self.is_free_text = self.is_string and not any(_STRING_CONSTRAINTS & each.keys() for each in self._branches)
+        self.is_free_text = self.is_string and not any(map(_constrains_strings, self._branches))
 
     @property
     def choices(self) -> list[str] | None:
         """The strings that it may be, if its schema lists them and allows nothing else."""
         listed = self._branches[0].get("enum")
-        return listed if len(self._branches) == 1 and self._types == {"string"} and isinstance(listed, list) else None
+        if len(self._branches) == 1 and self._types == {"string"} and isinstance(listed, list):
+            return [each for each in listed if isinstance(each, str)]
+        return None
 
     def value_of(self, text: str) -> Any:
         """The value that `text` stands for."""
@@ -36,7 +40,7 @@ class Parameter:
         if self.is_free_text or text in (self.choices or ()):
             return text
         for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            with suppress(ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
                 value = parse(text.strip())
                 json.dumps(value, allow_nan=False)
                 # A grammar can hold a string to its pattern only within quotes.
@@ -50,6 +54,10 @@ def _member(schema: Schema, key: str) -> Schema:
     return value if isinstance(value, Mapping) else {}
 
 
+def _constrains_strings(schema: Schema) -> bool:
+    return any(keyword in schema for keyword in _STRING_CONSTRAINTS)
+
+
 def _branches(schema: Schema, root: Schema) -> Iterator[Schema]:
     """The schemas of which a value must match one. Where there are too many, an empty one stands for the rest."""
     waiting = [schema]
@@ -60,11 +68,12 @@ def _branches(schema: Schema, root: Schema) -> Iterator[Schema]:
         alternatives = schema.get("anyOf") or schema.get("oneOf")
         if isinstance(reference := schema.get("$ref"), str):
             target = root
-            for step in reference.split("/")[1:]:
+            for step in reference[:_MAX_REF_CHARS].split("/")[1:]:
                 target = _member(target, step)
-            waiting.append({**target, **{key: value for key, value in schema.items() if key != "$ref"}})
-        elif isinstance(alternatives, list) and _STRING_CONSTRAINTS.isdisjoint(schema):
-            waiting += [each if isinstance(each, Mapping) else {} for each in alternatives]
+            merged = {key: each[key] for each in (target, schema) for key in _KEYWORDS if key in each}
+            waiting.append(merged | {"$ref": target.get("$ref")})
+        elif isinstance(alternatives, list) and not _constrains_strings(schema):
+            waiting += [each if isinstance(each, Mapping) else {} for each in alternatives[:_MAX_BRANCHES]]
         else:
             yield schema
     yield {}
@@ -75,7 +84,7 @@ def _types(schema: Schema) -> list[str]:
         case {"type": str(kind)}:
             return [kind]
         case {"type": list(kinds)}:
-            return list(map(str, kinds))
-        case {"enum": list(values)} if all(isinstance(value, str) for value in values):
+            return list(map(str, kinds[:_MAX_BRANCHES]))
+        case {"enum": list(values)} if set(map(type, values)) <= {str}:
             return ["string"]
     return ["any"]

@@ -14,8 +14,6 @@ from foredraft.text.replies.markup import SPACE, Markup
 from foredraft.text.replies.parts import Content, Part, Thought
 from foredraft.text.special_tokens import without_marks
 
-_MAX_FALSE_OPENERS = 1024  # In one reply. After each, what was taken for a call is read again.
-
 
 class Thinking(Enum):
     """Where a reply begins, as to its thought."""
@@ -61,8 +59,9 @@ class ReplyReader:
         if self.in_thought or (self._separates and (yield from self._cursor.match(opener))):
             yield from self._thought()
         if self._calls and not self._call_openers:
-            while (yield from self._calls.section()):
+            while (no_call := (yield from self._calls.section())) is None:
                 pass
+            self._add_content(no_call)
         yield from self._answer()
 
     def _answer(self) -> Parser[None]:
@@ -75,7 +74,6 @@ class ReplyReader:
         has_markers = self._call_openers or framing
         next_marker = regex.compile(f"(?P<space>{SPACE})(?:{markers})" if has_markers else "(?!)")
 
-        false_openers = 0
         while found := (yield from cursor.until(next_marker, self._add_content)):
             text = without_marks(found[0])
             if self._keeps_space:
@@ -85,11 +83,8 @@ class ReplyReader:
                 yield from self._thought()
             elif found["thought"]:
                 self._add_content(text)
-            elif found["calls"] and self._calls:
-                is_call = false_openers < _MAX_FALSE_OPENERS and (yield from self._calls.section())
-                if not is_call:
-                    false_openers += 1
-                    self._add_content(text)
+            elif found["calls"] and self._calls and (no_call := (yield from self._calls.section())) is not None:
+                self._add_content(text + no_call)
 
     def _thought(self) -> Parser[None]:
         assert self._markup.thought
