@@ -236,5 +236,5 @@ def _trusting(ca_file: str | os.PathLike[str] | None) -> grpc.ChannelCredentials
 def _whole_reply(request: pb.GenerateRequest, response: pb.GenerateResponse) -> Reply:
     for choice in (response, *response.other_choices):
         if choice.HasField("receipt"):
-            complete(choice, request, choice.text, choice)
+            complete(request, [choice], choice)
     return read_reply(response)

@@ -2,20 +2,23 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from foredraft.client.errors import ReceiptError
 from foredraft.protos import decoder_pb2 as pb
-from foredraft.protos.receipts import as_json, from_json, record_request
+from foredraft.protos.receipts import as_json, from_json, record_reply, record_request
 
 
 def complete(
-    last: pb.GenerateResponse, request: pb.GenerateRequest, text: str, tokens: pb.GenerateResponse | pb.Progress
+    request: pb.GenerateRequest, pieces: Sequence[pb.GenerateResponse], tokens: pb.GenerateResponse | pb.Progress
 ) -> None:
-    """Adds what was sent and all that was received of a choice to the receipt on its `last` message."""
+    """Adds what was sent and all that was received of a choice to the receipt on the last of its messages."""
+    last = pieces[-1]
     receipt = last.receipt
     record_request(receipt, request)
-    receipt.index, receipt.finish_reason, receipt.text = last.index, last.finish_reason, text
+    record_reply(receipt, pieces)
+    receipt.index, receipt.finish_reason = last.index, last.finish_reason
     receipt.token_ids[:], receipt.origins[:] = tokens.token_ids, tokens.origins
 
 

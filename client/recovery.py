@@ -73,7 +73,7 @@ class Bookmark:
         self._request = copy.deepcopy(request)
         self._asked = self._last_sent = request
         self._choices: dict[int, pb.Progress] = {}
-        self._texts: defaultdict[int, list[str]] = defaultdict(list)
+        self._pieces: defaultdict[int, list[pb.GenerateResponse]] = defaultdict(list)  # Kept only for a receipt.
 
     def next_request(self) -> pb.GenerateRequest:
         """The request for just the rest."""
@@ -97,11 +97,12 @@ class Bookmark:
         choice.token_ids.extend(message.token_ids)
         choice.origins.extend(message.origins)
         choice.finished = message.finish_reason != pb.FINISH_REASON_UNSPECIFIED
-        self._texts[message.index].append(message.text)
-        if message.HasField("receipt"):
+        if self._asked.receipt:
+            self._pieces[message.index].append(message)
+        if self._asked.receipt and message.HasField("receipt"):
             # A signature covers the request that its signer got, in which a resumed call has named the seed.
             request = self._last_sent if message.receipt.signature else self._asked
-            complete(message, request, "".join(self._texts[message.index]), choice)
+            complete(request, self._pieces[message.index], choice)
 
     def _pin_servers_choices(self, first: pb.GenerateResponse) -> None:
         """Only what the caller left unset, or a server could rewrite the request that a receipt holds it to."""

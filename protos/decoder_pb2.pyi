@@ -424,7 +424,7 @@ class SpeculationStats(_message.Message):
     def __init__(self, target_passes: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., relaxed_tokens: _Optional[int] = ..., unproposed_tokens: _Optional[int] = ..., ready_windows: _Optional[int] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("sampler_version", "target", "fingerprint", "tokenizer_digest", "prompt_ids", "sampling_defaults", "max_tokens", "date", "separate_reasoning", "served_model_name", "revision", "adapter", "signature", "public_key", "signed_at", "resumed_tokens", "http_route", "http_body_sha256", "request", "index", "text", "token_ids", "origins", "finish_reason")
+    __slots__ = ("sampler_version", "target", "fingerprint", "tokenizer_digest", "prompt_ids", "sampling_defaults", "max_tokens", "date", "separate_reasoning", "served_model_name", "revision", "adapter", "signature", "public_key", "signed_at", "resumed_tokens", "http_route", "http_body_sha256", "request", "index", "text", "token_ids", "origins", "finish_reason", "message")
     SAMPLER_VERSION_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -449,6 +449,7 @@ class Receipt(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
     sampler_version: int
     target: str
     fingerprint: str
@@ -473,7 +474,8 @@ class Receipt(_message.Message):
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     origins: _containers.RepeatedScalarFieldContainer[Origin]
     finish_reason: FinishReason
-    def __init__(self, sampler_version: _Optional[int] = ..., target: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., date: _Optional[str] = ..., separate_reasoning: _Optional[bool] = ..., served_model_name: _Optional[str] = ..., revision: _Optional[str] = ..., adapter: _Optional[str] = ..., signature: _Optional[bytes] = ..., public_key: _Optional[bytes] = ..., signed_at: _Optional[str] = ..., resumed_tokens: _Optional[int] = ..., http_route: _Optional[str] = ..., http_body_sha256: _Optional[str] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., origins: _Optional[_Iterable[_Union[Origin, str]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ...) -> None: ...
+    message: ChatMessage
+    def __init__(self, sampler_version: _Optional[int] = ..., target: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., date: _Optional[str] = ..., separate_reasoning: _Optional[bool] = ..., served_model_name: _Optional[str] = ..., revision: _Optional[str] = ..., adapter: _Optional[str] = ..., signature: _Optional[bytes] = ..., public_key: _Optional[bytes] = ..., signed_at: _Optional[str] = ..., resumed_tokens: _Optional[int] = ..., http_route: _Optional[str] = ..., http_body_sha256: _Optional[str] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., origins: _Optional[_Iterable[_Union[Origin, str]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., message: _Optional[_Union[ChatMessage, _Mapping]] = ...) -> None: ...
 
 class AuditRequest(_message.Message):
     __slots__ = ("receipt", "tolerance", "cache_salt", "trusted_keys")

@@ -1,6 +1,8 @@
 """What the server and the client must agree on about a receipt. docs/receipts.md defines both."""
 
 import json
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf import json_format
@@ -19,6 +21,25 @@ def record_request(receipt: pb.Receipt, request: pb.GenerateRequest) -> None:
         receipt.request.resume.SetInParent()
     if receipt.request.speculation.prediction:
         receipt.request.speculation.ClearField("prediction")
+
+
+def record_reply(receipt: pb.Receipt, pieces: Sequence[pb.GenerateResponse]) -> None:
+    """Put a choice into the receipt, from all of its messages. They need no tokens."""
+    receipt.text = "".join(piece.text for piece in pieces)
+    calls: defaultdict[int, list[pb.ToolCallPart]] = defaultdict(list)
+    for part in (part for piece in pieces for part in piece.tool_calls):
+        calls[part.index].append(part)
+    message = pb.ChatMessage(
+        content="".join(piece.content for piece in pieces),
+        reasoning_content="".join(piece.reasoning_content for piece in pieces),
+        tool_calls=[
+            pb.ToolCall(name="".join(part.name for part in parts), arguments="".join(part.arguments for part in parts))
+            for parts in calls.values()
+        ],
+    )
+    receipt.ClearField("message")
+    if message not in (pb.ChatMessage(), pb.ChatMessage(content=receipt.text)):
+        receipt.message.CopyFrom(message)
 
 
 def as_json(receipt: pb.Receipt) -> dict[str, Any]:

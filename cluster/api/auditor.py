@@ -35,6 +35,7 @@ from foredraft.decoding.output import Delta, Doubt, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Claim, Guarantee, Mode, Rejection, Request, Rule, Speculation
 from foredraft.text.gguf.names import at_revision
 from foredraft.text.hub_names import split_adapter
+from foredraft.text.replies.parts import Message
 from foredraft.text.revisions import commit_of
 from foredraft.text.tokenizer import Tokenizer
 
@@ -221,6 +222,9 @@ class Auditor:
             at = _first_difference(chunk.text, receipt.text)
             where = f"from character {at} it reads {receipt.text[at : at + 30]!r}, not {chunk.text[at : at + 30]!r}"
             yield Objection(Verdict.INCONSISTENT, f"the text is not what token_ids spell: {where}")
+        elif receipt.message and (part := _differing_part(receipt.message, Message.of(chunk.parts))):
+            # Another release may read the same text otherwise.
+            yield Objection(Verdict.INCONCLUSIVE, f"the text is the target's, but does not come to the reply's {part}")
 
     async def _replay(self, request: Request) -> list[Token]:
         async with aclosing(self._engine.generate([request])) as deltas:
@@ -268,6 +272,14 @@ def _until_it_ends(tokens: tuple[int, ...], request: Request) -> tuple[int, ...]
         if token in request.end_tokens:
             return tokens[: position + 1]
     return tokens
+
+
+def _differing_part(told: Message, read: Message) -> str | None:
+    def parts(message: Message) -> dict[str, object]:
+        calls = [(call.name, call.arguments) for call in message.calls]
+        return {"content": message.content, "reasoning_content": message.reasoning, "tool_calls": calls}
+
+    return next((name for name, value in parts(told).items() if value != parts(read)[name]), None)
 
 
 def _holds_messages(text: str, chat: Chat) -> bool:

@@ -81,12 +81,13 @@ class Choice:
         return chunk if self._chunks is None else self._with_transcript(chunk, self._chunks)
 
     def _with_transcript(self, chunk: Chunk, so_far: list[Chunk]) -> Chunk:
-        so_far.append(replace(chunk, logprobs=(), parts=()))
+        so_far.append(replace(chunk, logprobs=()))
         if chunk.summary is None:
             return chunk
         whole = join(so_far)
         return replace(
-            chunk, transcript=Transcript(whole.text, whole.token_ids, whole.origins, len(self.request.output))
+            chunk,
+            transcript=Transcript(whole.text, whole.token_ids, whole.origins, whole.parts, len(self.request.output)),
         )
 
     def _catch_up(self, origins: Sequence[Origin]) -> None:

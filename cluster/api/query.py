@@ -106,7 +106,8 @@ class Transcript:
     text: str
     token_ids: Sequence[int]
     origins: Sequence[Origin]
-    resumed_tokens: int  # Of those, how many the call brought.
+    parts: Sequence[Part]
+    resumed_tokens: int  # How many of its tokens the call brought.
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from foredraft.cluster.api.query import Query
 from foredraft.decoding.output import Finish, Origin
 from foredraft.decoding.request import Sampling
+from foredraft.text.replies.parts import Message
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Receipt:
     query: Query
     index: int
     text: str
+    message: Message | None  # What the caller was told that the text comes to.
     token_ids: tuple[int, ...]
     origins: tuple[Origin, ...]
     finish: Finish | None

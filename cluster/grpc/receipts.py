@@ -7,15 +7,17 @@ from typing import Any
 from foredraft.cluster.api import signing
 from foredraft.cluster.api.query import Chunk
 from foredraft.cluster.api.receipts import AuditQuery, Findings, Identity, Issued, Receipt, Signed
+from foredraft.cluster.grpc.chats import write_parts
 from foredraft.cluster.grpc.messages import FINISH_REASONS, read_origins, to_query, write_origins
 from foredraft.cluster.grpc.wire import optional, parse_request
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.request import SAMPLING_OPTIONS
 from foredraft.protos import decoder_pb2 as pb
-from foredraft.protos.receipts import record_request, signed_bytes
+from foredraft.protos.receipts import record_reply, record_request, signed_bytes
+from foredraft.text.replies.parts import Message, ToolCall
 
 _FINISHES = {number: finish for finish, number in FINISH_REASONS.items()}
-_CALLERS_PART = ("request", "index", "text", "token_ids", "origins", "finish_reason")
+_CALLERS_PART = ("request", "index", "text", "message", "token_ids", "origins", "finish_reason")
 
 
 def write_receipt(
@@ -34,13 +36,13 @@ def write_receipt(
         date=issued.date.isoformat() if issued.date else "",
         separate_reasoning=issued.separate_reasoning,
         index=last.index,
-        text=last.transcript.text,
         token_ids=last.transcript.token_ids,
         origins=write_origins(last.transcript.origins),
         finish_reason=FINISH_REASONS[last.summary.finish],
         **http_fields,
     )
     record_request(receipt, request)
+    record_reply(receipt, [pb.GenerateResponse(text=last.transcript.text, **write_parts(last.transcript.parts))])
     if signer:
         key = signer.content.private
         receipt.resumed_tokens = last.transcript.resumed_tokens
@@ -95,12 +97,18 @@ def _receipt(receipt: pb.Receipt) -> Receipt:
         defaults=defaults,
         index=receipt.index,
         text=receipt.text,
+        message=_message(receipt.message) if receipt.HasField("message") else None,
         token_ids=tuple(receipt.token_ids),
         origins=read_origins(receipt.origins),
         finish=_FINISHES.get(receipt.finish_reason),
         resumed_tokens=receipt.resumed_tokens,
         http_route=receipt.http_route,
     )
+
+
+def _message(message: pb.ChatMessage) -> Message:
+    calls = [ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls]
+    return Message(message.reasoning_content, message.content, calls)
 
 
 def _fill_in_defaults(receipt: pb.Receipt) -> dict[str, object]:

@@ -174,3 +174,13 @@ def test_a_model_that_may_call_is_told_the_schema_of_its_answer(thinker):
         assert front.client.audit(reply.receipt).verdict == "consistent"
     prompts = [tokenizer_with(THINKING_TOOLS).decode(request.prompt) for request in front.engine.requests[::2]]
     assert ["Zephyr" in prompt for prompt in prompts] == [True, False, False]
+
+
+@pytest.mark.parametrize("stream_tool_calls", [False, True])
+def test_a_call_that_the_text_does_not_make_is_not_consistent(thinker, stream_tool_calls):
+    front, options = thinker(), {"separate_reasoning": True, "stream_tool_calls": stream_tool_calls, "receipt": True}
+    receipt = list(front.client.stream(CHAT, tools=TOOLS, **options))[-1].receipt
+    assert front.client.audit(receipt).verdict == "consistent"
+    receipt.message.tool_calls[1].arguments = '{"port": "Oslo", "days": 2}'
+    findings = front.client.audit(receipt)
+    assert (findings.verdict, "tool_calls" in findings.reasons[0]) == ("inconclusive", True)

@@ -99,6 +99,7 @@ LIES = {
     "http_route": ("/v1/messages", "'/v1/messages'"),
     "index": (1, "choice 1"),
     "text": ("other", None),
+    "message": ({"content": "other"}, None),
     "token_ids": ([70] * 500, None),
     "origins": ([pb.ORIGIN_RELAXED] * 500, None),
     "finish_reason": (pb.FINISH_REASON_STOP, None),

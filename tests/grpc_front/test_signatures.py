@@ -134,7 +134,8 @@ def test_a_resumed_stream_is_signed_as_a_whole(signing, monkeypatch):
     monkeypatch.setattr(signing.engine, "generate", breaking)
     monkeypatch.setattr(recovery, "FIRST_PAUSE_SECONDS", 0.001)
     with client.Client(signing.address, api_key="") as patient:
-        receipt = list(patient.stream(CHAT, **LONG))[-1].receipt
+        receipt = list(patient.stream(CHAT, separate_reasoning=True, reasoning_effort="high", **LONG))[-1].receipt
+    assert receipt.message.reasoning_content
     assert (receipt.resumed_tokens, len(receipt.token_ids)) == (13, 30)
     assert trusting(signing, receipt) == ("consistent", "by_trusted_key")
 
