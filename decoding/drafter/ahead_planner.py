@@ -7,8 +7,7 @@ While the target verifies a b c after t, and x and y are the runners-up of a and
                     y _ _ _
 
 A runner-up that the target verifies too is followed by one more token of the verdict. That is its block's first slot,
-and the other slots are the window. A window ends with its block,
-since a second step for its last few tokens would seldom pay.
+and the other slots are the window. A window ends with its block, as a second step for its end would seldom pay.
 """
 
 from collections.abc import Callable, Sequence
@@ -56,13 +55,16 @@ class AheadPlanner(Planner):
         return step
 
     def observe_step(self, step: Step, seconds: float) -> None:
-        """Learn what a block costs with the host's part, from which the target tells how many fit into a pass."""
+        """Learn what blocks cost with the host's part, from which the target tells how many fit into a pass."""
         blocks = sum(expansion.segment.outputs > 0 for expansion in step.expansions)
         rows = sum(len(expansion.segment.tokens) for expansion in step.expansions)
         if (costs := self._costs) and 0 < rows <= 2 * self._shape.rows * blocks:
             expected = costs.per_step + costs.per_window * blocks
-            error = min(seconds, MAX_STEP_RATIO * expected) - expected
-            self._costs = costs._replace(per_window=max(costs.per_window + STEP_LEARNING_RATE * error / blocks, 0))
+            correction = STEP_LEARNING_RATE * (min(seconds, MAX_STEP_RATIO * expected) - expected)
+            if blocks == 1:  # It says nothing of what another would add.
+                self._costs = costs._replace(per_step=max(costs.per_step + correction, 0))
+            else:
+                self._costs = costs._replace(per_window=max(costs.per_window + correction / blocks, 0))
 
     def _new_tree(self, request: Request, sampler: Any) -> DraftTree:
         return AheadTree(request, sampler, self.pool, self.make_sources(request))
