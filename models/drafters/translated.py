@@ -1,6 +1,7 @@
 """A step of a draft model that has another tokenizer: its likeliest tokens become guesses at the target's."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import exp
 
 import numpy as np
@@ -27,7 +28,12 @@ def propose_translated(
     meanwhile: Callable[[], None] = lambda: None,
 ) -> list[list[Guess] | Exception]:
     """As `propose`."""
-    segments = [expansion.segment for expansion in step.expansions]
+    # A tokenizer may have tokens that its model has no embedding for, such as Gemma 3's for images. 0 stands in.
+    own_vocab_size = runner.shape.vocab_size
+    segments = [
+        replace(each.segment, tokens=[token if token < own_vocab_size else 0 for token in each.segment.tokens])
+        for each in step.expansions
+    ]
     samplings = [_RANKING for segment in segments if segment.outputs]
     outputs = run_by_segment(runner, Batch(segments, samplings, background=background, meanwhile=meanwhile))
     results: list[list[Guess] | Exception] = []

@@ -1,4 +1,5 @@
 import pytest
+from cryptography.hazmat.primitives.asymmetric import rsa
 
 from foredraft import client
 from foredraft.cluster.tls import Certificate
@@ -8,9 +9,12 @@ from support.certificates import self_signed
 
 def test_wrong_files_are_named_with_their_fault(tmp_path):
     ours, other = self_signed(tmp_path), self_signed(tmp_path, "other")
+    weak = self_signed(tmp_path, "weak", key=rsa.generate_private_key(65537, 1024))
     ours.context()
     for files, cause in [
         ((ours.chain_file, other.key_file), "other.key is not the key of"),
+        ((ours.chain_file, weak.key_file), "weak.key is not the key of"),
+        (weak, "weak.crt has too weak a key"),
         ((ours.key_file, ours.chain_file), "server.key holds no PEM certificate"),
         ((ours.chain_file, ours.chain_file), "server.crt holds no PEM key"),
         ((ours.chain_file, str(tmp_path)), "cannot read"),

@@ -34,6 +34,16 @@ def test_a_token_that_the_drafter_lacks_is_drafted_through_its_pieces(monkeypatc
         assert (sum(accepted) >= len(accepted) / 2) == joins
 
 
+def test_a_token_of_its_tokenizer_that_the_drafter_has_no_embedding_for_does_not_reach_it():
+    model = toy.target()
+    request = Request("a", (1, 2), 40, Sampling(temperature=0), drafter_prompt=(1, toy.VOCAB_SIZE, 2))
+    simulation = Simulation(toy.ToyRunner(model), translated(toy.ToyRunner(in_pieces(model))))
+    simulation.run([request])
+    tokens = simulation.streams["a"].tokens
+    assert [token.id for token in tokens] == toy.alone(model, request)
+    assert any(token.origin == Origin.ACCEPTED for token in tokens)
+
+
 def test_tokens_are_translated_by_what_they_spell():
     target, drafter = vocabularies.byte_level(), vocabularies.sentencepiece()
     translation = Translation(target, drafter)

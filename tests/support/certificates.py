@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from foredraft.cluster.tls import Certificate
 
 
-def self_signed(folder, name="server", days=1, password=None):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+def self_signed(folder, name="server", days=1, password=None, key=None):
+    key, now = key or ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     validity = now - datetime.timedelta(days=9), now + datetime.timedelta(days=days)
     made = (

@@ -58,7 +58,7 @@ class TranslatedHost(DrafterHost):
             request = expansion.tree.request
             output = expansion.tree.tokens[len(request.prompt) :] + [node.token for node in expansion.path]
             text = [
-                *request.drafter_prompt,
+                *(token if token < self.runner.shape.vocab_size else 0 for token in request.drafter_prompt),
                 *(piece for token in output for piece in ToyTranslation.for_drafter(token)),
             ]
             if not request.drafter_prompt:
