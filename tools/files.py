@@ -42,6 +42,8 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path 
             continue
         if (other := taken.setdefault(os.path.realpath(path), name)) != name:
             raise UsageError(f"{flag(name)} would overwrite the {other} file")
+        if path.is_fifo():  # Opening it would wait for a reader, and closing it would end that reader's input.
+            continue
         existed = os.path.lexists(path)
         with writing(path):
             path.open("a").close()

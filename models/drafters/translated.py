@@ -1,7 +1,6 @@
 """A step of a draft model that has another tokenizer: its likeliest tokens become guesses at the target's."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from math import exp
 
 import numpy as np
@@ -10,7 +9,7 @@ from foredraft.decoding.drafter.planner import Step
 from foredraft.decoding.protocol import Guess
 from foredraft.models.runner import MAX_DEVICE_LOGPROBS, Batch, Output, RowSampling, Runner, Summarized, run_by_segment
 from foredraft.models.sampling import noise
-from foredraft.models.sampling.propose import guess_among
+from foredraft.models.sampling.propose import guess_among, without_unknown_tokens
 from foredraft.models.sampling.truncation import Candidates
 from foredraft.text.translation import Translation
 
@@ -28,12 +27,8 @@ def propose_translated(
     meanwhile: Callable[[], None] = lambda: None,
 ) -> list[list[Guess] | Exception]:
     """As `propose`."""
-    # A tokenizer may have tokens that its model has no embedding for, such as Gemma 3's for images. 0 stands in.
-    own_vocab_size = runner.shape.vocab_size
-    segments = [
-        replace(each.segment, tokens=[token if token < own_vocab_size else 0 for token in each.segment.tokens])
-        for each in step.expansions
-    ]
+    # A tokenizer may have tokens that its model has no embedding for, such as Gemma 3's for images.
+    segments = [without_unknown_tokens(each.segment, runner.shape.vocab_size) for each in step.expansions]
     samplings = [_RANKING for segment in segments if segment.outputs]
     outputs = run_by_segment(runner, Batch(segments, samplings, background=background, meanwhile=meanwhile))
     results: list[list[Guess] | Exception] = []

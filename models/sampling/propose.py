@@ -33,7 +33,7 @@ def propose(
     own_vocab_size = runner.shape.vocab_size
     segments = [expansion.segment for expansion in step.expansions]
     if own_vocab_size < vocab_size:
-        segments = [_without_unknown_tokens(segment, own_vocab_size) for segment in segments]
+        segments = [without_unknown_tokens(segment, own_vocab_size) for segment in segments]
     samplings = (_try_row_sampling(e) for e in step.expansions if e.segment.outputs)
     if own_vocab_size > vocab_size:  # A device must not rank the tokens that the target lacks.
         samplings = (row._replace(vocab_size=vocab_size) if row else None for row in samplings)
@@ -97,7 +97,7 @@ def guess_among(expansion: Expansion, tokens: np.ndarray, logits: np.ndarray, vo
     return guess(expansion, row, vocab_size)
 
 
-def _without_unknown_tokens(segment: Segment, vocab_size: int) -> Segment:
+def without_unknown_tokens(segment: Segment, vocab_size: int) -> Segment:
     """Token 0 stands in for those that the drafter has no embedding for, which can only make its guesses worse."""
     return replace(segment, tokens=[token if token < vocab_size else 0 for token in segment.tokens])
 

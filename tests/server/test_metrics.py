@@ -174,6 +174,9 @@ def test_a_failed_request_is_counted_once_and_has_no_duration(recorded):
         "target_passes": 2,
         "requests_queued": 5,
         "target_pages": 8,
+        "tenant_requests:default": 1,
+        "tenant_prompt_tokens:default": 3,
+        "tenant_generated_tokens:default": 4,
     }
 
 
@@ -182,4 +185,4 @@ def test_an_audit_adds_no_generated_tokens_and_no_latencies(recorded):
     metrics.open(Request("r", prompt=(1, 2, 3), max_tokens=2, claim=Claim((4, 5), Sampling())))
     metrics.absorb(Delta("r", (Token(4), Token(5)), Stats(cached_tokens=2, target_passes=1), Finish.LENGTH))
     metrics.publish(SimpleNamespace(role="target", up=False, incarnation=0, report=Report()), None, 0, 0, 0)
-    assert +recorded == {"requests:completed": 1, "audited_tokens": 2}
+    assert +recorded == {"requests:completed": 1, "audited_tokens": 2, "tenant_requests:default": 1}

@@ -94,7 +94,7 @@ def fields(prefix, annotation):
 
 
 def http():
-    paths = build_app(SimpleNamespace(), ApiKey(None)).openapi()["paths"]
+    paths = build_app(SimpleNamespace(config=Config()), ApiKey(None)).openapi()["paths"]
     yield from (f"http {method.upper()} {path}" for path, methods in paths.items() for method in methods)
     yield from fields("http chat", ChatBody)
     yield from fields("http completions", CompletionBody)
@@ -120,10 +120,10 @@ def http_replies():
 
 
 def log_keys():
-    record = request_log.RequestRecord(Request("", (0,), 1), "", opened=0.0)
+    record = request_log.RequestRecord(Request("", (0,), 1), "", opened=0.0, tenant="default")
     with mock.patch.object(request_log, "_log") as log:
         request_log.log_request(record, request_log.Outcome.COMPLETED, now=1.0)
-        request_log.log_refusal("overloaded")
+        request_log.log_refusal("overloaded", "default")
     yield from (f"log {key}" for call in log.call_args_list for key in call.kwargs)
 
 

@@ -1,18 +1,16 @@
 """A step of D3D: read the tokens up to each anchor and fill the blocks, in one pass if they fit."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
-from foredraft.decoding.batch import Segment
 from foredraft.decoding.drafter.planner import Expansion, Step
 from foredraft.decoding.drafter.tree import MIN_SENT_CONFIDENCE, Path
 from foredraft.decoding.protocol import Guess, PackedGuess
 from foredraft.models.drafters.block.propose import passes
 from foredraft.models.runner import Batch, Runner
 from foredraft.models.sampling.lines import Line, draw_line
-from foredraft.models.sampling.propose import MIN_CHANCE, guess_among
+from foredraft.models.sampling.propose import MIN_CHANCE, guess_among, without_unknown_tokens
 
 
 def propose_ahead(
@@ -27,7 +25,7 @@ def propose_ahead(
     for expansions in passes(step.expansions):
         segments = [expansion.segment for expansion in expansions]
         if runner.shape.vocab_size < vocab_size:
-            segments = [_without_unknown_tokens(segment, runner.shape.vocab_size) for segment in segments]
+            segments = [without_unknown_tokens(segment, runner.shape.vocab_size) for segment in segments]
         batch = Batch(segments, background=background)
         outputs = np.asarray(runner.run(batch if results else batch._replace(meanwhile=meanwhile)).outputs)
         for expansion in expansions:
@@ -89,7 +87,3 @@ def _candidates(outputs: np.ndarray, vocab_size: int) -> tuple[np.ndarray, np.nd
     is_unknown = tokens >= vocab_size
     kept = is_unknown.argsort(1, kind="stable")[:, : count - is_unknown.sum(1).max()]
     return np.take_along_axis(tokens, kept, 1), np.take_along_axis(logits, kept, 1)
-
-
-def _without_unknown_tokens(segment: Segment, vocab_size: int) -> Segment:
-    return replace(segment, tokens=[token if token < vocab_size else 0 for token in segment.tokens])
