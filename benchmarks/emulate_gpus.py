@@ -3,10 +3,13 @@ replay recorded traces and take as long as a GPU would.
 
     python benchmarks/emulate_gpus.py traces.json --pass-ms 6 --step-ms 0.8 [--streams 1 8 64]
     python benchmarks/emulate_gpus.py traces.json --pass-ms 6 --step-ms 2.5 --d3d
+    PYTHONPATH=tests python benchmarks/emulate_gpus.py traces.json --round-trip-ms 2
 
 Alone, one request at a time goes to the engine, and rows are free. With --streams, that many clients call the real
 gRPC front at once, and a pass grows dearer with its rows as on an H100. With --d3d the drafter fills blocks
-(see emulated_blocks.py), and rows are never free.
+(see emulated_blocks.py), and rows are never free. With --round-trip-ms the drafter is on another host, made of
+namespaces as for `make test-hosts`. The delay is in whole milliseconds and the cable adds its own, so the round trip is
+measured and printed.
 """
 
 import argparse
@@ -26,6 +29,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import ray
 from emulation import GROWTH_OF_1B, GROWTH_OF_8B, NO_GROWTH, Emulation, Pace, Trace, serve_replays, use_replays
 
 from foredraft.client import AsyncClient
@@ -39,6 +43,8 @@ from foredraft.decoding.request import Mode, Request, Sampling, Speculation
 
 SERIAL_WINDOWS, SERIAL_WINDOWS_OF_D3D = (2, 3, 4, 5, 6), (7, 11, 15)
 SETTINGS: dict[str, Any] = {"target_threads": 1, "drafter_threads": 1}  # So each model counts as having a device.
+TWO_HOSTS: dict[str, Any] = {"target_gpu_type": "target", "drafter_gpu_type": "drafter"}  # A type is a host's name.
+ON_THE_HOST = "FOREDRAFT_EMULATION_HOST"  # Set to the address of the target's host, in the run that is there.
 REPLIES_PER_STREAM, LEAST_REPLIES, REPLY_TOKENS = 6, 16, 128
 
 
@@ -60,7 +66,7 @@ def emulation_for(traces: list[Trace], arguments: argparse.Namespace) -> Emulati
 async def one_at_a_time(temperatures: list[str], traces: list[Trace], arguments: argparse.Namespace) -> None:
     """`temperatures` has that of each trace."""
     use_replays(emulation_for(traces, arguments))
-    config = Config(**SETTINGS)
+    config = Config(**SETTINGS, **({} if arguments.round_trip_ms is None else TWO_HOSTS))
     engine = Engine(config, RayLauncher(config))
     await engine.start()
     totals: dict[str, dict[str, np.ndarray]] = defaultdict(lambda: defaultdict(lambda: np.zeros(4)))
@@ -130,23 +136,46 @@ def rerun_privately() -> int:
             head.kill_session(child.pid)
 
 
+def rerun_across_hosts(round_trip_ms: float) -> int:
+    """Run this script again on the target's host of a cluster, and return its exit status."""
+    from support import network
+    from support.hosts import Hosts
+
+    if not network.is_isolated():
+        network.rerun_isolated([sys.executable, *sys.argv])
+    with Hosts(shared=["/tmp"]) as hosts:  # The traces and the timeline may be there.
+        target = hosts.add_node("target", gpu_type="target").host
+        drafter = hosts.add_node("drafter", gpu_type="drafter", round_trip_ms=round_trip_ms).host
+        print(f"the round trip to the drafter's host is {hosts.network.round_trip_ms(drafter):.2f} ms", flush=True)
+        command = [*target.prefix, "env", f"--chdir={Path.cwd()}", sys.executable, *sys.argv]
+        environment = hosts.environment | {"RAY_ADDRESS": hosts.address, ON_THE_HOST: target.address}
+        return subprocess.run(command, env=environment).returncode
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("traces", type=Path, help="from record_traces.py")
     parser.add_argument("--pass-ms", type=float, default=18, help="of the target, from the host's call to its answer")
     parser.add_argument("--step-ms", type=float, default=1.5, help="the same of the drafter")
     parser.add_argument("--d3d", action="store_true", help="replay the traces as the slots of D3D's blocks")
-    parser.add_argument("--streams", type=int, nargs="+")
+    apart = parser.add_mutually_exclusive_group()
+    apart.add_argument("--streams", type=int, nargs="+")
+    apart.add_argument("--round-trip-ms", type=float, help="between the target's host and the drafter's")
     parser.add_argument("--only", default="", help="run only the sides whose name matches this regex")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--timeline", type=Path)
     arguments = parser.parse_args()
-    if not loopback.is_embedded():
+    if address := os.environ.get(ON_THE_HOST):
+        ray.init(os.environ["RAY_ADDRESS"], _node_ip_address=address, log_to_driver=False, logging_level=logging.ERROR)
+    elif arguments.round_trip_ms is not None:
+        sys.exit(rerun_across_hosts(arguments.round_trip_ms))
+    elif loopback.is_embedded():
+        head.start_ray()
+    else:
         sys.exit(rerun_privately())
 
     recorded = json.loads(arguments.traces.read_text())
     traces = [trace for group in recorded.values() for trace in group]
-    head.start_ray()
     logging.getLogger("ray.serve.foredraft").setLevel(logging.WARNING)  # It has a line for each request.
     if arguments.streams:
         many_streams(traces, arguments)

@@ -30,14 +30,15 @@ HASTE = {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_thresho
 class Node:
     id = metrics_port = None
 
-    def __init__(self, environment, log):
+    def __init__(self, environment, log, prefix=()):
+        """`prefix` is a command that goes on to run the node's own, in the same process."""
         self._connection, theirs = multiprocessing.Pipe()
         self._log = log
         tests = str(Path(__file__).parents[1])
         command = f"import sys; sys.path.append({tests!r}); from support.ray_node import main; main({theirs.fileno()})"
         with theirs, log.open("a") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", command],
+                [*prefix, sys.executable, "-P", "-c", command],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -72,6 +73,9 @@ class Node:
 
 
 class Cluster:
+    http_host = "127.0.0.1"
+    proxy_location = "HeadOnly"  # Proxies on one host would share their ports.
+
     def __init__(self):
         self.grpc_port, self.http_port = addresses.free_ports(2)
         self.grpc_address = f"127.0.0.1:{self.grpc_port}"
@@ -88,7 +92,7 @@ class Cluster:
             self.head = Node(self.environment, self.home / "nodes.log")
             cleanup.callback(self.head.kill)
             cleanup.callback(lambda: [node.kill() for node in self.workers])
-            self.address, self.head.id, self.head.metrics_port = self.head.call(ray_node.start_head)
+            self.address, self.head.id, self.head.metrics_port = self.head.call(ray_node.start_head, True, {})
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -114,18 +118,16 @@ class Cluster:
         return self.head.call(function, *arguments)
 
     def deploy(self, config):
-        """Sends a Serve config, as text or parsed, with this cluster's ports put in. It does not wait.
-
-        Proxies on one host would share their ports, so there is only the head's.
-        """
+        """Sends a Serve config, as text or parsed, with this cluster's ports put in. It does not wait."""
         config = yaml.safe_load(config) if isinstance(config, str) else config
-        http = config.get("http_options", {}) | {"host": "127.0.0.1", "port": self.http_port}
+        http = config.get("http_options", {}) | {"host": self.http_host, "port": self.http_port}
         grpc = config.get("grpc_options", {"grpc_servicer_functions": [GRPC_SERVICES]}) | {"port": self.grpc_port}
-        self.call(ray_node.deploy, config | {"proxy_location": "HeadOnly", "http_options": http, "grpc_options": grpc})
+        listeners = {"proxy_location": self.proxy_location, "http_options": http, "grpc_options": grpc}
+        self.call(ray_node.deploy, config | listeners)
 
-    def deploy_args(self, **args):
+    def deploy_args(self, import_path="foredraft.cluster.app:build", **args):
         """The shortest Serve config with these settings."""
-        application = {"name": "foredraft", "import_path": "foredraft.cluster.app:build", "args": args}
+        application = {"name": "foredraft", "import_path": import_path, "args": args}
         self.deploy({"applications": [application]})
 
     def status(self):

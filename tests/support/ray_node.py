@@ -31,16 +31,18 @@ def main(descriptor):
             connection.send((None, traceback.format_exc()))
 
 
-def start_head():
-    """Returns the cluster's address, and the node's id and metrics port."""
+def start_head(metrics, options):
+    """Returns the cluster's address, and the node's id and metrics port. `options` are for `ray.init`."""
     import ray
 
     from foredraft.cluster import ray_internals
 
-    ray_internals.skip_cluster_services(metrics=True)
-    ray.init("local", include_dashboard=False, log_to_driver=False, num_cpus=0, object_store_memory=80 << 20)
-    (node,) = ray.nodes()
-    return ray.get_runtime_context().gcs_address, node["NodeID"], node["MetricsExportPort"]
+    ray_internals.skip_cluster_services(metrics)
+    quiet = {"include_dashboard": False, "log_to_driver": False}
+    ray.init("local", num_cpus=0, object_store_memory=80 << 20, **quiet, **options)
+    context = ray.get_runtime_context()
+    (node,) = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
+    return context.gcs_address, node["NodeID"], node["MetricsExportPort"]
 
 
 def start_worker(address, metrics, shape):
