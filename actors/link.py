@@ -14,6 +14,7 @@ from typing import Any
 
 _LENGTH = struct.Struct("<Q")  # Before each message.
 _READ_BYTES = 64 * 1024
+_MIN_RTT = struct.Struct("=148xI")  # Linux's `struct tcp_info` as far as `tcpi_min_rtt`, which is in microseconds.
 _STALL_MILLISECONDS = 1  # In mid-message, it goes on for as long as the peer keeps up within this time.
 
 
@@ -77,6 +78,15 @@ class Link:
             if not (self._becomes(select.POLLIN) if self._received else len(data) == _READ_BYTES):
                 break
         return pickle.loads(newest) if newest else None
+
+    def round_trip_seconds(self) -> float:
+        """The least time that the network has lately taken to the peer and back, or 0 if that is not known.
+
+        TCP's mean would include the time for which a busy peer holds its acknowledgements back.
+        """
+        info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT.size) if self._socket else b""
+        # A sandbox such as gVisor fills in less of the structure.
+        return _MIN_RTT.unpack(info)[0] / 1e6 if len(info) == _MIN_RTT.size else 0.0
 
     def watch(self, poller: select.poll) -> None:
         """Have `poller` wake when there is something to receive, or room for what is left to send."""

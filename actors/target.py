@@ -163,7 +163,7 @@ class Target:
             scheduler.submit(submission.request, submission.output, sampler)
         now = time.monotonic()
         if drafts := self._loop.link.receive():
-            scheduler.receive(drafts, now)
+            scheduler.receive(drafts, now, self._loop.link.round_trip_seconds())
         jobs = scheduler.plan(now)
         if not jobs:
             self._meanwhile(jobs, now)

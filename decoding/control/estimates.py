@@ -8,7 +8,7 @@ from foredraft.decoding.decay import DecayingMean
 from foredraft.decoding.protocol import DrafterCosts, Traits
 from foredraft.decoding.window import Window
 
-ROUND_TRIP = 0.0005  # Seconds to the drafter and back. The measured wait ratio makes up for an error here.
+MESSAGING_SECONDS = 0.0005  # What the hosts spend on a message and its answer. The wait ratio makes up for an error.
 
 # Priors, and how many observations each counts as. Acceptance starts high, so that drafting gets its trial.
 ACCEPTANCE_PRIOR, ACCEPTANCE_PRIOR_WEIGHT = 0.9, 1
@@ -27,6 +27,7 @@ class Estimates:
         self.shares_device = shares_device  # Then every draft step is time taken from the target.
         self.traits = Traits()  # These two are from the drafter's newest message.
         self.drafter_costs = DrafterCosts()
+        self.link_seconds = 0.0  # The network's time to the drafter and back.
         self.passes = 0  # The clock by which observations age.
         self.prefill_slowdown = 1.0  # How many times longer than `pass_seconds` the last pass with a prompt took.
         self._acceptance = DecayingMean()
@@ -36,6 +37,11 @@ class Estimates:
     def can_run_ahead_freely(self) -> bool:
         """Whether the drafter can run ahead, and takes none of the target's time by it."""
         return self.traits.can_run_ahead and not self.shares_device
+
+    @property
+    def round_trip(self) -> float:
+        """The seconds from sending the drafter a message to having its answer, if it had nothing to compute."""
+        return MESSAGING_SECONDS + self.link_seconds
 
     def acceptance(self, sequence: SequenceView) -> float:
         """The chance that a proposal for this request is accepted, given that those before it were."""
@@ -49,7 +55,7 @@ class Estimates:
     def drafting_seconds(self, length: int, windows: int) -> float:
         """The time from asking for this many windows of `length` proposals to having them."""
         costs = self.drafter_costs
-        return ROUND_TRIP + self.traits.steps_for(length) * (costs.per_step + costs.per_window * windows)
+        return self.round_trip + self.traits.steps_for(length) * (costs.per_step + costs.per_window * windows)
 
     def wait_ratio(self) -> float:
         """The seconds that the target idles for each second of drafting: 0 if all is hidden, 1 if none is."""

@@ -9,7 +9,7 @@ TakeTurns     verifies all, then waits    drafts for all, then waits
 from collections.abc import Collection, Mapping
 from math import ceil
 
-from foredraft.decoding.control.estimates import ROUND_TRIP, Estimates
+from foredraft.decoding.control.estimates import MESSAGING_SECONDS, Estimates
 from foredraft.decoding.control.view import SequenceT, SequenceView
 from foredraft.decoding.control.windows import Forecast, choose_window, waiting_pays
 from foredraft.decoding.protocol import DraftParams
@@ -140,7 +140,8 @@ def _windows_within_a_pass(estimates: Estimates, forecast: Forecast) -> int:
     """How many windows one step can draft for each request, and still be back when the target's pass ends."""
     costs, num_drafted = estimates.drafter_costs, max(len(forecast.drafted), 1)
     pass_seconds = estimates.pass_seconds(forecast.batch_size + forecast.window * num_drafted)
-    spare_seconds = pass_seconds - 2 * ROUND_TRIP - costs.per_step  # With a margin: a late step delays any pass.
+    margin = MESSAGING_SECONDS  # A late step delays any pass.
+    spare_seconds = pass_seconds - estimates.round_trip - margin - costs.per_step
     return int(spare_seconds / max(costs.per_window, 1e-9) / num_drafted)
 
 

@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+import time
 from contextlib import suppress
 from queue import SimpleQueue
 
@@ -74,6 +75,16 @@ def call_and_close(door, calls, incarnation):
         connection.sendall(b"x")
         assert admitted.recv(1) == b"x"
     return named
+
+
+def test_a_link_knows_its_round_trip_once_it_is_connected():
+    link = Link()
+    assert link.round_trip_seconds() == 0
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        began = time.perf_counter()
+        link.attach(socket.create_connection(listener.getsockname()))
+        assert 0 < link.round_trip_seconds() <= time.perf_counter() - began
+        link.close()
 
 
 def test_a_caller_without_the_secret_is_turned_away(door_and_calls):

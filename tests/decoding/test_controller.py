@@ -48,6 +48,19 @@ def test_running_ahead_beats_serial_drafting_on_two_devices():
     assert speed(World(), drafter, requests(1, 600)) > 1.2 * max(serial)
 
 
+@pytest.mark.parametrize("drafter", [GOOD, USELESS], ids=["good", "useless"])
+@pytest.mark.parametrize("round_trip", [0.01, 0.03, 0.1])
+def test_a_distant_drafter_is_never_much_slower_than_none(round_trip, drafter):
+    world, wanted = World(Cost(0.006, 0.0002), delay=round_trip / 2), requests(1, 400)
+    assert speed(world, drafter, wanted) > 0.97 * speed(world, None, wanted)
+
+
+def test_running_ahead_hides_a_slow_link():
+    drafter, world = toy.blurred(MODEL, 0.35), World(delay=0.005)
+    serial = [speed(world, drafter, requests(1, 400, Speculation(Mode.SERIAL, window))) for window in (4, 6, 8)]
+    assert speed(world, drafter, requests(1, 400)) > 1.3 * max(serial)
+
+
 @pytest.mark.parametrize(("world", "runs_ahead"), [(CPU, False), (World(), True)])
 def test_branches_grow_only_on_a_device_of_their_own(world, runs_ahead):
     simulation = Simulation(toy.ToyRunner(MODEL), toy.ToyRunner(toy.blurred(MODEL, 0.35)), world)

@@ -180,7 +180,7 @@ class DrafterHost(_Host):
         simulation, target = self.simulation, self.simulation.target
         step = self.planner.plan()
         if drafts := self.planner.report(step, self.last):
-            simulation.send(target, lambda: target.scheduler.receive(drafts, simulation.now))
+            simulation.send(target, lambda: target.scheduler.receive(drafts, simulation.now, 2 * self.world.delay))
         self.last = step
         if step is None:
             return

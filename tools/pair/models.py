@@ -6,7 +6,7 @@ import torch
 
 from foredraft.cluster.config import LOOKUP_DRAFTER
 from foredraft.cluster.placement.hardware import usable_cores
-from foredraft.decoding.control.estimates import ROUND_TRIP
+from foredraft.decoding.control.estimates import MESSAGING_SECONDS
 from foredraft.decoding.errors import ForedraftError
 from foredraft.models.loading import load_drafter, load_target, resolve_device
 from foredraft.models.timing import time_passes
@@ -48,7 +48,9 @@ class Pair:
             for tables in zip(*rounds, strict=True)
         )
         place = f"{self._threads} CPU threads" if self.device == "cpu" else torch.cuda.get_device_name()
-        return Costs(f"{place}, {self.target.kernels} kernels", target, drafter[0] if drafter else None, ROUND_TRIP)
+        return Costs(
+            f"{place}, {self.target.kernels} kernels", target, drafter[0] if drafter else None, MESSAGING_SECONDS
+        )
 
 
 def _check_has_same_tokens(name: str, target: Tokenizer) -> None:

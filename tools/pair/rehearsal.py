@@ -9,7 +9,7 @@ from collections import deque
 from math import inf
 from typing import NamedTuple
 
-from foredraft.decoding.control.estimates import ROUND_TRIP
+from foredraft.decoding.control.estimates import MESSAGING_SECONDS
 from foredraft.decoding.drafter.planner import Planner, Step
 from foredraft.decoding.errors import ForedraftError
 from foredraft.decoding.output import Token
@@ -84,7 +84,7 @@ class Rehearsal:
         started, planner = time.perf_counter(), self._planner
         step = planner.plan()
         if drafts := planner.report(step, self._last_step):
-            self._in_flight.append((self._drafter_now + ROUND_TRIP, drafts))
+            self._in_flight.append((self._drafter_now + MESSAGING_SECONDS, drafts))
         self._last_step = step
         if step:
             planner.record(step, self._source.propose(step, False, lambda: None))
