@@ -18,9 +18,10 @@ from foredraft.text import generic, hub_adapters, mtp, supported
 from foredraft.text.drafters import MTP_DRAFTER, Kind, check_drafter, kind_in
 from foredraft.text.gguf.config import read_settings
 from foredraft.text.gguf.names import is_gguf
-from foredraft.text.gguf.sources import fetch_gguf, peek_gguf, refuse_untagged
+from foredraft.text.gguf.sources import fetch_gguf, peek_gguf, pending_gguf_download, refuse_untagged
 from foredraft.text.hub_errors import explaining_hub_errors
 from foredraft.text.hub_names import local_path, split_adapter, split_revision, with_adapter
+from foredraft.text.hub_sizes import Download, measure_download
 
 _DESCRIPTION = [
     "config.json",
@@ -106,6 +107,28 @@ def _fetch_with_mtp_head(base: str, adapter: str | None, options: supported.Sett
     if not is_gguf(base):
         folder = fetch(base, weights=True)
         mtp.require_head(base, read_json(folder / "config.json"), tensor_names(folder))
+
+
+def pending_download(name: str) -> Download:
+    """How large the model's weights are, unless they are on this machine. Then the hub is not asked."""
+    name, _ = split_adapter(name)
+    if name == MTP_DRAFTER:
+        return Download()
+    if is_gguf(name):
+        return pending_gguf_download(name)
+    folder = _fetch_supported(name)
+    is_at_hand = folder == local_path(name) or not _missing(folder, weights=True)
+    return Download() if is_at_hand else measure_download(name, _WEIGHTS)
+
+
+def stored_bits(name: str) -> int | None:
+    """The bits of each weight in the model's files, or None if they are quantised."""
+    if is_gguf(split_adapter(name)[0]):
+        return None
+    settings = read_json(fetch(name, weights=False) / "config.json")
+    if settings.get("quantization_config"):
+        return None
+    return 32 if (settings.get("dtype") or settings.get("torch_dtype")) == "float32" else 16
 
 
 def check_adapter(base: str, adapter: str) -> None:

@@ -21,6 +21,7 @@ from typing import Any, NoReturn, Self
 from foredraft.cluster import addresses, loopback, tls
 from foredraft.cluster.config import CLUSTER_SETTINGS, Config
 from foredraft.cluster.launch import head
+from foredraft.cluster.launch.room import check_room, gigabytes
 from foredraft.cluster.setting_errors import SettingError
 from foredraft.cluster.telemetry import scrapes
 from foredraft.decoding.errors import ForedraftError, UnavailableError
@@ -64,6 +65,8 @@ class EmbeddedServer:
         with contextlib.ExitStack() as cleanup:
             self._reserve_ports(cleanup)
             named = self._config.with_full_names()
+            for name, size in check_room(named).items():
+                self._progress(f"{name}: {gigabytes(size)} to download")
             fetch_pair(named.target, named.draft_model, dict(named))
             self._progress("starting Ray")
             self._spawn_head(cleanup)

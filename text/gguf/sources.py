@@ -20,6 +20,7 @@ from foredraft.text.gguf.names import parts_of
 from foredraft.text.gguf.splitting import read_splitting
 from foredraft.text.hub_errors import explaining_hub_errors
 from foredraft.text.hub_names import local_path, split_revision
+from foredraft.text.hub_sizes import Download, measure_download
 
 _REFUSED_TAG = re.compile(r"(?<![a-z0-9])([IT]?Q[123]_|NVFP4|Q4_0_\d)", re.IGNORECASE)
 
@@ -44,6 +45,13 @@ def peek_gguf(name: str) -> GgufModel | None:
     if files := _files_at_hand(name):
         return _open_local(name, files)
     return _open_remote(name, _files_on_hub(name))
+
+
+def pending_gguf_download(name: str) -> Download:
+    """How large the model's files are, unless they are on this machine."""
+    if _files_at_hand(name):
+        return Download()
+    return measure_download(names.split_tag(name)[0], map(glob.escape, _files_on_hub(name)))
 
 
 def refuse_untagged(name: str, folder: Path) -> None:
