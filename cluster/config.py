@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
@@ -144,6 +145,8 @@ class Config(BaseModel):
     @classmethod
     def _normalize_model(cls, model: str) -> str:
         """Put 'none', 'ngram' and 'mtp' in lower case, and expand a ~, since the actors have another home folder."""
+        if model.lower() == MTP_DRAFTER and Path(model, "config.json").is_file():  # In 0.1.0 it could only be a folder.
+            return f"./{model}"
         if model.lower() in (NO_DRAFTER, LOOKUP_DRAFTER, MTP_DRAFTER):
             return model.lower()
         return os.path.expanduser(model)  # noqa: PTH111

@@ -29,6 +29,14 @@ def test_mtp_is_a_drafters_name_in_any_case_and_has_no_revision():
         Config(target="a/b", drafter="mtp", drafter_revision="v2")
 
 
+def test_a_model_in_a_folder_named_mtp_stays_the_drafter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mtp").mkdir()
+    assert Config(target="a/b", drafter="mtp").drafter == "mtp"
+    (tmp_path / "mtp/config.json").write_text('{"model_type": "llama"}')
+    assert hub.kind_of(Config(target="a/b", drafter="mtp").drafter).name == "MODEL"
+
+
 def test_a_target_without_a_head_is_refused_before_ray_starts(qwen, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')  # With no weights, as before a download.
     refused = {
