@@ -11,7 +11,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iforedraft=. \
 pip = $(BIN)/pip install --quiet --disable-pip-version-check
 scratch = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT
 
-.PHONY: demo test test-cluster test-clients test-avx512 test-arm test-gpu lint stubs check-stubs check-types
+.PHONY: demo test test-cluster test-clients test-avx512 test-arm test-gpu test-image test-image-kernels lint stubs check-stubs check-types
 
 demo: .venv/installed
 	$(BIN)/foredraft generate --color --max-tokens 200 "$(PROMPT)"
@@ -41,6 +41,16 @@ test-arm: .venv/installed
 test-gpu:
 	@$(scratch) && ln -s "$(CURDIR)" "$$scratch/foredraft" && unset TRITON_INTERPRET && \
 		PYTHONPATH="$$scratch:$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) tests/gpu/run_on_card.py
+
+# Builds the image, and runs the CPU overlay's pods from it. BUILD goes to `buildah build`.
+test-image: .venv/installed
+	$(BIN)/python deploy/check_image.py $(BUILD)
+
+# Compiles what the GPU overlays would launch, with the image's Triton in place of the tests' own. It needs no card.
+test-image-kernels: .venv/installed
+	$(scratch) && $(pip) --no-deps --target "$$scratch" --constraint deploy/constraints.txt triton && \
+		PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" TRITON_CACHE_DIR="$$scratch/cache" \
+		$(BIN)/python tests/gpu/compile_ahead.py qwen3.8-27b qwen3.8-27b/2 --dflash2
 
 lint: .venv/installed check-stubs check-types
 	$(BIN)/ruff check

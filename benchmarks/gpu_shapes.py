@@ -39,6 +39,7 @@ _WINDOWS = {"layer_types": ["sliding_attention", "full_attention"]}
 # Models with experts, recurrent layers or unlike heads, cut down to one layer of each kind.
 EXCERPTS = {
     "qwen3.5-2b": _shape("qwen3_5_text", 2, 2048, 6144, 8, 2, 256, 248320, **_DELTA_NET, linear_num_value_heads=16),
+    "qwen3.8-27b": _shape("qwen3_5_text", 2, 5120, 17408, 24, 4, 256, 248320, **_DELTA_NET, linear_num_value_heads=48),
     "qwen3.5-35b-a3b": _shape("qwen3_5_moe_text", 2, 2048, 512, 16, 2, 256, 248320, **_DELTA_NET)
     | {"linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512},
     "qwen3-30b-a3b": _shape("qwen3_moe", 1, 2048, 6144, 32, 4, 128, 151936, norm_topk_prob=True)

@@ -78,7 +78,7 @@ class _Connection:
             isinstance(session_id, str) and session_id.isascii() and session_id.isprintable() and len(session_id) <= 256
         ):
             raise InvalidRequestError("session_id must be at most 256 characters of printable ASCII")
-        return (*self._authorization, ("session_id", session_id))
+        return (*self._authorization, ("session-id", session_id))  # Envoy Gateway refuses a key with an underscore.
 
 
 class Client(_Connection):

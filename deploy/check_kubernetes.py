@@ -3,7 +3,7 @@
     python deploy/check_kubernetes.py RAYSERVICE_CRD [OTHER_CRD ...]
 
 etcd, kube-apiserver and kubectl must be on the PATH. They use loopback alone, and never your kubeconfig. With the CRDs
-of the Gateway API or of the Prometheus operator among the others, the folders that need them are checked too.
+of the Gateway API, Envoy Gateway or the Prometheus operator among the others, their folders are checked too.
 """
 
 import argparse
@@ -26,7 +26,9 @@ import yaml
 from foredraft.cluster.addresses import free_ports
 
 KUBERNETES = Path(__file__).resolve().parent / "kubernetes"
+COMPONENTS = ("shared-cache", "fault-tolerance")
 NAMESPACE = "foredraft"
+POD_SECURITY = "pod-security.kubernetes.io"
 START_SECONDS = 180
 
 Resource = dict[str, Any]
@@ -156,19 +158,20 @@ def await_crds(kubectl: Kubectl) -> None:
 def check(kubectl: Kubectl, crds: list[str]) -> None:
     kubectl("create", "--filename=-", stdin="\n---\n".join(crds))
     kubectl("create", "namespace", NAMESPACE)
-    kubectl("label", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted")
+    # Only a warning speaks of the pods that a StatefulSet would make.
+    kubectl("label", "namespace", NAMESPACE, *(f"{POD_SECURITY}/{mode}=restricted" for mode in ("enforce", "warn")))
     await_crds(kubectl)
 
-    cached = kubectl.home / "cpu with shared-cache"
-    cached.mkdir()
-    parts = {"resources": "overlays/cpu", "components": "shared-cache"}
-    kustomization = {key: [os.path.relpath(KUBERNETES / part, cached)] for key, part in parts.items()}
-    (cached / "kustomization.yaml").write_text(yaml.safe_dump(kustomization))
-    services = [check_overlay(kubectl, folder) for folder in [*sorted((KUBERNETES / "overlays").iterdir()), cached]]
+    whole = kubectl.home / f"cpu with {' and '.join(COMPONENTS)}"
+    whole.mkdir()
+    root = os.path.relpath(KUBERNETES, whole)
+    kustomization = {"resources": [f"{root}/overlays/cpu"], "components": [f"{root}/{name}" for name in COMPONENTS]}
+    (whole / "kustomization.yaml").write_text(yaml.safe_dump(kustomization))
+    services = [check_overlay(kubectl, folder) for folder in [*sorted((KUBERNETES / "overlays").iterdir()), whole]]
     check_planted_faults(kubectl, services[0])
 
     versions = kubectl("api-versions").split()
-    for name in ("monitoring", "gateway"):
+    for name in ("monitoring", "gateway", "envoy-gateway"):
         resources = kubectl.build(KUBERNETES / name)
         if missing := {resource["apiVersion"] for resource in resources}.difference(versions):
             print(f"built, but not checked: {name}, for want of the CRDs of {min(missing)}")

@@ -14,6 +14,7 @@ from foredraft.cluster.grpc.status import REASON_KEY, move_reason_to_trailer, st
 from foredraft.cluster.proxy.grpc_health import GrpcHealth
 from foredraft.cluster.proxy.health import Health
 from foredraft.cluster.proxy.joining import join_responses
+from foredraft.cluster.proxy.sessions import with_serves_session_key
 from foredraft.cluster.proxy.uploads import Uploads
 from foredraft.cluster.ray_internals import ServeProxy
 from foredraft.cluster.relay.inbox import Inboxes, Relayed
@@ -55,7 +56,7 @@ def _handler(answer: Answer, streams: bool, proxy: ServeProxy, uploads: Uploads)
                 details = f"Received message larger than max ({len(wire)} vs. {limits.MAX_MESSAGE_BYTES})"
                 await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details, ((REASON_KEY, "invalid_request"),))
             with uploads.holding(len(wire)), proxy.open_call():
-                response = await answer(wire, context)
+                response = await answer(wire, with_serves_session_key(context))
             move_reason_to_trailer(context)
             return response
         except ForedraftError as error:

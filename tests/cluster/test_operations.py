@@ -56,7 +56,7 @@ def test_streams_outlive_scaling_an_update_and_a_lost_node(cluster, server, tiny
 
 def overlay_with(**models):
     config = yaml.safe_load(manifests.serve_config("cpu"))
-    config["applications"][0]["args"] |= models | SETTINGS
+    config["applications"][0]["args"] |= models | SETTINGS | {"revision": None, "drafter_revision": None}
     return config
 
 

@@ -6,12 +6,14 @@ from importlib.metadata import version
 
 import pytest
 import yaml
+from grpc_reflection.v1alpha import reflection
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from ray.serve.schema import ServeDeploySchema
 
 from foredraft.cluster import app
 from foredraft.cluster.config import Config
+from foredraft.cluster.proxy.grpc_calls import DECODER, HEALTH
 from support import manifests
 
 ROOT = manifests.KUBERNETES.parents[1]
@@ -39,7 +41,11 @@ def test_the_serve_config_is_valid_and_fits_its_pods(overlay):
     for group in (CLUSTER["headGroupSpec"], WORKERS):
         assert ports.items() <= {port["name"]: port["containerPort"] for port in container(group)["ports"]}.items()
 
-    limits = manifests.read(f"overlays/{overlay}/worker.yaml")[0]["value"]["limits"]
+    assert all(re.fullmatch("[0-9a-f]{40}", commit) for commit in (config.revision, config.drafter_revision))
+
+    resources = manifests.read(f"overlays/{overlay}/worker.yaml")[0]["value"]
+    assert "ephemeral-storage" in resources["requests"]  # Else the models' download gets the pod evicted.
+    limits = resources["limits"]
     assert int(limits.get("nvidia.com/gpu", 0)) == (config.tensor_parallel + 1 if config.device == "cuda" else 0)
     assert WORKERS["maxReplicas"] > config.max_replicas
 
@@ -49,13 +55,19 @@ def test_the_serve_config_is_valid_and_fits_its_pods(overlay):
     assert config.drain_seconds < SERVICE["rayClusterDeletionDelaySeconds"]
 
 
+def test_the_gateway_routes_every_service_that_a_client_needs():
+    resources = yaml.safe_load_all((manifests.KUBERNETES / "gateway" / "gateway.yaml").read_text())
+    ((rule,),) = (resource["spec"]["rules"] for resource in resources if resource["kind"] == "GRPCRoute")
+    served = {DECODER.full_name, HEALTH.full_name, reflection.SERVICE_NAME}
+    assert {match["method"]["service"] for match in rule["matches"]} == served
+
+
 def test_the_image_pins_every_dependency_within_its_range():
     pinned = re.findall(r"^(\S+)==(\S+)$", (ROOT / "deploy" / "constraints.txt").read_text(), re.MULTILINE)
     pins = {canonicalize_name(name): pin for name, pin in pinned}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for requirement in map(Requirement, project["dependencies"]):
-        if requirement.name != "triton":  # torch pins that.
-            assert pins[canonicalize_name(requirement.name)] in requirement.specifier
+        assert pins[canonicalize_name(requirement.name)] in requirement.specifier
     assert CLUSTER["rayVersion"] == pins["ray"]
     assert manifests.read("base/kustomization.yaml")["images"][0]["newTag"] == version("foredraft")
 

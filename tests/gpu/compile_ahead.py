@@ -1,6 +1,7 @@
 """Run a step's stages on fake CUDA tensors, and compile each kernel that they launch. It needs no card.
 
     python tests/gpu/compile_ahead.py llama-8b llama-70b/8 gemma3-12b gpt2:float32 llama-8b@Q4_K_M [--sm 80 89 90]
+    python tests/gpu/compile_ahead.py qwen3.8-27b --dflash2
 
 Fake tensors raise on mixed devices and on any value that is read on the host, which a graph could not record. Triton's
 own binder specialises each launch, so what is compiled is what a card would run. A spill, more shared memory than the
@@ -10,6 +11,7 @@ smallest card has, or an instruction that most cards run at the rate of float64,
 import argparse
 import contextlib
 import io
+import itertools
 import re
 import sys
 import warnings
@@ -32,6 +34,7 @@ from foredraft.models.backends.gpu.stages import Stages
 from foredraft.models.group import Group
 from foredraft.models.program.operations import Embed, Experts, Linear
 from foredraft.models.program.sharding import shard
+from foredraft.models.program.taps import tap
 from foredraft.models.weights.matrix import FloatMatrix
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
@@ -57,15 +60,26 @@ class Silent(Group):
         return part.new_empty((len(part), self.size * part.shape[1]))
 
 
-def launches(name, ranks, dtype, mix, capability, buckets):
-    """(kernel, arguments, options) of every launch in `buckets`, for a model with one layer of each kind."""
+def programs(name, ranks, dtype, mix, with_dflash2):
+    """The first rank's program of a model with one layer of each kind, and its drafter's if that is wanted."""
     layers = {} if name in EXCERPTS else {"num_hidden_layers": 1}
     model = random_model(name, "meta", dtype, **layers, max_position_embeddings=64, tie_word_embeddings=False)
     small = {key: torch.full_like(x, 0.5, device="cpu") for key, x in model.state_dict().items() if x.ndim == 1}
     model.load_state_dict(small, strict=False, assign=True)  # A family may look at their values.
-    program, seen = quantized_program(model, mix) if mix else program_of(model), []
+    program = quantized_program(model, mix) if mix else program_of(model)
     if ranks > 1:
         program = shard(name, program, 0, ranks)
+    if not with_dflash2:
+        return [program]
+    from block_shapes import dflash2_of  # Only this needs the dflash package.
+
+    drafter, taps = dflash2_of(name, model)
+    return [tap(program, taps), drafter]
+
+
+def launches(program, ranks, capability, buckets):
+    """(kernel, arguments, options) of every launch in `buckets`."""
+    seen = []
 
     def record(kernel, *arguments, grid, warmup, **options):
         assert min(grid) > 0 and max(grid[1:], default=0) < 2**16, kernel
@@ -80,9 +94,10 @@ def launches(name, ranks, dtype, mix, capability, buckets):
     ):
         stages = Stages(program, CARD, linear_parts, Silent(ranks))
         stages.reserve(9, StateSizes(3, 5))
-        sampler = FusedSampler(stages.output)
+        ingest = [stages.run_ingest] if program.ingest else []
+        sampler = FusedSampler(stages.output).stages if program.gives_logits else []
         for rows in buckets:
-            for stage in (stages.run_layers, stages.run_head, *sampler.stages):
+            for stage in (stages.run_layers, stages.run_head, *ingest, *sampler):
                 stage(rows)
     return seen
 
@@ -168,6 +183,7 @@ def main():
     parser.add_argument("--sm", nargs="+", type=int, default=[80, 89, 90], help="the compute capabilities")
     parser.add_argument("--rows", nargs="+", type=int, choices=BUCKETS, default=BUCKETS, help="only these buckets")
     parser.add_argument("--kernels", default="", help="only those whose names match this pattern")
+    parser.add_argument("--dflash2", action="store_true", help="with each shape's DFlash2 drafter, and its taps")
     options = parser.parse_args()
 
     warnings.simplefilter("ignore")
@@ -177,13 +193,15 @@ def main():
         name, _, mix = shape.partition("@")
         name, _, dtype = name.partition(":")
         name, _, ranks = name.partition("/")
-        for capability in options.sm:
-            step = launches(name, int(ranks or 1), getattr(torch, dtype or "bfloat16"), mix, capability, options.rows)
+        ranks = int(ranks or 1)
+        made = programs(name, ranks, getattr(torch, dtype or "bfloat16"), mix, options.dflash2)
+        for capability, program in itertools.product(options.sm, made):
+            step = launches(program, ranks, capability, options.rows)
             step = [launch for launch in step if re.search(options.kernels, launch[0].__name__)]
             for line, fit in compile_launches(step, capability, compiled):
                 print(shape, line, "" if fit else "UNFIT", flush=True)
                 unfit += not fit
-    print(f"{len(compiled)} variants compiled, {unfit} unfit")
+    print(f"{len(compiled)} variants compiled by Triton {triton.__version__}, {unfit} unfit")
     sys.exit(bool(unfit))
 
 

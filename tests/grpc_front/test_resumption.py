@@ -137,6 +137,7 @@ def test_a_session_travels_as_metadata(front, patient, monkeypatch):
     monkeypatch.setattr(GrpcFront, "_admit", lambda _, context: seen.append(dict(context.invocation_metadata())))
     patient.generate("x", session_id="a"), list(patient.stream("x", session_id="b")), patient.generate("x")
     assert [metadata.get("session_id") for metadata in seen] == ["a", "b", None]
+    assert [key for key, _ in patient._metadata("a") if "_" in key] == []  # Envoy Gateway would refuse the call.
     with pytest.raises(client.InvalidRequestError, match="session_id"):
         patient.generate("x", session_id="naïve")
 

@@ -1,6 +1,7 @@
 # One head pod, which serves no requests, and one worker pod for each replica.
 #
-# It needs a Secret named foredraft, with the keys auth_token (Ray's), api_key and, for gated models, hf_token.
+# It needs a Secret named foredraft, with the keys auth_token (Ray's) and api_key. It may also have hf_token, for
+# gated models, and keys.yaml, for several tenants.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -30,6 +31,9 @@ spec:
       securityContext: &unprivileged
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
+        readOnlyRootFilesystem: true
+      volumeMounts:
+        - {name: scratch, mountPath: /tmp}
 
     headGroupSpec:
       rayStartParams:
@@ -54,7 +58,7 @@ spec:
               image: foredraft
               securityContext: *unprivileged
               resources:
-                requests: {cpu: "1", memory: 4Gi}
+                requests: {cpu: "1", memory: 4Gi, ephemeral-storage: 10Gi}
                 limits: {memory: 4Gi}
               # Declaring any port drops KubeRay's defaults, and only those named serve or serve-* reach the Service.
               ports:
@@ -73,6 +77,16 @@ spec:
                 initialDelaySeconds: 60
                 timeoutSeconds: 5
                 failureThreshold: 12
+              volumeMounts:
+                - {name: cache, mountPath: /cache}
+                - {name: shared-memory, mountPath: /dev/shm}
+                - {name: scratch, mountPath: /tmp}
+                - {name: ray-logs, mountPath: /tmp/ray}  # KubeRay gives the autoscaler the volume of this name.
+          volumes:
+            - {name: cache, emptyDir: {}}
+            - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
+            - {name: scratch, emptyDir: {}}
+            - {name: ray-logs, emptyDir: {}}
 
     workerGroupSpecs:
       - groupName: replica
@@ -117,7 +131,9 @@ spec:
                 volumeMounts:
                   - {name: cache, mountPath: /cache}
                   - {name: shared-memory, mountPath: /dev/shm}
+                  - {name: scratch, mountPath: /tmp}
                   - {name: ray-logs, mountPath: /tmp/ray}
+                  - {name: keys, mountPath: /etc/foredraft, readOnly: true}  # With a subPath it would never be updated.
             initContainers:
               # Ray writes its workers' logs to files. This sidecar shows them to `kubectl logs -c logs`.
               - name: logs
@@ -148,5 +164,12 @@ spec:
                 emptyDir: {}
               - name: shared-memory  # Ray's object store, and NCCL's buffers. What is used counts as the pod's memory.
                 emptyDir: {medium: Memory, sizeLimit: 4Gi}
+              - name: scratch
+                emptyDir: {}
               - name: ray-logs
                 emptyDir: {}
+              - name: keys  # For `api_keys_file: /etc/foredraft/keys.yaml`.
+                secret:
+                  secretName: foredraft
+                  items: [{key: keys.yaml, path: keys.yaml}]
+                  optional: true

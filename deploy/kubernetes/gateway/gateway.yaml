@@ -30,6 +30,7 @@ spec:
     - matches:
         - method: {service: foredraft.v1.Decoder}
         - method: {service: grpc.health.v1.Health}
+        - method: {service: grpc.reflection.v1alpha.ServerReflection}
       backendRefs: [{name: foredraft, port: 9000}]
 ---
 apiVersion: gateway.networking.k8s.io/v1

@@ -10,7 +10,9 @@ spec:
         import_path: foredraft.cluster.app:build
         args:  # The flags of `foredraft serve`, with underscores.
           target: HuggingFaceTB/SmolLM2-1.7B-Instruct
+          revision: 31b70e2e869a7173562077fd711b654946d38674  # Commits, so that every pod loads the same weights.
           drafter: HuggingFaceTB/SmolLM2-135M-Instruct
+          drafter_revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
           device: cpu
           min_replicas: 1
           max_replicas: 4

@@ -1,4 +1,4 @@
-# Each replica is a pod with three GPUs: two share the target, and one is the drafter's.
+# Each replica is a pod with three GPUs: two of 40 GB or more share the target, and one is the drafter's.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

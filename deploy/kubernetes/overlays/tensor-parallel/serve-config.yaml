@@ -9,8 +9,10 @@ spec:
         route_prefix: /
         import_path: foredraft.cluster.app:build
         args:  # The flags of `foredraft serve`, with underscores.
-          target: Qwen/Qwen3-32B
-          drafter: Qwen/Qwen3-0.6B
+          target: Qwen/Qwen3.8-27B
+          revision: 1d4bf0f2ff6012fd82039f2fa52739d0dd7c60c0  # Commits, so that every pod loads the same weights.
+          drafter: z-lab/Qwen3.8-27B-DFlash2
+          drafter_revision: 50307d4c4cde6860d4eee73e2547cd786fe8e8a4
           tensor_parallel: 2
           device: cuda
           one_node: true

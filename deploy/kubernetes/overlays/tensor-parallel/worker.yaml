@@ -1,7 +1,9 @@
+# docs/deployment.md, under Sizing, has the sums for memory and storage.
 - op: add
   path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
   value:
-    limits: {nvidia.com/gpu: "3", cpu: "12", memory: 128Gi}  # tensor_parallel, and one more for the drafter.
+    requests: {ephemeral-storage: 70Gi}
+    limits: {nvidia.com/gpu: "3", cpu: "12", memory: 80Gi}  # tensor_parallel, and one more for the drafter.
 - op: add
   path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/tolerations
   value:

@@ -1,4 +1,4 @@
-# Each replica is a pod with two GPUs: one for the target, one for the drafter.
+# Each replica is a pod with two GPUs: one of 80 GB for the target, and one for the drafter.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
