@@ -4,7 +4,7 @@ Whoever imports `foredraft.client` runs this file too, so it imports nothing of 
 """
 
 from contextlib import AbstractContextManager
-from pkgutil import extend_path
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,11 +12,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["__version__", "serve"]
-
-if (
-    __package__
-):  # pytest imports this file as a plain module if the checkout's folder has a name such as foredraft-main.
-    __path__ = extend_path(__path__, __name__)  # Parts of the package may be installed in another folder.
 
 
 def serve(**settings: Any) -> AbstractContextManager["PrivateClient"]:
@@ -27,6 +22,8 @@ def serve(**settings: Any) -> AbstractContextManager["PrivateClient"]:
     >>> with foredraft.serve(target="HuggingFaceTB/SmolLM2-135M-Instruct") as client:
     ...     print(client.generate([{"role": "user", "content": "Hello"}]).text)
     """
+    if find_spec("foredraft.tools") is None:
+        raise ImportError("foredraft.serve needs all of Foredraft, and only foredraft-client is installed")
     from foredraft.tools.private_server import private_server
 
     return private_server(settings)
