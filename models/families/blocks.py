@@ -6,6 +6,7 @@ from typing import Any
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import HeadNorms, Heads, Operation
 from foredraft.models.weights.matrix import Matrix
+from foredraft.models.weights.names import EMBEDDINGS
 from foredraft.models.weights.tensors import Weights
 
 Config = Any  # transformers' config of the family, with its defaults filled in.
@@ -25,6 +26,12 @@ def embedding_and_head(c: Config, embedding: Weights, head: Weights) -> tuple[Ma
     first, *others = (module.weight.matrix(c.vocab_size, c.hidden_size) for module in modules)
     is_one_table = not others or (c.tie_word_embeddings and first.equals(others[0]))
     return first, first if is_one_table else others[0]
+
+
+def borrowed_tables(c: Config, target: Weights) -> tuple[Matrix, Matrix]:
+    """The embedding and the head of a target of any family, for a drafter that has none of its own."""
+    name = next((name for name in EMBEDDINGS if target[name].exists()), EMBEDDINGS[0])
+    return embedding_and_head(c, target[name.removesuffix(".weight")], target.lm_head)
 
 
 def self_attention(

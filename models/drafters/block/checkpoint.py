@@ -8,7 +8,7 @@ import torch
 
 from foredraft.models.drafters.block.successors import Successors, gated_markov, markov, recurrent_markov, selector
 from foredraft.models.families import dflash_config, registry
-from foredraft.models.families.blocks import embedding_and_head
+from foredraft.models.families.blocks import borrowed_tables
 from foredraft.models.families.dflash import dflash, dflash_ingest, markov_projection
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.program import Program
@@ -41,9 +41,8 @@ class BlockCheckpoint:
         return Taps(self.config.taps, projection, self.config.layer.rms_norm_eps)
 
     def program(self) -> Program:
-        config, theirs = self.config, self._target_weights
-        table = theirs.wte if theirs.wte.weight.exists() else theirs.embed_tokens
-        embedding, head = embedding_and_head(self._target_config, table, theirs.lm_head)
+        config = self.config
+        embedding, head = borrowed_tables(self._target_config, self._target_weights)
         if config.has_own_head:
             head = self._weights.lm_head.weight.matrix(config.draft_vocab_size, config.layer.hidden_size)
         drafting, ingesting = (Builder(config.shape, self._tensors.dtype) for _ in range(2))

@@ -11,7 +11,7 @@ from foredraft.models.drafters.heads.drafter import Head
 from foredraft.models.drafters.heads.model import HeadModel
 from foredraft.models.drafters.source import DraftSource
 from foredraft.models.families import eagle3_config, registry
-from foredraft.models.families.blocks import embedding_and_head
+from foredraft.models.families.blocks import borrowed_tables
 from foredraft.models.families.eagle3 import eagle3
 from foredraft.models.loading import choose_unchecked, loading
 from foredraft.models.program.builder import Builder
@@ -20,7 +20,6 @@ from foredraft.models.program.taps import InputNorm, Taps
 from foredraft.models.runner import Shape
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.matrix import Matrix
-from foredraft.models.weights.names import EMBEDDINGS
 from foredraft.models.weights.tensors import Weights
 from foredraft.text.supported import check_block_target
 
@@ -98,13 +97,8 @@ class Eagle3Checkpoint:
         borrows_embedding = can_borrow and not w.embed_tokens.weight.exists()
         borrows_head = can_borrow and config.draft_vocab_size == vocab_size and not w.lm_head.weight.exists()
         if borrows_embedding or borrows_head:
-            embedding, head = self._targets_tables()
+            embedding, head = borrowed_tables(self._target_config, Weights(self._target.tensors(self._tensors.dtype)))
         return (
             embedding if borrows_embedding else w.embed_tokens.weight.matrix(vocab_size, width),
             head if borrows_head else w.lm_head.weight.matrix(config.draft_vocab_size, width),
         )
-
-    def _targets_tables(self) -> tuple[Matrix, Matrix]:
-        tensors = self._target.tensors(self._tensors.dtype)
-        module = next((name for name in EMBEDDINGS if name in tensors), EMBEDDINGS[0]).removesuffix(".weight")
-        return embedding_and_head(self._target_config, Weights(tensors)[module], Weights(tensors).lm_head)
