@@ -1,7 +1,6 @@
 """Mixtures of experts, hybrids and Gemma 4 from GGUF files."""
 
 from functools import cache
-from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -16,110 +15,12 @@ from foredraft.models.loading import load_target
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.text import hub
 from support import gguf_files, tiny
-from support.gguf_converter import converted
+from support.gguf_cases import CASES, scan
+from support.gguf_converter import converted, is_matrix
 from support.gguf_files import Type, random_blocks
 
 LENGTH = 24
 TOKENS = selfcheck.probe_tokens(tiny.VOCAB_SIZE, LENGTH)
-
-
-class Case(NamedTuple):
-    architecture: str
-    family: str
-    settings: dict  # Of the original, beyond those in `tiny.SIZES`.
-    keys: dict  # What the converter makes of them.
-    tensors: dict = {}  # noqa: RUF012
-
-
-def scan(heads, width, groups, key_size):
-    sizes = {"time_step_rank": heads, "inner_size": width, "group_count": groups, "state_size": key_size}
-    return {f".ssm.{key}": value for key, value in (sizes | {"conv_kernel": 4}).items()}
-
-
-EXPERTS = {".expert_count": 8, ".expert_used_count": 3}
-NARROW = EXPERTS | {".expert_feed_forward_length": 32}
-GROUPS = {"n_group": 4, "topk_group": 2}
-ROUTED = NARROW | {".expert_group_count": 4, ".expert_group_used_count": 2, ".expert_weights_scale": 1.5}
-GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.3, "logits_scaling": 4.0}
-SCALES = {".attention.scale": 0.1, ".embedding_scale": 3.0, ".residual_scale": 0.3, ".logit_scale": 4.0}
-GRANITE_4 = SCALES | scan(8, 128, 2, 24) | {".expert_shared_feed_forward_length": 72}
-GRANITE_H = GRANITE_4 | {".attention.head_count_kv": [0, 2], ".rope.scaling.finetuned": False}
-LFM2 = {".attention.head_count_kv": [0, 2], ".shortconv.l_cache": 3}
-SIX_HEADS = {"linear_num_value_heads": 6, "linear_value_head_dim": 32}  # With four, tiling would be its own inverse.
-DELTA_NET = scan(6, 192, 2, 16) | {".full_attention_interval": 2, ".rope.dimension_count": 4}
-QWEN_EXPERTS = DELTA_NET | NARROW | {".expert_shared_feed_forward_length": 40, ".feed_forward_length": None}
-NEMOTRON = scan(4, 96, 2, 16) | {".attention.head_count_kv": [0, 0, 2, 0], ".rope.dimension_count": 84}
-GEMMA4 = {".attention.key_length": 32, ".attention.key_length_swa": 16, ".attention.sliding_window": 7}
-GEMMA4_ROPE = {"rope_freqs.weight": np.array([1] * 4 + [1e30] * 12, np.float32)}
-SLIDES = [True, True, False, True, False]
-CASES = {
-    "mixtral": Case("llama", "mixtral", {}, EXPERTS),
-    "qwen3 with experts": Case("qwen3moe", "qwen3_moe", {"norm_topk_prob": True}, NARROW),
-    "glm4": Case(
-        "glm4moe",
-        "glm4_moe",
-        GROUPS | {"use_qk_norm": True, "attention_bias": True, "n_shared_experts": 2, "norm_topk_prob": False},
-        ROUTED | {".rope.dimension_count": 8, ".expert_shared_count": 2, ".leading_dense_block_count": 1},
-    ),
-    "gpt-oss": Case(
-        "gpt-oss",
-        "gpt_oss",
-        {"swiglu_limit": 7.0, "max_position_embeddings": 2**17},
-        NARROW
-        | {".attention.sliding_window": 9, ".rope.scaling.type": "yarn", ".rope.scaling.factor": 32.0}
-        | {".rope.scaling.original_context_length": 4096},
-    ),
-    "granite with experts": Case("granitemoe", "granitemoe", GRANITE, SCALES | EXPERTS),
-    "granite with a shared MLP": Case(
-        "granitemoe",
-        "granitemoehybrid",
-        GRANITE | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
-        GRANITE_4 | EXPERTS,
-    ),
-    "granite hybrid": Case("granitehybrid", "granitemoehybrid", GRANITE | {"mamba_n_groups": 2}, GRANITE_H | EXPERTS),
-    "granite hybrid, dense": Case(
-        "granitehybrid", "granitemoehybrid", GRANITE | {"mamba_n_groups": 2, "num_local_experts": 0}, GRANITE_H
-    ),
-    "lfm2": Case("lfm2", "lfm2", {"tie_word_embeddings": True}, LFM2 | {".feed_forward_length": 96}),
-    "lfm2 with experts": Case(
-        "lfm2moe",
-        "lfm2_moe",
-        {"tie_word_embeddings": True},
-        LFM2 | NARROW | {".leading_dense_block_count": 1, ".expert_gating_func": 2},
-    ),
-    "qwen3.5": Case("qwen35", "qwen3_5_text", SIX_HEADS, DELTA_NET | {".rope.dimension_sections": [1, 1, 0, 0]}),
-    "qwen3.5 with experts": Case("qwen35moe", "qwen3_5_moe_text", SIX_HEADS, QWEN_EXPERTS),
-    "qwen3-next": Case("qwen3next", "qwen3_next", SIX_HEADS, QWEN_EXPERTS),
-    "nemotron": Case("nemotron_h", "nemotron_h", {"hybrid_override_pattern": "M-*-"}, NEMOTRON),
-    "nemotron with experts": Case(
-        "nemotron_h_moe",
-        "nemotron_h",
-        GROUPS | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 32},
-        NEMOTRON
-        | ROUTED
-        | {".feed_forward_length": [0, 32, 0, 32], ".expert_shared_feed_forward_length": 40}
-        | {".expert_weights_norm": True, ".moe_latent_size": 32},
-    ),
-    "gemma4 with shared KV": Case(
-        "gemma4",
-        "gemma4_text",
-        {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 5.0}
-        | {"layer_types": ["sliding_attention" if slides else "full_attention" for slides in SLIDES]},
-        GEMMA4
-        | {".attention.sliding_window_pattern": SLIDES, ".attention.shared_kv_layers": 2}
-        | {".feed_forward_length": [104] * 3 + [208] * 2, ".embedding_length_per_layer_input": 16}
-        | {".final_logit_softcapping": 5.0},
-        GEMMA4_ROPE,
-    ),
-    "gemma4 with experts": Case(
-        "gemma4",
-        "gemma4_text",
-        {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 32}
-        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
-        GEMMA4 | NARROW | {".attention.sliding_window_pattern": [True, False], ".attention.head_count_kv": [2, 1]},
-        GEMMA4_ROPE,
-    ),
-}
 
 
 @cache
@@ -165,12 +66,6 @@ def test_quantised_matrices_stay_packed_and_equal_their_dequantised_weights(tmp_
     pairs = [(ours, theirs) for ours, theirs in pairs if not isinstance(ours, torch.Tensor)]
     assert all(torch.equal(ours.dense(), theirs) for ours, theirs in pairs)
     assert sum(theirs.numel() for _, theirs in pairs) == sum(each.size for each in matrices.values())
-
-
-def is_matrix(name, values):
-    """Whether the converter stores a tensor in the file's type. It keeps the others in F32."""
-    is_small = any(word in name for word in ("norm", "gate_inp", "conv1d", "conv.conv"))
-    return values.ndim > 1 and name.endswith(".weight") and not is_small
 
 
 @pytest.mark.parametrize("case", ["gpt-oss", "granite hybrid", "qwen3-next", "gemma4 with experts"])

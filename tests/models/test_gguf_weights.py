@@ -10,6 +10,7 @@ from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.families.registry import build_program, read_config
 from foredraft.models.weights.checkpoint import Checkpoint
 from support import gguf_files, tiny
+from support.gguf_cases import DENSE_CASES
 from support.gguf_converter import converted
 from support.gguf_files import Type, random_blocks, write
 
@@ -60,63 +61,12 @@ def test_sixteen_bit_matrices_are_served_as_they_are(tmp_path, kind, dtype):
         assert torch.equal(tensors.peek(name).float(), parameter), name
 
 
-def rope(kind, **parameters):
-    return {"rope_type": kind, "rope_theta": 5e4, **parameters}
-
-
-LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
-SHORT, LONG = np.linspace(1, 2, 6, dtype=np.float32), np.linspace(2, 7, 6, dtype=np.float32)
-LONGROPE = rope("longrope", short_factor=SHORT.tolist(), long_factor=LONG.tolist(), partial_rotary_factor=0.75)
-GEMMA = {"tie_word_embeddings": True, "sliding_window": 8, "query_pre_attn_scalar": 16}
-# Architecture, settings of the original, and the keys that the converter makes of them.
-VARIANTS = {
-    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}, {}),
-    "llama 3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}, {}),
-    "qwen2": ("qwen2", {}, {}),
-    "qwen3 with yarn": (
-        "qwen3",
-        {"rope_parameters": rope("yarn", factor=4.0, original_max_position_embeddings=128)},
-        {".rope.scaling.type": "yarn", ".rope.scaling.factor": 4.0, ".rope.scaling.original_context_length": 128},
-    ),
-    "gemma2": (
-        "gemma2",
-        GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 9.0},
-        {".attention.sliding_window": 8, ".attn_logit_softcapping": 3.0, ".final_logit_softcapping": 9.0},
-    ),
-    "gemma3": (
-        "gemma3",
-        GEMMA | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
-        {".attention.sliding_window": 8, ".rope.scaling.type": "linear", ".rope.scaling.factor": 8.0},
-    ),
-    "phi3": (
-        "phi3",
-        {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16, "sliding_window": 8},
-        {".rope.dimension_count": 12, ".rope.scaling.original_context_length": 16, ".attention.sliding_window": 8},
-    ),
-    "granite": (
-        "granite",
-        {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.3, "logits_scaling": 4.0},
-        {".attention.scale": 0.1, ".embedding_scale": 3.0, ".residual_scale": 0.3, ".logit_scale": 4.0}
-        | {".attention.head_count_kv": [2, 2], ".expert_count": 0, ".ssm.conv_kernel": 4},
-    ),
-    "smollm3": ("smollm3", {"num_hidden_layers": 4}, {}),
-    "exaone4": (
-        "exaone4",
-        {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"]},
-        {".attention.sliding_window": 8, ".attention.sliding_window_pattern": [False, True]},
-    ),
-    "gpt2": ("gpt2", {}, {}),
-}
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", DENSE_CASES)
 def test_a_converted_model_gives_the_originals_logits(tmp_path, variant):
-    architecture, settings, keys = VARIANTS[variant]
-    made, factors = tiny.model(architecture.replace("gemma3", "gemma3_text"), **settings), {}
+    architecture, family, settings, keys, factors = DENSE_CASES[variant]
+    made = tiny.model(family, **settings)
     if variant == "llama 3":
         factors = {"rope_freqs.weight": (5e4 ** -(torch.arange(8) / 8) / made.model.rotary_emb.inv_freq).numpy()}
-    elif variant == "phi3":
-        factors = {"rope_factors_short.weight": SHORT, "rope_factors_long.weight": LONG}
     name, expected = write(tmp_path / "m.gguf", made, architecture, keys, factors), tiny.logits(made, TOKENS)
     np.testing.assert_allclose(logits(name), expected, atol=1e-4)
 

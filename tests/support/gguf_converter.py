@@ -7,7 +7,7 @@ import torch
 
 PAIRS_ROWS = ("llama", "granite", "granitemoe", "granitehybrid", "nemotron_h", "nemotron_h_moe", "smollm3")
 QWEN_HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
-# From a module's name in transformers to one that the map knows. Those that begin with `blk` are final.
+# From a module's name in transformers to one that the map knows. Those that begin with `blk` or `output` are final.
 RESPELLED = {
     r"model\.layers\.(\d+)\.router\.scale": r"blk.\1.ffn_gate_inp.scale",
     r"model\.layers\.(\d+)\.router\.per_expert_scale": r"blk.\1.ffn_down_exps.scale",
@@ -15,6 +15,7 @@ RESPELLED = {
     r"model\.layers\.(\d+)\..*experts\.(gate|up|down)_proj_bias": r"blk.\1.ffn_\2_exps.bias",
     r"model\.layers\.(\d+)\..*(e_score_correction|expert)_bias": r"blk.\1.exp_probs_b.bias",
     r"model\.layers\.(\d+)\..*dt_bias": r"blk.\1.ssm_dt.bias",
+    r"^lm_head": "output",  # The map lacks it for LFM2, whose published models have tied tables.
     r"block_sparse_moe\.router": "block_sparse_moe.router.layer",
     r"(sinks|layer_scalar)$": r"\1.weight",
 }
@@ -33,9 +34,19 @@ def converted(made, architecture):
                 part = re.sub(old, new, part)
             if architecture.startswith("nemotron_h"):
                 part = part.replace("model.", "backbone.")
-            known = part if part.startswith("blk.") else names.get_name(part, try_suffixes=(".weight", ".bias"))
+            known = (
+                part
+                if part.startswith(("blk.", "output."))
+                else names.get_name(part, try_suffixes=(".weight", ".bias"))
+            )
             tensors[known] = values.contiguous().numpy()
     return tensors
+
+
+def is_matrix(name, values):
+    """Whether the converter stores a tensor in the file's type. It keeps the others in F32."""
+    is_small = any(word in name for word in ("norm", "gate_inp", "conv1d", "conv.conv"))
+    return values.ndim > 1 and name.endswith(".weight") and not is_small
 
 
 def changed(name, weight, config, architecture):

@@ -33,8 +33,13 @@ class HeadHost(DrafterHost):
         return results
 
 
+def hosted(head):
+    """The head, as the simulator takes a drafter."""
+    return SimpleNamespace(model=head, runner=head.runner, host=HeadHost)
+
+
 def simulate(tapped_target, head, world=None, seed=0):
-    return Simulation(tapped_target, SimpleNamespace(model=head, runner=head.runner, host=HeadHost), world, seed)
+    return Simulation(tapped_target, hosted(head), world, seed)
 
 
 class _Tapped(Wrapper):

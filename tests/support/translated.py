@@ -50,10 +50,12 @@ def in_pieces(model):
 class TranslatedHost(DrafterHost):
     def make_planner(self, pool, *rest):
         costs = DrafterCosts.of(self.world.drafter_cost)
-        return TranslatingPlanner(pool, costs, ToyTranslation, self.runner.shape.context_length, *rest)
+        return TranslatingPlanner(pool, costs, self.runner.translation, self.runner.shape.context_length, *rest)
 
     def propose(self, step):
-        results = propose_translated(self.runner, ToyTranslation, step, self.runner.shape.vocab_size)
+        results = propose_translated(self.runner, self.runner.translation, step, self.runner.shape.vocab_size)
+        if self.runner.translation is not ToyTranslation:  # Only the toy runner keeps what it read.
+            return results
         for expansion, context in zip(step.expansions, self.runner.contexts, strict=True):
             request = expansion.tree.request
             output = expansion.tree.tokens[len(request.prompt) :] + [node.token for node in expansion.path]
@@ -69,6 +71,6 @@ class TranslatedHost(DrafterHost):
         return results
 
 
-def translated(runner):
-    runner.host = TranslatedHost
+def translated(runner, translation=ToyTranslation):
+    runner.host, runner.translation = TranslatedHost, translation
     return runner
