@@ -1,5 +1,7 @@
 """The failures that a user is told about. Each message is one line that names the cause."""
 
+_KEPT_AT_EACH_END = 500  # Characters of a message that is too long. The cause comes first, and the cure last.
+
 
 class ForedraftError(Exception):
     """Shown as its message alone, with no traceback."""
@@ -7,6 +9,13 @@ class ForedraftError(Exception):
 
 class StartupError(ForedraftError):
     """The server cannot start as configured."""
+
+    def __str__(self) -> str:
+        """One short line, though the message may quote a damaged file, with any length and any characters."""
+        message = super().__str__()
+        if len(message) > 3 * _KEPT_AT_EACH_END:
+            message = f"{message[:_KEPT_AT_EACH_END]} [...] {message[-_KEPT_AT_EACH_END:]}"
+        return "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
 
 
 class InvalidRequestError(ForedraftError):

@@ -56,6 +56,8 @@ def try_unchecked(backend: Backend, program: Program) -> BackendRunner | str:
     try:
         runner = backend.build(program, None)
         selfcheck.probe_logits(runner, length=1)
+    except StartupError:  # Its weights are first read here, and another back end would find them as damaged.
+        raise
     except Exception as error:  # As for the target.
         return _describe(error)
     return runner

@@ -53,12 +53,17 @@ def from_json(fields: object) -> pb.Receipt:
     if (version := fields.get("version")) != VERSION or isinstance(version, bool):
         raise ValueError(f"has the version {version!r:.20}, and this Foredraft reads the number {VERSION}")
     try:
+        json.dumps(fields, ensure_ascii=False).encode()  # At such a key, protobuf raises a SystemError.
+    except (UnicodeEncodeError, RecursionError):
+        raise ValueError("is damaged: it holds half of a surrogate pair, or is nested too deeply") from None
+    try:
         return json_format.ParseDict(
             {name: fields[name] for name in fields if name not in ("format", "version")}, pb.Receipt()
         )
     except (json_format.ParseError, OverflowError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ValueError(f"is damaged, or from a newer Foredraft: {cause:.300}") from None
+        quoting = str(error).partition("\n")[0][:300]
+        cause = "".join(each if each.isprintable() else "?" for each in quoting)
+        raise ValueError(f"is damaged, or from a newer Foredraft: {cause}") from None
 
 
 def signed_bytes(receipt: pb.Receipt) -> bytes:

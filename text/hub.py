@@ -22,6 +22,7 @@ from foredraft.text.gguf.sources import fetch_gguf, peek_gguf, pending_gguf_down
 from foredraft.text.hub_errors import explaining_hub_errors
 from foredraft.text.hub_names import local_path, split_adapter, split_revision, with_adapter
 from foredraft.text.hub_sizes import Download, measure_download
+from foredraft.text.json_values import levels
 
 _DESCRIPTION = [
     "config.json",
@@ -41,6 +42,7 @@ _SINGLE = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _PICKLED = "pytorch_model.bin"  # EAGLE-3's authors publish only this.
 _WEIGHTS = [_SINGLE, "model-*.safetensors", "model.safetensors-*.safetensors", _WEIGHT_INDEX]
+_DEEPEST_SETTINGS = 64  # transformers copies a config by recursion.
 
 logger = logging.getLogger(__name__)
 
@@ -152,14 +154,19 @@ def check_tokenizer_files(name: str, folder: Path) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """One of a model's settings files, or nothing if it has none."""
+    too_deep = StartupError(f"cannot read {path}: it is nested more than {_DEEPEST_SETTINGS} levels deep")
     try:
         settings = json.loads(path.read_bytes())
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read {path}: {first_line(error)}") from error
+    except RecursionError:
+        raise too_deep from None
     if not isinstance(settings, dict):
         raise StartupError(f"cannot read {path}: it is not a JSON object")
+    if sum(1 for _ in levels([settings])) > _DEEPEST_SETTINGS:
+        raise too_deep
     return settings
 
 
@@ -217,7 +224,15 @@ def _shards(folder: Path) -> list[Path]:
     places = read_json(folder / _WEIGHT_INDEX).get("weight_map", {})
     if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
         raise StartupError(f"cannot read {folder / _WEIGHT_INDEX}: its weight_map does not map tensors to files")
-    return [folder / file for file in sorted(set(places.values()))]
+    files = sorted(set(places.values()))
+    for file in files:
+        if (
+            not (file.isprintable() and 0 < len(file.encode()) <= 255)
+            or file.startswith("/")
+            or ".." in file.split("/")
+        ):
+            raise StartupError(f"cannot read {folder / _WEIGHT_INDEX}: {file!r} is no name of a file in that folder")
+    return [folder / file for file in files]
 
 
 def _pickled(folder: Path) -> list[Path]:

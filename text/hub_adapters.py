@@ -1,17 +1,19 @@
 """A LoRA adapter in PEFT's format: its files, and what its config asks for. It imports no torch."""
 
 import math
-import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import regex
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from foredraft.decoding.errors import StartupError
 from foredraft.text.hub_errors import explaining_hub_errors
 from foredraft.text.hub_names import local_path, split_revision
+from foredraft.text.module_patterns import ModulePattern
 
 CONFIG, WEIGHTS, TEMPLATE = "adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"
 
@@ -78,17 +80,17 @@ class LoraSettings:
         return _first_match(self._alphas, module) / (math.sqrt(rank) if self._is_rank_stabilized else rank)
 
 
-def _by_pattern(name: str, settings: dict[str, Any], default: str, patterns: str) -> list[tuple[re.Pattern, float]]:
+def _by_pattern(name: str, settings: dict[str, Any], default: str, patterns: str) -> list[tuple[ModulePattern, float]]:
     """Numbers by the end of a module's name, in the order in which they are tried. The default matches every name."""
     try:
         numbers = [*(settings.get(patterns) or {}).items(), (".*", settings.get(default, 8))]
-        rules = [(re.compile(rf"(.*\.)?({pattern})"), number) for pattern, number in numbers]
-    except (AttributeError, re.error):
+        rules = [(ModulePattern(rf"(.*\.)?({pattern})\Z"), number) for pattern, number in numbers]
+    except (AttributeError, regex.error):
         raise StartupError(f"the {patterns} of adapter {name!r} does not map regular expressions to numbers") from None
-    if not all(type(number) in (int, float) and math.isfinite(number) for _, number in rules):
+    if not all(type(number) in (int, float) and abs(number) <= sys.float_info.max for _, number in rules):
         raise StartupError(f"the {default} or {patterns} of adapter {name!r} holds something other than a number")
     return rules
 
 
-def _first_match(rules: list[tuple[re.Pattern, float]], module: str) -> float:
-    return next(number for pattern, number in rules if pattern.fullmatch(module))
+def _first_match(rules: list[tuple[ModulePattern, float]], module: str) -> float:
+    return next(number for pattern, number in rules if pattern.matches(module))

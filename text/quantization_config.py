@@ -8,9 +8,12 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeGuard
 
-from foredraft.decoding.errors import StartupError, first_line
+import regex
+
+from foredraft.decoding.errors import StartupError
+from foredraft.text.module_patterns import ModulePattern
 
 _Section = Mapping[str, Any]
 
@@ -46,10 +49,10 @@ class Schemes:
 
     default: Scheme | None = None
     by_name: dict[str, Scheme] = field(default_factory=dict)
-    by_pattern: list[tuple[re.Pattern[str], Scheme | None]] = field(default_factory=list)  # The first match counts.
+    by_pattern: list[tuple[ModulePattern, Scheme | None]] = field(default_factory=list)  # The first match counts.
 
     def of(self, module: str) -> Scheme | None:
-        matches = (scheme for pattern, scheme in self.by_pattern if pattern.match(module))
+        matches = (scheme for pattern, scheme in self.by_pattern if pattern.matches(module))
         return self.by_name.get(module) or next(matches, self.default)
 
 
@@ -64,12 +67,13 @@ def read_schemes(name: str, settings: _Section) -> Schemes | None:
     if not config:
         return None
     try:
+        config = _section("the value", config)
         method = config.get("quant_method") or ("modelopt" if "quant_algo" in config else None)
         return _METHODS[_one_of("quant_method", _lower(method), _METHODS)](config)
     except _UnsupportedError as error:
         raise StartupError(f"{name} has a quantization_config with {error}") from None
-    except (AttributeError, TypeError, ValueError, re.error) as error:
-        raise StartupError(f"{name} has a quantization_config that cannot be read: {first_line(error)}") from error
+    except regex.error as error:
+        raise StartupError(f"{name} has a quantization_config with a pattern that cannot be read: {error}") from None
 
 
 def _fp8(config: _Section) -> Schemes:
@@ -87,31 +91,35 @@ def _modelopt(config: _Section) -> Schemes:
             return Scheme(Layout.FP8, 8)
         return Scheme(Layout.MODELOPT_NVFP4, 4, _one_of("group_size", section.get("group_size") or 16, [16]))
 
-    config = config.get("quantization", config)
-    if config.get("quant_algo") == "MIXED_PRECISION" and (layers := config.get("quantized_layers")):
+    config = _section("quantization", config.get("quantization", config))
+    if config.get("quant_algo") == "MIXED_PRECISION" and (layers := _sections(config, "quantized_layers")):
         return Schemes(by_name={module: scheme(section) for module, section in layers.items()})
     return Schemes(scheme(config))
 
 
 def _compressed_tensors(config: _Section) -> Schemes:
     _refuse_set(config, "transform_config")
-    _one_of("the sparsity format", (config.get("sparsity_config") or {}).get("format", "dense"), ["dense"])
+    sparsity = _section("sparsity_config", config.get("sparsity_config") or {})
+    _one_of("the sparsity format", sparsity.get("format", "dense"), ["dense"])
     schemes, embeddings, patterns = Schemes(), [], {}
-    for group in (config.get("config_groups") or {}).values():
+    for group in _sections(config, "config_groups").values():
         if not group.get("weights"):
             continue
-        scheme = _compressed_scheme(group["weights"], group.get("format") or config.get("format"))
-        for target in group.get("targets") or ():
+        scheme = _compressed_scheme(_section("weights", group["weights"]), group.get("format") or config.get("format"))
+        targets = group.get("targets") or []
+        if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
+            raise _UnsupportedError(f"targets {targets!r}; supported is a list of names")
+        for target in targets:
             if target == "Linear":
                 schemes.default = scheme
             elif target.endswith("Embedding"):  # A class too.
-                embeddings.append((re.compile(r"(.*\.)?(embed_tokens|wte|wpe)$"), scheme))
+                embeddings.append((ModulePattern(r"(.*\.)?(embed_tokens|wte|wpe)$"), scheme))
             elif target.startswith("re:"):
                 patterns[target.removeprefix("re:")] = scheme
             else:
                 schemes.by_name[target] = scheme
     # The library takes names first, then patterns in the order of their text, then classes.
-    schemes.by_pattern += [(re.compile(pattern), patterns[pattern]) for pattern in sorted(patterns)] + embeddings
+    schemes.by_pattern += [(ModulePattern(pattern), patterns[pattern]) for pattern in sorted(patterns)] + embeddings
     return schemes
 
 
@@ -161,17 +169,28 @@ def _with_overrides(read: Callable[[_Section], Scheme], config: _Section) -> Sch
         return read(section)
 
     schemes = Schemes(scheme(config))
-    for pattern, overrides in (config.get("dynamic") or {}).items():
-        chosen = None if pattern.startswith("-:") else scheme({**config, **overrides})
-        schemes.by_pattern.append((re.compile(re.sub(r"^[+-]:", "", pattern)), chosen))
+    for pattern, overrides in _section("dynamic", config.get("dynamic") or {}).items():
+        chosen = None if pattern.startswith("-:") else scheme({**config, **_section(pattern, overrides)})
+        schemes.by_pattern.append((ModulePattern(re.sub(r"^[+-]:", "", pattern)), chosen))
     return schemes
 
 
-def _block(setting: str, shape: list[int] | None) -> tuple[int, int | None]:
+def _section(setting: str, value: object) -> _Section:
+    if not isinstance(value, Mapping):
+        raise _UnsupportedError(f"{setting} {value!r}; supported is an object of settings")
+    return value
+
+
+def _sections(config: _Section, setting: str) -> dict[str, _Section]:
+    """A setting that has a section for each name."""
+    return {name: _section(name, each) for name, each in _section(setting, config.get(setting) or {}).items()}
+
+
+def _block(setting: str, shape: object) -> tuple[int, int | None]:
     """The rows and the inputs that share a scale."""
     if shape is None:
         return 1, None
-    if len(shape) != 2 or not all(isinstance(size, int) and size > 0 for size in shape):
+    if not isinstance(shape, list | tuple) or len(shape) != 2 or not all(map(_is_size, shape)):
         raise _UnsupportedError(f"{setting} {shape!r}; supported are two positive numbers")
     return shape[0], _group_size(f"a {setting} of width", shape[1])
 
@@ -179,9 +198,13 @@ def _block(setting: str, shape: list[int] | None) -> tuple[int, int | None]:
 def _group_size(setting: str, size: object) -> int | None:
     if size is None or size == -1:
         return None
-    if not isinstance(size, int) or (size != 16 and (size <= 0 or size % 32)):
+    if not _is_size(size) or (size != 16 and size % 32):
         raise _UnsupportedError(f"{setting} {size!r}; supported are 16, the multiples of 32, and whole rows")
     return size
+
+
+def _is_size(value: object) -> TypeGuard[int]:
+    return isinstance(value, int) and 0 < value < 2**31
 
 
 def _one_of(setting: str, value: Any, supported: Collection[Any]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from foredraft.decoding.errors import StartupError
 from foredraft.text import generic
+from foredraft.text.config_ranges import check_ranges
 from foredraft.text.quantization_config import read_schemes
 
 Settings = Mapping[str, Any]  # A config, as its file has it or with transformers' defaults filled in.
@@ -90,6 +91,7 @@ def check_block_target(name: str, settings: Settings) -> None:
 def check_options(name: str, settings: Settings) -> None:
     """Refuses the options that transformers obeys and no family or reader of weights does."""
     read_schemes(name, settings)
+    check_ranges(name, settings)
     is_gemma4 = settings.get("model_type") in _GEMMA4
     for option in ("use_bidirectional_attention", "add_cross_attention"):
         is_only_within_images = is_gemma4 and settings.get(option) == "vision"

@@ -7,10 +7,19 @@ from pkgutil import resolve_name
 
 import transformers
 
-from foredraft.decoding.errors import StartupError
+from foredraft.decoding.errors import StartupError, first_line
 from foredraft.models.families.blocks import Config, Family
 from foredraft.models.program.builder import Builder
-from foredraft.models.program.operations import Operation, Route, Scan
+from foredraft.models.program.operations import (
+    OTHER_ACTIVATIONS,
+    SLOPE_AND_CURVE,
+    Activate,
+    Conv,
+    Experts,
+    Operation,
+    Route,
+    Scan,
+)
 from foredraft.models.program.program import Program
 from foredraft.models.runner import Shape
 from foredraft.models.weights.checkpoint import Checkpoint
@@ -30,10 +39,13 @@ logger = logging.getLogger(__name__)
 
 def read_config(checkpoint: Checkpoint) -> Config:
     """transformers' config of the whole model, once it is known that a family computes its text part."""
-    if checkpoint.is_gguf:
-        config = transformers.AutoConfig.for_model(**copy.deepcopy(checkpoint.settings), is_from_gguf=True)
-    else:
-        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    try:
+        if checkpoint.is_gguf:
+            config = transformers.AutoConfig.for_model(**copy.deepcopy(checkpoint.settings), is_from_gguf=True)
+        else:
+            config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # A setting of the wrong kind can raise anything there.
+        raise StartupError(f"transformers cannot read the config of {checkpoint.name}: {first_line(error)}") from error
     supported.check_model(checkpoint.name, config.to_dict())  # The file has passed, but a default may not.
     config.get_text_config().tie_word_embeddings = config.tie_word_embeddings  # The head belongs to the whole model.
     return config
@@ -50,7 +62,7 @@ def build_program(config: Config, tensors: Tensors, context_length: int | None =
         refuse_unread(tensors)
     elif unread := tensors.unread:
         logger.warning("%s has %d weights that are not used, such as %s", tensors.model_name, len(unread), unread[0])
-    return _with_possible_sizes(tensors.model_name, builder.finish(text.num_hidden_layers))
+    return _with_possible_settings(tensors.model_name, builder.finish(text.num_hidden_layers))
 
 
 def is_of_first_release(config: Config, tensors: Tensors) -> bool:
@@ -71,17 +83,19 @@ def build_mtp_program(config: Config, tensors: Tensors) -> Program:
     if unread := [name for name in tensors.unread if name.startswith(of_a_head)]:
         count = f"{len(unread)} weights that are not supported"
         raise StartupError(f"the MTP head of {tensors.model_name} has {count}, such as {unread[0]}")
-    return _with_possible_sizes(tensors.model_name, builder.finish())
+    return _with_possible_settings(tensors.model_name, builder.finish())
 
 
-def _with_possible_sizes(name: str, program: Program) -> Program:
-    if fault := next(filter(None, map(_impossible_sizes, program.operations)), None):
+def _with_possible_settings(name: str, program: Program) -> Program:
+    if fault := next(filter(None, map(_impossible_settings, program.operations)), None):
         raise StartupError(f"the config of {name} has {fault}")
     return program
 
 
-def _impossible_sizes(operation: Operation) -> str | None:
-    """What is wrong with sizes that no weight's shape checks. A drafter's would reach the kernels untried."""
+def _impossible_settings(operation: Operation) -> str | None:
+    """What is wrong with settings that no weight's shape checks. A drafter's would reach the kernels untried."""
+    if isinstance(operation, Activate | Experts | Conv) and not _is_known_activation(operation.function):
+        return f"the activation {operation.function!r}, which transformers does not know"
     if isinstance(operation, Scan) and operation.heads.values % operation.heads.keys:
         return f"{operation.heads.values} recurrent heads, which cannot form {operation.heads.keys} equal groups"
     if isinstance(operation, Route):
@@ -91,6 +105,14 @@ def _impossible_sizes(operation: Operation) -> str | None:
         if not 0 < routing.top_k <= (eligible := experts // routing.groups * routing.kept_groups):
             return f"{routing.top_k} experts for each row, out of {eligible} to choose from"
     return None
+
+
+def _is_known_activation(function: object) -> bool:
+    if not isinstance(function, str) or function in (*SLOPE_AND_CURVE, *OTHER_ACTIVATIONS):
+        return True
+    from transformers.activations import ACT2FN  # It takes seconds to import.
+
+    return function in ACT2FN
 
 
 def served_context(name: str, text: Config, context_length: int | None) -> int:

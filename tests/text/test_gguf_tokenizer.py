@@ -140,7 +140,7 @@ def test_gemma4_merges_by_its_list_and_its_markers_are_special(load):
 
 @pytest.mark.parametrize(
     ("keys", "told"),
-    [({"token_type": [1]}, "not one for each token"), ({"merges": ["no such"]}, "cannot load the tokenizer")],
+    [({"token_type": [1]}, "not one for each token"), ({"merges": ["no such"]}, "merge .no such. joins no two tokens")],
 )
 def test_a_damaged_vocabulary_is_one_line(load, keys, told):
     with pytest.raises(StartupError, match=told):

@@ -51,9 +51,14 @@ def schemes(config):
         (compressed("float-quantized", type="float", num_bits=8, symmetric=False), "asymmetric weights"),
         (compressed() | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "'sparse-24-bitmask'"),
-        (compressed() | {"config_groups": ["W4A16"]}, "cannot be read"),
-        (GPTQ | {"dynamic": {"+:(": {}}}, "cannot be read"),
-        ("awq", "cannot be read"),
+        (compressed() | {"config_groups": ["W4A16"]}, r"config_groups \['W4A16'\]; supported is an object"),
+        (GPTQ | {"dynamic": {"+:(": {}}}, "pattern that cannot be read"),
+        (GPTQ | {"dynamic": {"+:a": 4}}, r"\+:a 4; supported is an object"),
+        (compressed() | {"config_groups": {"a": {"weights": True}}}, "weights True"),
+        (compressed() | {"config_groups": {"a": {"weights": {"num_bits": 4}, "targets": [1]}}}, r"targets \[1\]"),
+        (FP8 | {"weight_block_size": 128}, "weight_block_size 128"),
+        (GPTQ | {"group_size": 2**64}, f"group_size {2**64}"),
+        ("awq", "the value 'awq'"),
     ],
 )
 def test_what_no_reader_takes_is_refused_by_name(config, told):

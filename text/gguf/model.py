@@ -39,9 +39,16 @@ class GgufModel:
                 raise StartupError(f"{self.name} lacks the key {key}, so it is damaged or not a language model")
             return default
         value = self.metadata[key]
-        if not isinstance(value, (int, float) if kind is float else kind):
+        if not _is_a(kind, value):
             raise StartupError(f"{self.name} is damaged: its {key} is not of the type {kind.__name__}")
         return value
+
+    def list_of(self, key: str, kind: type, default: Any = REQUIRED) -> list[Any]:
+        """As `get`, for a list. All items of one have the same type."""
+        values = self.get(key, list, default)
+        if values and not _is_a(kind, values[0]):
+            raise StartupError(f"{self.name} is damaged: its {key} is not a list of the type {kind.__name__}")
+        return values
 
     def vector(self, name: str, length: int) -> list[float]:
         """The values of a small float32 tensor."""
@@ -51,3 +58,7 @@ class GgufModel:
         with self._open(tensor.file) as stream:
             stream.seek(tensor.start)
             return list(struct.unpack(f"<{length}f", stream.read(tensor.end - tensor.start)))
+
+
+def _is_a(kind: type, value: object) -> bool:
+    return isinstance(value, (int, float) if kind is float else kind)

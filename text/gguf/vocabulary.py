@@ -43,11 +43,13 @@ class Vocabulary:
     def __init__(self, model: GgufModel) -> None:
         self._model = model
         self._architecture = model.get("general.architecture", str)
-        self._tokens: list[str] = self._get("tokens", list)
+        self._tokens: list[str] = model.list_of("tokenizer.ggml.tokens", str)
         # The converter pads the list to the embedding's rows. Those ids spell nothing, as in the original.
         kept = [
             (index, token, kind)
-            for index, (token, kind) in enumerate(zip(self._tokens, self._for_each_token("token_type"), strict=True))
+            for index, (token, kind) in enumerate(
+                zip(self._tokens, self._for_each_token("token_type", int), strict=True)
+            )
             if kind == _Type.NORMAL or not _PADDING.fullmatch(token)
         ]
         self._ids = {token: index for index, token, _ in kept}
@@ -106,17 +108,25 @@ class Vocabulary:
         return backend
 
     def _listed_merges(self) -> list[Any]:
-        return [tuple(merge.split(" ")) for merge in self._get("merges", list)]
+        merges = [tuple(merge.split(" ")) for merge in self._model.list_of("tokenizer.ggml.merges", str)]
+        for pair in merges:
+            if len(pair) != 2 or not (pair[0] in self._ids and pair[1] in self._ids and pair[0] + pair[1] in self._ids):
+                merge = " ".join(pair)
+                raise StartupError(
+                    f"{self._model.name} is damaged: its merge {merge!r} joins no two tokens into a third"
+                )
+        return merges
 
     def _implied_merges(self) -> list[tuple[str, str]]:
         """Every way to join two pieces into a third. SentencePiece makes the piece with the best score first."""
-        scores = self._for_each_token("scores")
+        scores = self._for_each_token("scores", float)
         pieces = {token: scores[self._ids[token]] for token, kind in self._types.items() if kind == _Type.NORMAL}
         if len(set(pieces.values())) > 1:
             ranked = sorted(pieces, key=lambda piece: -pieces[piece])
         else:  # Converted without tokenizer.model. Ids follow the scores, but Llama and Mistral join spaces last.
             ranked = sorted(pieces, key=lambda piece: not piece.strip(_SPACE))
-        halves = ((piece[:cut], piece[cut:]) for piece in ranked for cut in range(len(piece) - 1, 0, -1))
+        lengths = sorted({len(piece) for piece in pieces}, reverse=True)  # To try every cut would take quadratic time.
+        halves = ((piece[:cut], piece[cut:]) for piece in ranked for cut in lengths if 0 < cut < len(piece))
         return [(left, right) for left, right in halves if left in pieces and right in pieces]
 
     def _added_tokens(self, splitting: Splitting | None) -> list[Any]:
@@ -145,7 +155,7 @@ class Vocabulary:
     def _chat_template(self) -> str | dict[str, str] | None:
         """The template, or all of them by name if there are several, such as one for tools."""
         default = self._model.get("tokenizer.chat_template", str, None)
-        names = self._model.get("tokenizer.chat_templates", list, [])
+        names = self._model.list_of("tokenizer.chat_templates", str, [])
         others = {name: self._model.get(f"tokenizer.chat_template.{name}", str) for name in names}
         return {"default": default, **others} if default and others else default
 
@@ -154,8 +164,8 @@ class Vocabulary:
         index = self._get(f"{role}_token_id", int, -1)
         return self._tokens[index] if 0 <= index < len(self._tokens) and self._tokens[index] in self._ids else None
 
-    def _for_each_token(self, key: str) -> list[Any]:
-        if len(values := self._get(key, list)) != len(self._tokens):
+    def _for_each_token(self, key: str, kind: type) -> list[Any]:
+        if len(values := self._model.list_of(f"tokenizer.ggml.{key}", kind)) != len(self._tokens):
             raise StartupError(f"{self._model.name} is damaged: its tokenizer.ggml.{key} is not one for each token")
         return values
 
