@@ -48,8 +48,7 @@ def _check_section(name: str, section: Mapping[str, Any], is_nested: bool) -> No
     for key, value in section.items():
         if (allowed := _RANGES.get(key)) and value is not None and not allowed.holds(value):
             kind = "whole numbers" if allowed.whole else "numbers"
-            raise StartupError(
-                f"{name} sets {key} to {value!r}; supported are {kind} from {allowed.least} to {allowed.most}"
-            )
+            supported = f"{kind} from {allowed.least} to {allowed.most}"
+            raise StartupError(f"{name} sets {key} to {value!r}; supported are {supported}")
         if isinstance(value, Mapping) and (is_nested or key in _NESTED):
             _check_section(name, value, is_nested=True)

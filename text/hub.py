@@ -226,11 +226,8 @@ def _shards(folder: Path) -> list[Path]:
         raise StartupError(f"cannot read {folder / _WEIGHT_INDEX}: its weight_map does not map tensors to files")
     files = sorted(set(places.values()))
     for file in files:
-        if (
-            not (file.isprintable() and 0 < len(file.encode()) <= 255)
-            or file.startswith("/")
-            or ".." in file.split("/")
-        ):
+        is_name = file.isprintable() and 0 < len(file.encode()) <= 255
+        if not is_name or file.startswith("/") or ".." in file.split("/"):
             raise StartupError(f"cannot read {folder / _WEIGHT_INDEX}: {file!r} is no name of a file in that folder")
     return [folder / file for file in files]
 

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 
 from foredraft.models.backends.cpu.states import States
+from foredraft.models.families.registry import FAMILIES
 from foredraft.models.sampling import verify
 from foredraft.models.sampling.sampler import Sampler
-from support.combinations import SEEDS_FOR_A_PAIR, ChangedTextError, LoadedPair
-from support.drawn_pairs import DRAFTERS, Pair
+from support.combinations import SEEDS_FOR_A_PAIR, ChangedTextError, LoadedPair, pair_of
+from support.drawn_pairs import DRAFTERS, FORMATS, Pair
 
 # The long form draws these too. Each layout of quantised weights takes a second to compile, so few are here.
 PAIRS = [
@@ -33,6 +35,13 @@ def test_drawn_requests_and_faults_change_no_token_while_drafts_are_accepted(tmp
     for seed in range(first, first + 4):
         seen.update(loaded.run(seed))
     assert seen["drafter", drafter] and seen["corrected"], seen
+
+
+def test_the_long_form_draws_every_family_format_and_drafter():
+    pairs = set(map(pair_of, range(2000)))
+    assert {pair.family for pair in pairs} == set(FAMILIES)
+    assert {pair.format for pair in pairs} == set(chain(*FORMATS))
+    assert {pair.drafter for pair in pairs} == set(DRAFTERS)
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,5 @@
+"""Runs seeds of one fuzzer, and goes on past those that find a fault."""
+
 import gc
 import logging
 import random

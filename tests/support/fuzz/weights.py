@@ -71,21 +71,21 @@ def _odd_setting(rng, usual):
 
 def _odd_tensor(rng, usual):
     """One of another shape or type, or with other values."""
-    bytes_of = usual.contiguous().flatten().view(torch.uint8)
-    flat = usual.flatten()
+
+    def filled(length, byte):
+        data = usual.flatten().view(torch.uint8).clone()
+        data[:length] = byte
+        return data.view(usual.dtype).view(usual.shape)
+
     changes = [
-        lambda: torch.full_like(bytes_of, rng.choice([0, 127, 255])).view(usual.dtype).view(usual.shape),
-        lambda: (
-            torch.cat([torch.full_like(bytes_of[:4], rng.choice([1, 127, 255])), bytes_of[4:]])
-            .view(usual.dtype)
-            .view(usual.shape)
-        ),
+        lambda: filled(None, rng.choice([0, 127, 255])),
+        lambda: filled(4, rng.choice([1, 127, 255])),
         lambda: usual.float().to(rng.choice(_TYPES)),
         lambda: usual.flatten().view(rng.choice([(-1,), (1, -1), (-1, 1), (1, *usual.shape)])),
         lambda: torch.atleast_1d(usual)[: rng.choice([0, 1, -1])],
         lambda: torch.atleast_1d(usual)[..., : rng.choice([0, 1, -1])],
         lambda: torch.cat([torch.atleast_1d(usual)] * 2, rng.choice([0, -1])),
-        lambda: flat[0],
+        lambda: usual.flatten()[0],
     ]
     return rng.choice(changes)().contiguous().clone()
 
@@ -112,14 +112,12 @@ class _Originals:
     def _gguf(self, name):
         case = _GGUF_CASES[name]
         made = tiny.model(case.family, **case.settings)
-        return made, fetch_gguf(
-            gguf_files.write(next(self._folders) / "m.gguf", made, case.architecture, case.keys, case.tensors)
-        )
+        file = gguf_files.write(next(self._folders) / "m.gguf", made, case.architecture, case.keys, case.tensors)
+        return made, fetch_gguf(file)
 
     def _quantized(self, name):
-        quantized_checkpoints.save(
-            name, folder := next(self._folders), tiny.model(intermediate_size=192, num_hidden_layers=1)
-        )
+        folder = next(self._folders)
+        quantized_checkpoints.save(name, folder, tiny.model(intermediate_size=192, num_hidden_layers=1))
         return folder
 
     def _plain(self, family="llama"):
@@ -132,9 +130,8 @@ def _gguf_case(rng, originals, folder):
     keys, tensors, how = dict(case.keys), dict(case.tensors), rng.random()
     if how < 0.25:
         data, near = Path(sound.name).read_bytes(), rng.choice([*sound.metadata, *sound.tensors, "GGUF"]).encode()
-        file.write_bytes(
-            damaged(rng, data, data.index(near) + len(near) + rng.choice([-9, -2, 0, 4, 4, 8, 12, 20, 24]))
-        )
+        at = data.index(near) + len(near) + rng.choice([-9, -2, 0, 4, 4, 8, 12, 20, 24])  # Its length, type or value.
+        file.write_bytes(damaged(rng, data, at))
         return _load(str(file), has_new_tokenizer=b"tokenizer" in near)
     if how < 0.45:
         tensor = rng.choice(sorted(sound.tensors))
@@ -164,9 +161,8 @@ def _quantized_case(rng, originals, folder):
         own |= {"dynamic": {"+:.*down_proj": {"bits": own["bits"]}}} if "bits" in own else {}
         for group in own.get("config_groups", {}).values():
             group["targets"].append("re:.*down_proj")
-        config.write_bytes(
-            json.dumps(settings)[:-1].encode() + b', "quantization_config": ' + damaged_json(rng, own) + b"}"
-        )
+        opening = json.dumps(settings)[:-1] + ', "quantization_config": '
+        config.write_bytes(opening.encode() + damaged_json(rng, own) + b"}")
     elif how < 0.9:
         _with_odd_tensor(rng, weights, among=rng.choice(["_proj", "_proj", "_proj", ""]))
     elif how < 0.95:
@@ -199,9 +195,8 @@ def _adapter_case(rng, originals, folder):
 def _case(originals, folder, rng):
     shutil.rmtree(folder, ignore_errors=True)  # A file that is still mapped must not be written over.
     folder.mkdir()
-    return rng.choices([_gguf_case, _quantized_case, _config_case, _adapter_case], [5, 4, 2, 1])[0](
-        rng, originals, folder
-    )
+    (case,) = rng.choices([_gguf_case, _quantized_case, _config_case, _adapter_case], [5, 4, 2, 1])
+    return case(rng, originals, folder)
 
 
 @contextmanager
