@@ -11,7 +11,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iforedraft=. \
 pip = $(BIN)/pip install --quiet --disable-pip-version-check
 scratch = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT
 
-.PHONY: demo test test-cluster test-clients test-avx512 test-arm test-gpu test-image test-image-kernels lint stubs check-stubs check-types
+.PHONY: demo test test-cluster test-hosts test-clients test-avx512 test-arm test-gpu test-image test-image-kernels lint stubs check-stubs check-types
 
 demo: .venv/installed
 	$(BIN)/foredraft generate --color --max-tokens 200 "$(PROMPT)"
@@ -22,6 +22,10 @@ test: .venv/installed
 # Scaling, updates, lost nodes and placement, on a Ray cluster of several nodes on loopback.
 test-cluster: .venv/installed
 	$(BIN)/pytest -m cluster
+
+# Slow links, partitions and a lost head, on hosts made of namespaces with no way out. It says what it lacks for that.
+test-hosts: .venv/installed
+	$(BIN)/python tests/support/network.py $(BIN)/pytest --capture=no $(or $(CHECKS),tests/hosts/check_*.py)
 
 # Other people's clients against real models. Some call their makers, so all runs in a network namespace with no way out.
 test-clients: .venv/installed $(CLIENTS)/installed

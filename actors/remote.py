@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from foredraft.actors.reports import Site
-from foredraft.actors.site import survey
+from foredraft.actors.site import naming_the_node, survey
 
 # Threads for a waiting poll and the replica's calls, side by side.
 OPTIONS: dict[str, Any] = {"max_concurrency": 4, "enable_task_events": False}
@@ -30,7 +30,8 @@ class Host:
         self._worker = worker
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._worker, method)(*arguments)
+        with naming_the_node():
+            return getattr(self._worker, method)(*arguments)
 
     def site(self) -> Site:
         return survey()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, Unpack
@@ -12,6 +13,7 @@ import grpc
 
 from foredraft.client.errors import AuthenticationError, InvalidRequestError
 from foredraft.client.findings import Findings, read_findings
+from foredraft.client.heartbeat import BEAT_SECONDS, HEALTH_CHECK, Heartbeat
 from foredraft.client.receipts import complete
 from foredraft.client.recovery import Attempts, Bookmark, Peer
 from foredraft.client.reply import Reply, read_reply
@@ -26,8 +28,9 @@ _TLS_PREFIX = "tls://"
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_reconnect_backoff_ms", 5_000),
-    # Notices a host that vanished without closing its sockets. A gRPC server hangs up on pings under 5 minutes apart.
+    # With keepalive on, its timeout also bounds how long sent bytes may go unacknowledged: see heartbeat.py.
     ("grpc.keepalive_time_ms", 310_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
 )
 
 
@@ -70,6 +73,8 @@ class _Connection:
         else:
             self._channel = self._grpc.secure_channel(target, credentials, options)
         self._stub = DecoderStub(self._channel)
+        self._check_health = self._channel.unary_unary(HEALTH_CHECK)
+        self._heartbeat = Heartbeat()
 
     def _metadata(self, session_id: str | None) -> tuple[tuple[str, str], ...]:
         if not session_id:
@@ -97,10 +102,11 @@ class Client(_Connection):
         while True:
             call = self._stub.GenerateStream(bookmark.next_request(), timeout=attempts.timeout, metadata=metadata)
             try:
-                for message in call:
-                    attempts.answered()
-                    bookmark.advance(message)
-                    yield read_reply(message)
+                with self._watching_host():
+                    for message in call:
+                        attempts.answered()
+                        bookmark.advance(message)
+                        yield read_reply(message)
                 return
             except grpc.RpcError as failure:
                 if bookmark.finished:
@@ -145,12 +151,20 @@ class Client(_Connection):
         attempts, metadata = Attempts(self._peer), self._metadata(session_id)
         while True:
             try:
-                response = method(request, timeout=attempts.timeout, metadata=metadata)
+                with self._watching_host():
+                    response = method(request, timeout=attempts.timeout, metadata=metadata)
             except grpc.RpcError as failure:
                 time.sleep(attempts.pause_after(failure))
             else:
                 attempts.answered()
                 return response
+
+    def _watching_host(self) -> AbstractContextManager[None]:
+        def beat() -> None:
+            with suppress(grpc.RpcError, ValueError):  # The second, if the channel is closed.
+                self._check_health(b"", timeout=BEAT_SECONDS)
+
+        return self._heartbeat.during_call(beat)
 
 
 class AsyncClient(_Connection):
@@ -169,10 +183,11 @@ class AsyncClient(_Connection):
         while True:
             call = self._stub.GenerateStream(bookmark.next_request(), timeout=attempts.timeout, metadata=metadata)
             try:
-                async for message in call:
-                    attempts.answered()
-                    bookmark.advance(message)
-                    yield read_reply(message)
+                with self._watching_host():
+                    async for message in call:
+                        attempts.answered()
+                        bookmark.advance(message)
+                        yield read_reply(message)
                 return
             except grpc.RpcError as failure:
                 if bookmark.finished:
@@ -218,12 +233,26 @@ class AsyncClient(_Connection):
         attempts, metadata = Attempts(self._peer), self._metadata(session_id)
         while True:
             try:
-                response = await method(request, timeout=attempts.timeout, metadata=metadata)
+                with self._watching_host():
+                    response = await method(request, timeout=attempts.timeout, metadata=metadata)
             except grpc.RpcError as failure:
                 await asyncio.sleep(attempts.pause_after(failure))
             else:
                 attempts.answered()
                 return response
+
+    def _watching_host(self) -> AbstractContextManager[None]:
+        loop = asyncio.get_running_loop()
+
+        def start_check() -> None:
+            if not self._peer.closed:
+                self._check_health(b"", timeout=BEAT_SECONDS)  # It runs without being awaited.
+
+        def beat() -> None:
+            with suppress(RuntimeError):  # The loop is closed.
+                loop.call_soon_threadsafe(start_check)
+
+        return self._heartbeat.during_call(beat)
 
 
 def _trusting(ca_file: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,7 +42,8 @@ def _read_file(name: str) -> str:
     try:
         text: object = read_text(Path(os.path.expanduser(name)))  # noqa: PTH111
     except ForedraftError as error:
-        raise SettingError(_SETTING, f"is neither Jinja nor a file of it: {error}") from None
+        host = socket.gethostname()  # A Serve config is read on whichever node Ray picks.
+        raise SettingError(_SETTING, f"is neither Jinja nor a file of it: {error} (on {host})") from None
     with suppress(ValueError):
         if isinstance(settings := json.loads(str(text)), dict):
             text = settings.get("chat_template")

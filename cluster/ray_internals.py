@@ -1,11 +1,13 @@
-"""All of our uses of Ray's private names. tests/server and tests/cluster check their effects.
+"""All of our uses of Ray's private names. tests/server, tests/cluster and tests/hosts check their effects.
 
-Ten are replaced: three to start fewer processes, five to keep an embedded server's ports and messages in bounds, and
-two to guard and relay the HTTP proxy's calls. What comes after those only reads or calls what is private.
+Twelve are replaced: three to start fewer processes, five to keep an embedded server's ports and messages in bounds,
+two to guard and relay the HTTP proxy's calls, and two so that a replica outlives a proxy. What comes after those only
+reads or calls what is private.
 """
 
 import asyncio
 import functools
+import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
@@ -21,10 +23,12 @@ from ray._private import utils
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray.serve._private import constants, default_impl, replica
+from ray.serve._private.common import ReplicaQueueLengthInfo
 from ray.serve._private.proxy import HTTPProxy
 from ray.serve._private.proxy_request_response import gRPCStreamingType
 from ray.serve.context import _get_global_client, _get_serve_request_context, _serve_request_context
 from ray.serve.metrics import Counter
+from ray.serve.request_router import PendingRequest, RunningReplica
 
 from foredraft.cluster.addresses import join_address
 from foredraft.cluster.limits import MAX_MESSAGE_BYTES
@@ -136,6 +140,32 @@ def _unary_handle(handle: Any, *arguments: Any) -> Any:
         return handle.options(method_name="answer_http", stream=False).remote(*arguments)
 
     return SimpleNamespace(remote=remote, app_name=handle.app_name, deployment_name=handle.deployment_name)
+
+
+def call_replicas_plainly(deployment: str) -> None:
+    """Have this proxy reach that deployment's replicas by plain actor calls, so that its own loss cannot freeze them.
+
+    Serve makes each call a generator, whose first item says whether the replica takes it. At a generator's end, Ray
+    blocks the replica's event loop until the caller has acknowledged every item or is known to be dead. That takes a
+    minute if the caller's host is cut off, and lasts for as long as the head is down.
+
+    The replica's answer to a second call stands in for that item, so Serve still tries another if this one is dead.
+    It never refuses: the engine bounds its own queue.
+    """
+    send = RunningReplica.try_send_request
+
+    def send_plainly(replica: RunningReplica, request: PendingRequest, with_rejection: bool) -> Any:
+        if request.metadata.is_streaming or replica.replica_id.deployment_id.name != deployment:
+            return send(replica, request, with_rejection)
+
+        async def acceptance() -> ReplicaQueueLengthInfo:
+            return ReplicaQueueLengthInfo(True, await replica.get_queue_len(deadline_s=math.inf))
+
+        result = send(replica, request, with_rejection=False)
+        _replace(result, "get_rejection_response", acceptance)
+        return result
+
+    _replace(RunningReplica, "try_send_request", send_plainly)
 
 
 class ProxyIdentity(NamedTuple):

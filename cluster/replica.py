@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from starlette.types import Scope
 
+from foredraft.actors.site import naming_the_node
 from foredraft.cluster import ray_internals
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.config import Config
@@ -49,18 +50,14 @@ class Replica(GrpcFront):
             api_key = ApiKey.from_environment()
         self._engine = Engine(config.with_full_names(), RayLauncher(config))
         # The actors load while the tokenizers do. If either fails, they die with this process.
-        _, (tokenizer, drafters) = await asyncio.gather(
-            self._engine.start(), asyncio.to_thread(_load_tokenizers, config)
-        )
+        tokenizers = asyncio.to_thread(naming_the_node()(_load_tokenizers), config)
+        _, (tokenizer, drafters) = await asyncio.gather(self._engine.start(), tokenizers)
 
         from foredraft.cluster.api.service import Service
 
-        super().__init__(
-            Service(config, tokenizer, self._engine, drafters),
-            self._engine,
-            api_key,
-            Couriers(ray_internals.RemoteProxy),
-        )
+        with naming_the_node():  # The files of keys are read here.
+            service = Service(config, tokenizer, self._engine, drafters)
+            super().__init__(service, self._engine, api_key, Couriers(ray_internals.RemoteProxy))
 
     def __serve_build_asgi_app__(self) -> "FastAPI":
         """The HTTP front. Serve asks for it once the constructor has returned."""

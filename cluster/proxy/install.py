@@ -5,7 +5,7 @@ import grpc
 from foredraft.cluster import ray_internals
 from foredraft.cluster.grpc.status import keep_aborts_out_of_the_log
 from foredraft.cluster.loopback import is_embedded
-from foredraft.cluster.proxy.applications import Applications
+from foredraft.cluster.proxy.applications import DEPLOYMENT, Applications
 from foredraft.cluster.proxy.grpc_calls import add_handlers
 from foredraft.cluster.proxy.http_calls import HttpGuard
 from foredraft.cluster.proxy.uploads import Uploads
@@ -21,5 +21,6 @@ def install(server: grpc.Server) -> None:
     proxy.accept_deliveries(inboxes.deliver)
     # On a cluster, Serve's /-/healthz speaks of the proxy alone, and KubeRay relies on that.
     health_paths = ("/health", "/-/healthz") if is_embedded() else ("/health",)
+    ray_internals.call_replicas_plainly(DEPLOYMENT)
     add_handlers(proxy, uploads, inboxes, applications.health)
     ray_internals.wrap_http_proxy(HttpGuard(uploads, inboxes, applications.route, health_paths))

@@ -1,14 +1,14 @@
 """A real Ray cluster whose nodes are separate hosts, each with its own address, name and /tmp.
 
-Serve has a proxy on every node, as on a real cluster, and Ray is as slow to give up on a node as it is by default.
+As on a real cluster, Serve has a proxy on each node with a replica, and Ray is slow to give up on a node.
 """
 
 import contextlib
+import http.client
 import os
 import secrets
 import shutil
 import socket
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -28,8 +28,8 @@ _EMBEDDED = (
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP",
     "FOREDRAFT_API_KEY",
 )
-# The settings that docs/cluster.md gives for outliving the head.
-_FAULT_TOLERANCE = {"RAY_gcs_rpc_server_reconnect_timeout_s": "600"}
+# The settings that docs/cluster.md gives for outliving a cut link and the head.
+_FAULT_TOLERANCE = {"RAY_health_check_failure_threshold": "7", "RAY_gcs_rpc_server_reconnect_timeout_s": "600"}
 
 
 class Hosts(Cluster):
@@ -52,7 +52,7 @@ class Hosts(Cluster):
             # Each node is told its address. Ray's own guess stays at loopback, or it would seek a route to 8.8.8.8.
             private = loopback.private_environment(self.home, "")
             self.environment = {name: value for name, value in private.items() if name not in _EMBEDDED}
-            self.environment["PYTHONPATH"] = os.pathsep.join(_python_path())
+            self.environment |= _FAULT_TOLERANCE | {"PYTHONPATH": os.pathsep.join(_python_path())}
             self._cleanup.enter_context(self.network)
             if self._has_redis:
                 self._start_redis()
@@ -75,15 +75,22 @@ class Hosts(Cluster):
         node.id, _ = node.call(ray_node.start_worker, self.address, False, shape)
         return node
 
+    def node(self, name):
+        (node,) = (each for each in self.workers if each.host.name == name)
+        return node
+
     def client(self, *names, **options):
         """It calls the proxy of the first of these hosts that answers, as for a name with several addresses."""
         proxies = ",".join(f"{ADDRESSES[name]}:{self.grpc_port}" for name in names)
         return Client(f"ipv4:{proxies}", **{"api_key": ""} | options)
 
-    def log(self):
-        """What the actors on all hosts have written to standard error."""
-        logs = (host.file(self.home).glob("ray/session_2*/logs/worker-*.err") for host in self._hosts.values())
-        return "".join(path.read_text() for paths in logs for path in paths)
+    def has_route(self, name):
+        """Whether that host has a proxy that knows the application. To ask does not make it call a replica."""
+        connection = http.client.HTTPConnection(ADDRESSES[name], self.http_port, timeout=10)
+        with contextlib.suppress(OSError), contextlib.closing(connection):
+            connection.request("GET", "/-/routes")
+            return b"foredraft" in connection.getresponse().read()
+        return False
 
     def _start_node(self, name, environment, round_trip_ms=0):
         if name not in self._hosts:
@@ -98,11 +105,9 @@ class Hosts(Cluster):
 
     def _start_redis(self):
         host, password = self.network.add_host("redis"), secrets.token_hex(16)
-        command = ["redis-server", "--bind", host.address, "--requirepass", password, "--save", "", "--dir", "/tmp"]
-        redis = self._cleanup.enter_context(subprocess.Popen([*host.prefix, *command], stdout=subprocess.DEVNULL))
-        self._cleanup.callback(redis.kill)
+        options = ["--bind", host.address, "--requirepass", password, "--save", ""]
+        self._cleanup.enter_context(host.running("redis-server", *options))
         wait_until(lambda: _listens(host.address, REDIS_PORT), "Redis listens")
-        self.environment |= _FAULT_TOLERANCE
         self._head_environment["RAY_REDIS_ADDRESS"] = f"{host.address}:{REDIS_PORT}"
         self._head_options["_redis_password"] = password
 

@@ -16,9 +16,9 @@ PAGES = 128
 class InProcessEngine:
     """It runs one call at a time. `tamper` may change each request on its way to the model."""
 
-    def __init__(self, runner, fingerprint, drafter=None, tamper=lambda request: request):
-        planner = drafter and Planner(cache_for(drafter, PAGES, 1), DRAFTER_COSTS, 4096, Sampler)
-        self._engine, self._tamper = LocalEngine(runner, PAGES, 4, planner, drafter), tamper
+    def __init__(self, runner, fingerprint, drafter=None, tamper=lambda request: request, pages=PAGES):
+        planner = drafter and Planner(cache_for(drafter, pages, 1), DRAFTER_COSTS, 4096, Sampler)
+        self._engine, self._tamper = LocalEngine(runner, pages, 4, planner, drafter), tamper
         self.live = set()
         self.info = SimpleNamespace(
             **runner.shape._asdict(),

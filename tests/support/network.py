@@ -1,7 +1,7 @@
 """Hosts made of namespaces, joined by a bridge that has no route out.
 
 The process that makes a `Network` is its client host, so it must be in an empty network namespace of its own.
-`python -m support.network COMMAND...` runs a command in one. Each other namespace is held by a process that ends with
+`python network.py COMMAND...` runs a command in one. Each other namespace is held by a process that ends with
 this one, so even a crash leaves nothing behind.
 """
 
@@ -10,7 +10,6 @@ import itertools
 import os
 import shlex
 import shutil
-import signal
 import socket
 import statistics
 import subprocess
@@ -22,6 +21,7 @@ from pathlib import Path
 PROGRAMS = {
     "unshare": "util-linux",
     "nsenter": "util-linux",
+    "setpriv": "util-linux",
     "ip": "iproute2",
     "nft": "nftables",
     "dpipe": "vde2",
@@ -37,8 +37,8 @@ import socket
 with socket.socket(type=socket.SOCK_DGRAM) as port:
     port.bind(("", 7))
     print(flush=True)
-    while (received := port.recvfrom(1))[0]:
-        port.sendto(*received)
+    while True:
+        port.sendto(*port.recvfrom(1))
 """
 
 
@@ -72,6 +72,16 @@ class Host:
 
     def run(self, script):
         return _run(script, self.prefix)
+
+    @contextlib.contextmanager
+    def running(self, *command):
+        """A program that is killed, with its children, when the block or this process ends. Its output is a pipe."""
+        tied = [*self.prefix, "setpriv", "--pdeathsig=KILL", "unshare", "--pid", "--kill-child", *command]
+        with subprocess.Popen(tied, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as program:
+            try:
+                yield program
+            finally:
+                program.kill()
 
     def file(self, path):
         """Where this process finds what the host has at that absolute path."""
@@ -141,19 +151,16 @@ class Network:
 
     def round_trip_ms(self, host, samples=200):
         """The median time in which `host` echoes a datagram."""
-        command, times = [*host.prefix, sys.executable, "-c", _ECHO], []
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as echo, socket.socket(type=socket.SOCK_DGRAM) as port:
-            try:
-                echo.stdout.readline()
-                port.settimeout(10)
-                for _ in range(samples):
-                    time.sleep(0.005)  # As between two passes: a process that is awake already answers sooner.
-                    began = time.perf_counter()
-                    port.sendto(b"?", (host.address, 7))
-                    port.recv(1)
-                    times.append(time.perf_counter() - began)
-            finally:
-                echo.kill()
+        times = []
+        with host.running(sys.executable, "-c", _ECHO) as echo, socket.socket(type=socket.SOCK_DGRAM) as port:
+            echo.stdout.readline()
+            port.settimeout(10)
+            for _ in range(samples):
+                time.sleep(0.005)  # As between two passes: a process that is awake already answers sooner.
+                began = time.perf_counter()
+                port.sendto(b"?", (host.address, 7))
+                port.recv(1)
+                times.append(time.perf_counter() - began)
         return 1000 * statistics.median(times)
 
     @contextlib.contextmanager
@@ -169,9 +176,7 @@ class Network:
         """Two taps with `wirefilter` between them, since not every kernel has netem. It counts whole milliseconds."""
         there, back = int(round_trip_ms) // 2, (int(round_trip_ms) + 1) // 2
         pipeline = f"dpipe vde_plug tap://{host.name} = wirefilter -d LR{there} -d RL{back} = vde_plug tap://eth0"
-        wire = subprocess.Popen([*self._switch.prefix, *pipeline.split()], stderr=subprocess.DEVNULL)
-        self._cleanup.enter_context(wire)
-        self._cleanup.callback(os.killpg, wire.pid, signal.SIGKILL)  # dpipe makes a group of its three programs.
+        wire = self._cleanup.enter_context(self._switch.running(*pipeline.split()))
         while not {"eth0", host.name} <= set(self._switch.run("ip -brief link").split()):
             assert wire.poll() is None, "wirefilter has exited"
         self._switch.run(f"ip link set eth0 netns {host.pid}")

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 from support.server import wait_until
 
@@ -14,6 +15,7 @@ class Stream:
     def __init__(self, client, seed, max_tokens=LONG, session_id=None):
         self._options = {"seed": seed, "temperature": 1.0, "max_tokens": max_tokens, "ignore_eos": True}
         self.token_ids, self.text = [], ""
+        self._arrivals = [(time.monotonic(), False)]  # Of each reply, with whether it held a draft. First the call's.
         reader = ThreadPoolExecutor(1)
         self._reading = reader.submit(self._read, client.stream("the small", session_id=session_id, **self._options))
         reader.shutdown(wait=False)
@@ -27,6 +29,15 @@ class Stream:
     def midway(self):
         return not self.done and 0 < len(self.token_ids) < self._options["max_tokens"]
 
+    @property
+    def longest_pause(self):
+        """In seconds. The wait for the first token is one too."""
+        return max(later - earlier for (earlier, _), (later, _) in pairwise(self._arrivals))
+
+    def drafted_after(self, moment):
+        """When the first accepted draft came after that `time.monotonic()`, or None."""
+        return next((when for when, drafted in self._arrivals if drafted and when > moment), None)
+
     def check_against(self, reference):
         """Waits for its end, and compares it with what the client `reference` gets from the target alone."""
         expected = reference.generate("the small", mode="off", **self._options)
@@ -37,6 +48,7 @@ class Stream:
         for reply in replies:
             self.token_ids += reply.token_ids
             self.text += reply.text
+            self._arrivals.append((time.monotonic(), "accepted" in reply.origins))
         return True
 
 
