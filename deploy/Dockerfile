@@ -27,7 +27,7 @@ RUN groupadd --gid 10001 foredraft \
 COPY --from=build /opt/foredraft /opt/foredraft
 
 # GKE mounts the GPU's driver at /usr/local/nvidia, and leaves it to the image to look there.
-# The last two are explained in deploy/serve.yaml.
+# The last three are explained in deploy/serve.yaml.
 ENV PATH=/opt/foredraft/bin:$PATH:/usr/local/nvidia/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     XDG_CACHE_HOME=/cache \
@@ -35,6 +35,7 @@ ENV PATH=/opt/foredraft/bin:$PATH:/usr/local/nvidia/bin \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=disabled \
+    RAY_worker_niceness=0 \
     RAY_SERVE_GRPC_MAX_MESSAGE_SIZE=268435456 \
     RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0
 USER 10001:10001

@@ -9,10 +9,10 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -62,11 +62,11 @@ def serve_api(head: Pod, method: str = "GET", body: Resource | None = None) -> b
         return response.read()
 
 
-def runs_a_replica(head: Pod, worker: Pod) -> bool:
+def replica_state(head: Pod, worker: Pod) -> str | None:
     (application,) = json.loads(serve_api(head))["applications"].values()
     require(application["status"] != "DEPLOY_FAILED", f"it deploys: {application['message']}")
     replicas = [replica for deployment in application["deployments"].values() for replica in deployment["replicas"]]
-    return any(replica["state"] == "RUNNING" and replica["node_ip"] == worker.address for replica in replicas)
+    return next((replica["state"] for replica in replicas if replica.get("node_ip") == worker.address), None)
 
 
 def grpc_stream(worker: Pod) -> Iterator[str]:
@@ -85,37 +85,30 @@ def http_stream(worker: Pod) -> Iterator[str]:
 
 
 def check_drain(head: Pod, worker: Pod, start_successor: Callable[[], Pod], text: str) -> None:
-    """Keeps a stream open on each front, from before the worker's SIGTERM until its replica has been replaced."""
-    begun, replaced = threading.Semaphore(0), threading.Event()
+    """Keeps a stream open on each front, from before the worker's SIGTERM until Serve stops its replica."""
 
-    def keep_streaming(front: Callable[[Pod], Iterator[str]]) -> int:
-        count = 0
-        while not replaced.is_set():
-            pieces = front(worker)
-            first = next(pieces)
-            if not count:
-                begun.release()
-            require(first + "".join(pieces) == text, f"a {front.__name__} ends whole")
-            count += 1
-        return count
+    def keep_streaming(front: Callable[[Pod], Iterator[str]], first: str, rest: Iterator[str]) -> int:
+        written = [first + "".join(rest)]
+        while replica_state(head, worker) in ("RUNNING", "PENDING_MIGRATION"):
+            written.append("".join(front(worker)))
+        require(set(written) == {text}, f"every {front.__name__} ends whole")
+        return len(written)
 
+    streams = {front: front(worker) for front in (grpc_stream, http_stream)}
+    begun = [(front, next(pieces), pieces) for front, pieces in streams.items()]
+    worker.terminate()
+    signalled = time.monotonic()
     with ThreadPoolExecutor() as pool:
-        counts = [pool.submit(keep_streaming, front) for front in (grpc_stream, http_stream)]
-        try:
-            require(all(begun.acquire(timeout=PATIENCE_SECONDS) for _ in counts), "both streams begin")
-            worker.terminate()
-            signalled = time.monotonic()
-            wait_until(lambda: not worker.passes("readinessProbe"), "SIGTERM has made the worker unready", worker)
-            require(worker.passes("livenessProbe"), "a draining worker is alive")
-            successor = start_successor()
-            wait_until(lambda: successor.passes("readinessProbe"), "its successor is ready", successor)
-            wait_until(lambda: runs_a_replica(head, successor), "the replica has moved", successor)
-        finally:
-            replaced.set()
+        counts = [pool.submit(keep_streaming, *stream) for stream in begun]
+        wait_until(lambda: not worker.passes("readinessProbe"), "SIGTERM has made the worker unready", worker)
+        require(worker.passes("livenessProbe"), "a draining worker is alive")
+        successor = start_successor()
+        wait_until(lambda: successor.passes("readinessProbe"), "its successor is ready", successor)
     print(f"{sum(count.result() for count in counts)} streams through the draining worker ended whole")
     grace = worker.spec["terminationGracePeriodSeconds"]
-    status = worker.process.wait(signalled + grace - time.monotonic())
-    print(f"{time.monotonic() - signalled:.0f} s after SIGTERM, of {grace} allowed, the worker exited with {status}")
+    worker.process.wait(signalled + grace - time.monotonic())
+    print(f"the worker exited {time.monotonic() - signalled:.0f} s after SIGTERM, of {grace} allowed")
+    wait_until(lambda: replica_state(head, successor) == "RUNNING", "the successor has the replica", successor)
     require("".join(grpc_stream(successor)) == text, "the successor writes the same text")
 
 
@@ -137,7 +130,7 @@ def check(service: Resource, folder: Path, stack: ExitStack) -> None:
     require(not worker.passes("readinessProbe"), "a worker with no replica is unready")
     serve_api(head, "PUT", serve_config)
     wait_until(lambda: worker.passes("readinessProbe"), "the worker is ready", head, worker)
-    require(runs_a_replica(head, worker), "a ready worker has its replica")
+    require(replica_state(head, worker) == "RUNNING", "a ready worker has its replica")
 
     text = "".join(grpc_stream(worker))
     require(text and text == "".join(http_stream(worker)), "both fronts write one text")
@@ -160,6 +153,7 @@ def main() -> None:
     (service,) = (resource["spec"] for resource in resources if resource["kind"] == "RayService")
     folder = Path(tempfile.mkdtemp(prefix="foredraft-pods-"))
     print(f"The pods' output and volumes are in {folder}, which stays if a check fails.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the containers are removed then too.
     with ExitStack() as stack:
         check(service, folder, stack)
     shutil.rmtree(folder)

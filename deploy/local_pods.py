@@ -181,9 +181,10 @@ class Pod:
         bundle.mkdir(parents=True)
         (bundle / "config.json").write_text(json.dumps(config))
         with (bundle / "output").open("w") as output:
-            streams: Resource = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            process = self._node.stack.enter_context(subprocess.Popen(["runc", "run", name], cwd=bundle, **streams))
-        self._node.stack.callback(run, "runc", "delete", "--force", name)
+            runc = ["runc", "run", "--bundle", str(bundle), name]
+            process = subprocess.Popen(runc, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        self._node.stack.enter_context(process)  # runc removes the container once that has ended.
+        self._node.stack.callback(subprocess.run, ["runc", "kill", name, "KILL"], stderr=subprocess.DEVNULL)
         return process
 
 

@@ -6,6 +6,7 @@
 #
 # Ray Serve's gRPC port listens on every interface, whatever the HTTP host. Set these where the nodes start Ray:
 #     FOREDRAFT_API_KEY                             require this key on both fronts
+#     RAY_worker_niceness=0                         else the models give way to Ray's own processes
 #     RAY_SERVE_GRPC_MAX_MESSAGE_SIZE=268435456     else the proxy reads 2 GiB before it refuses a message
 #     RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0  saves each call a hop between threads
 

@@ -57,6 +57,9 @@ spec:
             - name: ray
               image: foredraft
               securityContext: *unprivileged
+              env:
+                # At Ray's 5, a worker that was cut off for 30 s is declared dead even after its link is back.
+                - {name: RAY_health_check_failure_threshold, value: "7"}
               resources:
                 requests: {cpu: "1", memory: 4Gi, ephemeral-storage: 10Gi}
                 limits: {memory: 4Gi}
