@@ -4,5 +4,5 @@ from setuptools import find_packages, setup
 
 setup(
     packages=["foredraft", *(f"foredraft.{name}" for name in find_packages())],
-    script_name=__file__,  # Else it would be installed as a module of the package.
+    script_name="setup.py",  # Else it would be installed as a module of the package.
 )

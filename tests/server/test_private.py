@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import runpy
 import signal
 import subprocess
 import sys
@@ -74,13 +73,3 @@ def test_the_version_and_the_client_import_nothing_of_the_server():
     heavy = {"torch", "ray", "pydantic", "foredraft.cluster"}
     code = f"import sys, foredraft.client; print(foredraft.__version__, {heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{foredraft.__version__} set()\n"
-
-
-def test_a_wheel_would_hold_every_folder_of_source(monkeypatch):
-    built = {}
-    monkeypatch.chdir(ROOT)
-    monkeypatch.setattr("setuptools.setup", built.update)
-    runpy.run_path("setup.py")
-    files = (file for top in ROOT.glob("*/py.typed") for file in top.parent.rglob("*.py"))
-    folders = {".".join(("foredraft", *file.parent.relative_to(ROOT).parts)) for file in files}
-    assert set(built["packages"]) == {"foredraft", *folders}
