@@ -67,7 +67,8 @@ class Node:
         return found
 
     def kill(self):
-        kill_session(self._process.pid)
+        if self._process.returncode is None:  # After an earlier kill, its id may be another process's.
+            kill_session(self._process.pid)
         self._process.wait()
         self._connection.close()
 

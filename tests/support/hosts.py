@@ -66,11 +66,11 @@ class Hosts(Cluster):
         shutil.rmtree(self.head.host.file(self.home / "ray"), ignore_errors=True)
         self.address, self.head.id, _ = self.head.call(ray_node.start_head, False, self._head_options)
 
-    def add_node(self, name, cpus=0, gpu_type=None, gpus=1, round_trip_ms=0):
-        """A worker on the host of that name, which is made if it is new. It has logical GPUs if they have a type."""
+    def add_node(self, name, cpus=0, gpu_type=None, round_trip_ms=0):
+        """A worker on the host of that name, which is made if it is new. With a `gpu_type` it has one logical GPU."""
         node = self._start_node(name, {}, round_trip_ms)
         self.workers.append(node)
-        gpu = {"num_gpus": gpus, "labels": {"ray.io/accelerator-type": gpu_type}} if gpu_type else {}
+        gpu = {"num_gpus": 1, "labels": {"ray.io/accelerator-type": gpu_type}} if gpu_type else {}
         shape = {"node_ip_address": node.host.address, "num_cpus": cpus, **gpu}
         node.id, _ = node.call(ray_node.start_worker, self.address, False, shape)
         return node
