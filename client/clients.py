@@ -257,7 +257,8 @@ class AsyncClient(_Connection):
 
 def _trusting(ca_file: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
     try:
-        return grpc.ssl_channel_credentials(Path(ca_file).read_bytes() if ca_file else None)
+        roots = Path(ca_file).read_text("utf-8-sig", errors="replace").encode() if ca_file else None
+        return grpc.ssl_channel_credentials(roots)
     except OSError as error:
         raise InvalidRequestError(f"cannot read {ca_file}: {error.strerror}") from None
 

@@ -33,6 +33,7 @@ from ray.serve.request_router import PendingRequest, RunningReplica
 from foredraft.cluster.addresses import join_address
 from foredraft.cluster.limits import MAX_MESSAGE_BYTES
 from foredraft.cluster.loopback import HOST_VARIABLE
+from foredraft.cluster.text_files import read_text
 from foredraft.cluster.tls import CERTIFICATE_VARIABLE, KEY_VARIABLE, Certificate
 from foredraft.decoding.errors import StartupError
 
@@ -82,7 +83,7 @@ def secure_proxy() -> None:
 def _listen(server: Any, address: str) -> int:
     if (certificate := Certificate.from_environment()) is None:
         return server.add_insecure_port(address)
-    chain, key = (Path(file).read_bytes() for file in certificate)
+    chain, key = (read_text(Path(file)).encode() for file in certificate)  # gRPC would refuse a byte-order mark.
     return server.add_secure_port(address, grpc.ssl_server_credentials([(key, chain)]))
 
 

@@ -1,8 +1,14 @@
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
 import pytest
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from foredraft import client
-from foredraft.cluster.tls import Certificate
+from foredraft.client.clients import _trusting
+from foredraft.cluster import ray_internals
+from foredraft.cluster.tls import CERTIFICATE_VARIABLE, KEY_VARIABLE, Certificate
 from foredraft.decoding.errors import StartupError
 from support.certificates import self_signed
 
@@ -44,3 +50,21 @@ def test_a_client_does_not_fall_back_to_plaintext(tmp_path):
         client.Client("127.0.0.1:1", ca_file="ca.pem")
     with pytest.raises(client.ClientError, match="cannot read"):
         client.Client("tls://127.0.0.1:1", ca_file=tmp_path / "missing")
+
+
+def test_files_as_windows_saves_them_serve_grpc(tmp_path, monkeypatch):
+    certificate = self_signed(tmp_path)
+    for variable, file in zip((CERTIFICATE_VARIABLE, KEY_VARIABLE), map(Path, certificate), strict=True):
+        file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+        monkeypatch.setenv(variable, str(file))
+    certificate.context()
+    server = grpc.server(ThreadPoolExecutor(1))
+    port = ray_internals._listen(server, "127.0.0.1:0")
+    server.start()
+    try:
+        credentials = _trusting(certificate.chain_file)
+        with grpc.secure_channel(f"127.0.0.1:{port}", credentials) as channel, pytest.raises(grpc.RpcError) as answer:
+            channel.unary_unary("/no.Service/Call")(b"", timeout=30)
+        assert answer.value.code() == grpc.StatusCode.UNIMPLEMENTED  # Which only a server that was reached can say.
+    finally:
+        server.stop(None)

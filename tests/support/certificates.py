@@ -1,4 +1,4 @@
-"""Self-signed certificates for loopback."""
+"""Self-signed certificates."""
 
 import datetime
 import ipaddress
@@ -10,13 +10,15 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from foredraft.cluster.tls import Certificate
 
 
-def self_signed(folder, name="server", days=1, password=None, key=None):
+def self_signed(folder, name="server", days=1, password=None, key=None, addresses=()):
+    """It names loopback, and any further `addresses`."""
     key, now = key or ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     validity = now - datetime.timedelta(days=9), now + datetime.timedelta(days=days)
+    names = [x509.IPAddress(ipaddress.ip_address(each)) for each in ("127.0.0.1", *addresses)]
     made = (
         x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number(), *validity)
-        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), critical=False)
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
         .sign(key, hashes.SHA256())
     )
     encryption = serialization.BestAvailableEncryption(password) if password else serialization.NoEncryption()

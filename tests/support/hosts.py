@@ -36,12 +36,13 @@ class Hosts(Cluster):
     http_host = "0.0.0.0"
     proxy_location = "EveryNode"
 
-    def __init__(self, shared=(), redis=False):
+    def __init__(self, shared=(), redis=False, environment=None):
         """Every host sees the folders in `shared`. With `redis`, the head keeps its state there, on another host."""
         self.grpc_port, self.http_port = 9000, 8000
         self.network = Network(shared)
         self.workers = []
         self._has_redis = redis
+        self._added_environment = _FAULT_TOLERANCE | (environment or {})
         self._hosts = {}
         self._head_environment = {"RAY_GCS_SERVER_PORT": "6379"}  # A later head must be where the first was.
         self._head_options = {"_node_ip_address": ADDRESSES["head"]}
@@ -52,7 +53,7 @@ class Hosts(Cluster):
             # Each node is told its address. Ray's own guess stays at loopback, or it would seek a route to 8.8.8.8.
             private = loopback.private_environment(self.home, "")
             self.environment = {name: value for name, value in private.items() if name not in _EMBEDDED}
-            self.environment |= _FAULT_TOLERANCE | {"PYTHONPATH": os.pathsep.join(_python_path())}
+            self.environment |= self._added_environment | {"PYTHONPATH": os.pathsep.join(_python_path())}
             self._cleanup.enter_context(self.network)
             if self._has_redis:
                 self._start_redis()
