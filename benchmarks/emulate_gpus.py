@@ -42,6 +42,7 @@ from foredraft.cluster.launch import head
 from foredraft.decoding.request import Mode, Request, Sampling, Speculation
 
 SERIAL_WINDOWS, SERIAL_WINDOWS_OF_D3D = (2, 3, 4, 5, 6), (7, 11, 15)
+SERIAL_WINDOWS_OVER_A_LINK = (4, 5, 6, 8)  # A dearer wait is spread over more proposals.
 SETTINGS: dict[str, Any] = {"target_threads": 1, "drafter_threads": 1}  # So each model counts as having a device.
 TWO_HOSTS: dict[str, Any] = {"target_gpu_type": "target", "drafter_gpu_type": "drafter"}  # A type is a host's name.
 ON_THE_HOST = "FOREDRAFT_EMULATION_HOST"  # Set to the address of the target's host, in the run that is there.
@@ -49,7 +50,9 @@ REPLIES_PER_STREAM, LEAST_REPLIES, REPLY_TOKENS = 6, 16, 128
 
 
 def sides_for(arguments: argparse.Namespace) -> dict[str, Speculation]:
-    windows = SERIAL_WINDOWS_OF_D3D if arguments.d3d else SERIAL_WINDOWS
+    windows: tuple[int, ...] = SERIAL_WINDOWS if arguments.round_trip_ms is None else SERIAL_WINDOWS_OVER_A_LINK
+    if arguments.d3d:
+        windows = SERIAL_WINDOWS_OF_D3D
     sides = {f"serial, {window}": Speculation(Mode.SERIAL, window) for window in windows}
     sides |= {"off": Speculation(Mode.OFF), f"pipelined, {windows[-1]}": Speculation(Mode.PIPELINED, windows[-1])}
     sides["default"] = Speculation()

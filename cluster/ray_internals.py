@@ -151,7 +151,8 @@ def call_replicas_plainly(deployment: str) -> None:
     minute if the caller's host is cut off, and lasts for as long as the head is down.
 
     The replica's answer to a second call stands in for that item, so Serve still tries another if this one is dead.
-    It never refuses: the engine bounds its own queue.
+    It never refuses, so a call is not moved to another replica if this one has just finished its drain, or is past
+    `max_ongoing_requests`. The first gets UNAVAILABLE, and the second waits for a place.
     """
     send = RunningReplica.try_send_request
 

@@ -124,13 +124,13 @@ def pending_download(name: str) -> Download:
 
 
 def stored_bits(name: str) -> int | None:
-    """The bits of each weight in the model's files, or None if they are quantised."""
+    """The bits of each weight in the model's files, or None if they are quantised. With no stated type, 32."""
     if is_gguf(split_adapter(name)[0]):
         return None
     settings = read_json(fetch(name, weights=False) / "config.json")
     if settings.get("quantization_config"):
         return None
-    return 32 if (settings.get("dtype") or settings.get("torch_dtype")) == "float32" else 16
+    return 16 if (settings.get("dtype") or settings.get("torch_dtype")) in ("bfloat16", "float16") else 32
 
 
 def check_adapter(base: str, adapter: str) -> None:

@@ -3,6 +3,7 @@
 Only what surely cannot work is refused: the weights alone are held against all of the memory, free or not.
 """
 
+import logging
 import shutil
 import subprocess
 from contextlib import suppress
@@ -19,6 +20,8 @@ from foredraft.text.hub import pending_download, stored_bits
 _BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int4": 4}
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _ASK_FOR_MEBIBYTES = ("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
+
+logger = logging.getLogger(__name__)
 
 
 def check_room(config: Config) -> dict[str, int]:
@@ -40,17 +43,20 @@ def _check_memory(config: Config, weight_bytes: int) -> None:
     bits = stored_bits(config.target)
     loaded_bits = _BITS.get(config.quantization) or _BITS.get(config.dtype)
     needed = weight_bytes * loaded_bits / bits if bits and loaded_bits else weight_bytes
-    cures = ["a smaller model"]
+    needs = f"{config.target} needs about {gigabytes(needed)} of memory for its weights"
+    cures = "a smaller model"
     if bits and config.quantization != "int4":
-        cures += ["a quantised copy", "--quantization int4"]
-    if gpus := _gpu_bytes(config):
-        memory, holder = sum(gpus), "its GPU has" if len(gpus) == 1 else f"its {len(gpus)} GPUs have"
-        cures += ["more GPUs with --tensor-parallel", "--device cpu"]
-    else:
-        memory, holder = _host_bytes(), "this machine has"
-    if needed > memory:
-        problem = f"needs about {gigabytes(needed)} of memory for its weights, and {holder} {gigabytes(memory)}"
-        raise StartupError(f"{config.target} {problem}, so it was not downloaded: try {', or '.join(cures)}")
+        cures += ", a quantised copy or --quantization int4"
+    host, gpus = _host_bytes(), sum(_gpu_bytes(config))
+    if needed <= (gpus or host):
+        return
+    if not gpus:
+        raise StartupError(f"{needs}, and this machine has {gigabytes(host)}, so it was not downloaded: try {cures}")
+    shortage = f"{needs}, and the GPUs that it would take have {gigabytes(gpus)}"
+    if config.device == "cuda" or needed > host:
+        raise StartupError(f"{shortage}, so it was not downloaded: try --tensor-parallel, {cures}")
+    # The GPUs may be hidden from this process, or their driver too old. Then the target runs on the CPU.
+    logger.warning("warning: %s; it fits only with --device cpu", shortage)
 
 
 def _check_disk(absent_bytes: int) -> None:

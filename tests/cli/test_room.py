@@ -30,12 +30,15 @@ def machine(monkeypatch, tmp_path):
     (snapshot.parents[1] / "refs").mkdir()
     (snapshot.parents[1] / "refs/main").write_text("a" * 40)
     (snapshot / "tokenizer.json").touch()
-    (snapshot / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    (snapshot / "config.json").write_text(json.dumps({"model_type": "llama", "dtype": "bfloat16"}))
     (snapshot / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {name: name for name in SHARDS}}))
 
     def listing(repository, revision, recursive):
         machine.listings += 1
-        return [RepoFile(path=path, size=size, oid="") for path, size in (SHARDS | UNREAD | GGUF_FILES).items()]
+        return [
+            RepoFile(path=path, size=size, oid="", lfs={"size": size, "oid": f"digest of {path}", "pointerSize": 1})
+            for path, size in (SHARDS | UNREAD | GGUF_FILES).items()
+        ]
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(hub_sizes, "list_repo_tree", listing)
@@ -63,7 +66,7 @@ def test_what_counts_is_the_size_as_loaded(machine):
     assert check(quantization="int4") == {"org/large": 40 * GB}
     with pytest.raises(StartupError, match=r"about 20\.0 GB"):
         check(quantization="int8")
-    (machine.snapshot / "config.json").write_text(json.dumps({"model_type": "llama", "torch_dtype": "float32"}))
+    (machine.snapshot / "config.json").write_text(json.dumps({"model_type": "llama"}))
     assert check(quantization="int8")
     with pytest.raises(StartupError, match=r"about 20\.0 GB"):
         check(dtype="bfloat16")
@@ -83,14 +86,19 @@ def test_a_containers_limit_counts(machine):
         check(quantization="int4")
 
 
-def test_the_gpus_that_the_target_takes_count(machine, monkeypatch):
+def test_the_gpus_that_the_target_takes_count(machine, monkeypatch, caplog):
     monkeypatch.setattr(room, "version", lambda _: "2.13.0")
     monkeypatch.setattr(room, "_ASK_FOR_MEBIBYTES", (sys.executable, "-c", "print(8192, 24576, 24576, sep='\\n')"))
     assert check(tensor_parallel=2)
-    with pytest.raises(StartupError, match=r"its GPU has 25\.8 GB.* --tensor-parallel"):
+    with pytest.raises(StartupError, match=r"would take have 25\.8 GB.* --tensor-parallel"):
         check()
     with pytest.raises(StartupError, match=r"this machine has 16\.0 GB"):
         check(device="cpu", tensor_parallel=2)
+    monkeypatch.setattr(room, "_host_bytes", lambda: 64 * GB)
+    assert check()
+    assert "it fits only with --device cpu" in caplog.text
+    with pytest.raises(StartupError, match="not downloaded"):
+        check(device="cuda")
 
 
 def test_the_disk_must_hold_what_is_not_yet_there(machine):
@@ -99,6 +107,9 @@ def test_the_disk_must_hold_what_is_not_yet_there(machine):
         check(quantization="int4")
     (machine.snapshot / "model-1.safetensors").touch()
     assert check(quantization="int4") == {"org/large": 20 * GB}
+    (machine.snapshot.parents[1] / "blobs").mkdir()
+    (machine.snapshot.parents[1] / "blobs/digest of model-2.safetensors").touch()  # From another revision.
+    assert check(quantization="int4") == {}
 
 
 def test_a_model_that_is_here_is_tried_without_asking_the_hub(machine):

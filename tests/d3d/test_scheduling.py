@@ -66,11 +66,11 @@ def test_running_ahead_beats_taking_turns():
 
 def test_a_step_has_as_many_blocks_as_fit_into_a_pass():
     blocks = []
-    for seconds in (0.0035, 0.005, 0.02):
+    for seconds in (0.0035, 0.007, 0.02):
         world = replace(GPUS, target_cost=Cost(seconds, 0.00005), drafter_cost=Cost(0.003, 0.00006))
         speed(simulation := simulate(toy.blurred(MODEL, 2.0), world), [request(0, 60)])
         blocks.append(simulation.seen["blocks"] / simulation.seen["steps"])
-    assert blocks == sorted(blocks) and blocks[-1] > 2 * blocks[0]
+    assert blocks[0] < blocks[1] < blocks[2] and blocks[2] > 2 * blocks[0]
 
 
 @pytest.mark.parametrize("world", [GPUS, CPU], ids=["its own device", "shared cores"])
