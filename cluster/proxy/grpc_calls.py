@@ -14,6 +14,7 @@ from foredraft.cluster.grpc.status import REASON_KEY, move_reason_to_trailer, st
 from foredraft.cluster.proxy.grpc_health import GrpcHealth
 from foredraft.cluster.proxy.health import Health
 from foredraft.cluster.proxy.joining import join_responses
+from foredraft.cluster.proxy.refusals import Refusals
 from foredraft.cluster.proxy.sessions import with_serves_session_key
 from foredraft.cluster.proxy.uploads import Uploads
 from foredraft.cluster.ray_internals import ServeProxy
@@ -23,6 +24,7 @@ from foredraft.protos import decoder_pb2
 
 DECODER = decoder_pb2.DESCRIPTOR.services_by_name["Decoder"]
 HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
+_CALLERS_METADATA = ("authorization", "application")
 
 # It returns the response, or writes a stream of them to the context.
 Answer = Callable[[bytes, ServicerContext], Awaitable[bytes | None]]
@@ -45,6 +47,7 @@ def add_handlers(proxy: ServeProxy, uploads: Uploads, inboxes: Inboxes, health_o
 
 def _handler(answer: Answer, streams: bool, proxy: ServeProxy, uploads: Uploads) -> grpc.RpcMethodHandler:
     """A handler that reads the request itself, since gRPC would wait for it without end. The wire is the same."""
+    refusals = Refusals[tuple[str, Any]]()  # The details and the trailers.
 
     async def handle(_: object, context: ServicerContext) -> bytes | None:
         try:
@@ -55,9 +58,14 @@ def _handler(answer: Answer, streams: bool, proxy: ServeProxy, uploads: Uploads)
             if len(wire) > limits.MAX_MESSAGE_BYTES:  # In gRPC's own words, which it uses where it has the limit.
                 details = f"Received message larger than max ({len(wire)} vs. {limits.MAX_MESSAGE_BYTES})"
                 await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details, ((REASON_KEY, "invalid_request"),))
+            caller = tuple(value for key, value in context.invocation_metadata() or () if key in _CALLERS_METADATA)
+            if refusal := refusals.standing(caller):
+                await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, *refusal)
             with uploads.holding(len(wire)), proxy.open_call():
                 response = await answer(wire, with_serves_session_key(context))
             move_reason_to_trailer(context)
+            if context.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                refusals.note(caller, (context.details(), context.trailing_metadata()))
             return response
         except ForedraftError as error:
             code, reason = status_of(error)

@@ -17,12 +17,14 @@ from foredraft.cluster.http.events import EVENT_STREAM
 from foredraft.cluster.http.transport import read_body
 from foredraft.cluster.proxy.applications import Route
 from foredraft.cluster.proxy.joining import join_bodies
+from foredraft.cluster.proxy.refusals import Refusals
 from foredraft.cluster.proxy.uploads import Uploads
 from foredraft.cluster.ray_internals import RELAYED, ServeHttp
 from foredraft.cluster.relay.inbox import Inbox, Inboxes, Relayed
 from foredraft.decoding.errors import ForedraftError, UnavailableError
 
 _SERVE = "Serve"  # As a sender to an inbox.
+_CALLERS_HEADERS = (b"authorization", b"x-api-key", b"origin")
 _NO_REPLICA = describe(UnavailableError("the replica was lost, or none is ready"))
 
 
@@ -36,6 +38,7 @@ class HttpGuard:
         self._inboxes = inboxes
         self._route_of = route_of
         self._health_paths = health_paths
+        self._refusals = Refusals[list[Message]]()
 
     async def __call__(self, serve: ServeHttp, scope: Scope, receive: Receive, send: Send) -> None:
         route = self._route_of(scope["path"]) if scope["type"] == "http" else None
@@ -52,9 +55,16 @@ class HttpGuard:
         try:
             async with self._uploads.arriving():
                 body = await read_body(Request(scope, receive))
+            caller = (scope["path"], *(value for name, value in scope["headers"] if name in _CALLERS_HEADERS))
+            if refusal := self._refusals.standing(caller):
+                for message in refusal:
+                    await send(dict(message))  # Serve adds the request's id to what it is given.
+                return
             with self._uploads.holding(len(body)), serve.open_call(), self._inboxes.open() as inbox:
                 exchange = _Exchange(inbox, dialect, receive, send)
                 await exchange.run(serve, {**scope, RELAYED: Relayed(body, inbox.address)})
+            if exchange.refusal:
+                self._refusals.note(caller, exchange.refusal)
         except (ForedraftError, HTTPException) as error:
             await dialect.error_response(describe(error))(scope, receive, send)
 
@@ -74,6 +84,12 @@ class _Exchange:
         self._content_type: str | None = None  # Once the response has begun.
         self._events_sent = 0
         self._ended = False
+        self._too_many_requests: list[Message] = []  # The response's messages, if that is its status.
+
+    @property
+    def refusal(self) -> list[Message]:
+        """The whole response, if it was a 429."""
+        return self._too_many_requests if self._ended else []
 
     async def run(self, serve: ServeHttp, scope: Scope) -> None:
         call = serve.forward(scope, self._receive, self._take_from_serve)
@@ -103,6 +119,8 @@ class _Exchange:
             self._inbox.put(_SERVE, [message])
 
     async def _send(self, message: Message) -> None:
+        if self._too_many_requests or message.get("status") == 429:
+            self._too_many_requests.append(dict(message))
         if message["type"] == "http.response.start":
             self._content_type = Headers(raw=list(message["headers"])).get("content-type", "")
         else:

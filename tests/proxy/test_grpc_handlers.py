@@ -7,7 +7,10 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from foredraft import client
 from foredraft.cluster import limits
+from foredraft.cluster.proxy import refusals
+from foredraft.decoding.errors import RateLimitError
 from foredraft.protos.decoder_pb2_grpc import DecoderStub
 from support.callers import narrow_channel, wordy_request
 from support.scripted_front import scripted_front
@@ -61,3 +64,18 @@ def test_one_watch_too_many_ends_the_oldest(start):
         assert list(watches[0]) == []
         front.engine.serving = False
         assert [next(watch).status for watch in watches[1:]] == [HealthCheckResponse.NOT_SERVING] * 2
+
+
+def test_a_floods_refusal_stands_only_for_its_key_and_method(start, monkeypatch):
+    monkeypatch.setattr(refusals, "FLOOD_REFUSALS", 1)
+    monkeypatch.setattr(refusals, "STANDING_SECONDS", 600)
+    with start() as front:
+        front.engine.refusal = RateLimitError("it has spent its tokens")
+        for _ in range(2):
+            with pytest.raises(client.OverloadedError, match=r"it has spent its tokens$") as raised:
+                front.client.generate("x")
+            assert raised.value.reason == "rate_limit_exceeded"
+            front.engine.refusal = None
+        assert front.client.info()
+        with client.Client(front.address, api_key="another") as guest:
+            assert guest.generate("x").text == "yes"

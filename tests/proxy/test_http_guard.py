@@ -10,6 +10,7 @@ from foredraft.cluster import limits
 from foredraft.cluster.proxy.applications import Route
 from foredraft.cluster.proxy.health import Health
 from foredraft.cluster.proxy.http_calls import HttpGuard
+from foredraft.cluster.proxy.refusals import FLOOD_REFUSALS, STANDING_SECONDS
 from foredraft.cluster.proxy.uploads import Uploads
 from foredraft.cluster.ray_internals import RELAYED, ServeHttp
 from foredraft.cluster.relay.inbox import Inboxes
@@ -25,7 +26,12 @@ def part(body, more=False):
     return {"type": "http.request", "body": body, "more_body": more}
 
 
-async def call(serve, *parts, path="/v1/completions", headers=(), reads=True, serving=True):
+def new_guard(serving=True):
+    health = Health(lambda: asyncio.sleep(0, serving), lambda: False)
+    return HttpGuard(Uploads(), INBOXES, lambda path: None if "other" in path else Route(health, path), ("/health",))
+
+
+async def call(serve, *parts, path="/v1/completions", headers=(), reads=True, serving=True, guard=None):
     """The status and the body that a client gets, which sends `parts` and then stays."""
     unsent, got = list(parts), []
 
@@ -37,8 +43,7 @@ async def call(serve, *parts, path="/v1/completions", headers=(), reads=True, se
         if not reads:
             await asyncio.Event().wait()
 
-    health = Health(lambda: asyncio.sleep(0, serving), lambda: False)
-    guard = HttpGuard(Uploads(), INBOXES, lambda path: None if "other" in path else Route(health, path), ("/health",))
+    guard = guard or new_guard(serving)
     await guard(ServeHttp(serve, nullcontext), {"type": "http", "path": path, "headers": list(headers)}, receive, send)
     return got[0]["status"], b"".join(message.get("body", b"") for message in got)
 
@@ -137,3 +142,24 @@ async def test_a_call_to_another_program_is_left_alone():
     serve = answering(STREAM, END)
     assert await call(serve, part(b"half", more=True), path="/other/upload") == (200, b"")
     assert serve.request["more_body"]
+
+
+@in_virtual_time
+async def test_a_floods_refusal_stands_for_a_moment_and_only_for_its_key_and_route():
+    refusing = answering({"type": "http.response.start", "status": 429, "headers": []}, END | {"body": b"full"})
+    serving, guard = answering(STREAM, END), new_guard()
+
+    async def ask(serve, key=b"flood", **options):
+        return await call(serve, part(b"{}"), headers=[(b"x-api-key", key)], guard=guard, **options)
+
+    for _ in range(FLOOD_REFUSALS - 1):
+        await ask(refusing)
+    assert await ask(serving) == (200, b"")
+    await ask(refusing)
+    assert await ask(never_called) == (429, b"full")
+    assert await ask(serving, key=b"guest") == await ask(serving, path="/tokenize") == (200, b"")
+    await asyncio.sleep(2 * STANDING_SECONDS)
+    assert await ask(serving) == (200, b"")
+    await asyncio.sleep(2)  # The flood is over, so a single refusal stands for nothing.
+    await ask(refusing)
+    assert await ask(serving) == (200, b"")
