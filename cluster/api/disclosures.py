@@ -6,6 +6,7 @@ from dataclasses import asdict
 from foredraft.cluster.api.receipts import Identity, Receipt
 from foredraft.cluster.api.verdicts import Comparison
 from foredraft.decoding.request import Sampling
+from foredraft.text.gguf.names import at_revision
 
 _NEUTRAL = asdict(Sampling())
 
@@ -13,7 +14,7 @@ _NEUTRAL = asdict(Sampling())
 def disclosures(receipt: Receipt, comparison: Comparison, own: Identity) -> Iterator[str]:
     """One line for each. A receipt's words are quoted and cut short."""
     issued, named = receipt.issued, receipt.issued.identity
-    if named.target != own.target:
+    if own.target not in (named.target, at_revision(named.target, named.revision)):
         yield f"the receipt names the model {named.target!r:.200}; its tokens were held to {own.target!r}"
     if named.revision and named.revision != own.revision:
         yield f"the receipt names the revision {named.revision!r:.70}; this server has {own.revision or 'no hub model'}"
