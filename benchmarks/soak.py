@@ -2,7 +2,7 @@
 
 PYTHONPATH=tests python benchmarks/soak.py [mixed] [abandoned] [nuisances]
 
-mixed:      requests of all kinds from many clients, a third of them cancelled at random moments
+mixed:      requests of all kinds from many clients on both fronts, a third of them cancelled at random moments
 abandoned:  500 long streams that are cancelled or time out, half with a reader that is behind
 nuisances:  watches, half-sent bodies, huge requests and replies, and a refusal past each limit, beside a steady stream
 """
@@ -10,89 +10,35 @@ nuisances:  watches, half-sent bodies, huge requests and replies, and a refusal 
 import argparse
 import asyncio
 import json
-import random
 import re
 import signal
 import tempfile
 import time
-from collections import Counter
-from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
+import mixed_traffic
 import nuisances
 from watching import FRONTS, SteadyStream, costs, long_context_server, memory_capped
 
-from foredraft.client import AsyncClient
 from support import tiny
 from support.server import Server
 
 EMPTY = {"open_requests": 0, "running": 0, "queued": 0, "target_pages_used": 0, "drafter_pages_used": 0}
-RULES = [{"rule": "rejection"}, {"rule": "top_k", "k": 2}, {"rule": "margin", "delta": 0.5}]
-EXTRAS = [{}, {}, {"stop": ["e "]}, {"top_p": 0.8}, {"logprobs": 2}, {"frequency_penalty": 0.5}, {"regex": "[a-z ]+"}]
-
-
-def make_case(rng: random.Random) -> tuple[list[int], dict[str, Any]]:
-    stem = random.Random(rng.randrange(5)).choices(range(2, tiny.VOCAB_SIZE), k=rng.randrange(300))
-    options = {"seed": rng.randrange(99), "temperature": rng.choice([0, 0.7, 1]), "max_tokens": rng.randint(1, 120)}
-    rule = rng.choice(RULES) if rng.random() < 0.15 else {}
-    return [*stem, rng.randrange(2, tiny.VOCAB_SIZE)], options | rng.choice(EXTRAS) | rule
-
-
-def private_megabytes(server: Server) -> int:
-    return sum(process.memory_full_info().uss for process in server.processes()) >> 20
-
-
-async def soak(server: Server, requests: int, clients: int) -> None:
-    rng, counts, memory = random.Random(0), Counter[str](), []
-    cases = [make_case(rng) for _ in range(150)]
-    expected = [server.client.generate(p, **o, mode="serial" if "rule" in o else "off").token_ids for p, o in cases]
-    work = iter(range(requests))
-
-    async def one(client: AsyncClient) -> None:
-        number = rng.randrange(len(cases))
-        prompt, options = cases[number]
-        mode = rng.choice(["auto", "serial", "pipelined"] + ["off"] * ("rule" not in options))
-        cancelled = rng.random() < 1 / 3
-        # A cancelled request ends at a random token, or at a random time if that comes first.
-        most, seconds = (rng.randrange(len(expected[number])), rng.uniform(0, 3)) if cancelled else (999, 120)
-        ids: list[int] = []
-        try:
-            async with asyncio.timeout(seconds), aclosing(client.stream(prompt, **options, mode=mode)) as stream:
-                async for reply in stream:
-                    ids += reply.token_ids
-                    counts["unproposed tokens"] += reply.speculation.unproposed_tokens
-                    counts["accepted tokens"] += reply.speculation.accepted_tokens
-                    if len(ids) > most:
-                        break
-        except TimeoutError:
-            counts["hung"] += not cancelled
-        counts["cancelled" if cancelled else "finished"] += 1
-        counts["wrong"] += ids != expected[number][: len(ids) if cancelled else None]
-
-    async def run_client() -> None:
-        async with AsyncClient(server.grpc_address, retry_seconds=0) as client:
-            for number in work:
-                if number % (requests // 10) == 0:
-                    memory.append(private_megabytes(server))
-                await one(client)
-
-    start = time.monotonic()
-    await asyncio.gather(*(run_client() for _ in range(clients)))
-    print(f"{requests} requests from {clients} clients in {time.monotonic() - start:.0f} s: {dict(counts)}")
-    print("private memory of all processes at each tenth, MB:", [*memory, private_megabytes(server)])
-    server.wait_for_load(**EMPTY)
-    load = server.client.info().load
-    print(f"pages and slots are back to zero; restarts: {load.target_restarts + load.drafter_restarts}")
-    if counts["wrong"] or counts["hung"]:
-        raise SystemExit("the soak failed")
 
 
 def mixed(folder: str, arguments: argparse.Namespace) -> None:
     target, drafter = tiny.save(tiny.model(), f"{folder}/t"), tiny.save(tiny.blurred(tiny.model()), f"{folder}/d")
     # Too little KV for all clients, so that requests queue and are preempted.
     with Server("--target", target, "--drafter", drafter, "--kv-cache-tokens", 4096) as server:
-        asyncio.run(soak(server, arguments.requests, arguments.clients))
+        traffic = mixed_traffic.run(server, 60 * arguments.minutes, arguments.clients, arguments.fault_seconds)
+        counts = asyncio.run(traffic)
+        print(dict(counts))
+        server.wait_for_load(**EMPTY)
+        load = server.client.info().load
+    print(f"pages and slots are back to zero; restarts: {load.target_restarts + load.drafter_restarts}")
+    if counts["wrong"] or counts["hung"]:
+        raise SystemExit("the soak failed")
 
 
 def abandoned(folder: str, arguments: argparse.Namespace) -> None:
@@ -142,7 +88,8 @@ PARTS = {"mixed": mixed, "abandoned": abandoned, "nuisances": beside_a_steady_st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(PARTS))
-    parser.add_argument("--requests", type=int, default=2000, help="of the mixed part")
+    parser.add_argument("--minutes", type=float, default=2, help="of the mixed part")
+    parser.add_argument("--fault-seconds", type=float, help="suspend or kill a model this often in the mixed part")
     parser.add_argument("--clients", type=int, default=64, help="of the mixed part")
     parser.add_argument("--only", default="", help="run only the nuisances whose name matches this regex")
     arguments = parser.parse_args()
