@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from foredraft.tools.private_server import PrivateClient
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["__version__", "serve"]
 
 

@@ -8,4 +8,4 @@ resources:
 images:
   - name: foredraft
     newName: registry.example.com/foredraft  # Where you pushed the image of deploy/Dockerfile.
-    newTag: 0.1.0
+    newTag: 0.2.0
