@@ -13,7 +13,7 @@ from foredraft.decoding.request import Request, Submission
 from foredraft.models.sampling.sampler import Sampler
 
 if TYPE_CHECKING:  # `make test-gpu` does without llguidance.
-    from foredraft.text.grammar import AnyMatcher
+    from foredraft.text.grammars.matchers import AnyMatcher
 
 # Ray's threads run calls in any order, so a cancellation can overtake its submission, but never by this long. If it
 # did, the engine would repeat it at the request's first token.

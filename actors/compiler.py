@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from foredraft.text.grammar import AnyMatcher, Grammars
+    from foredraft.text.grammars.matchers import AnyMatcher, Grammars
 
 THREADS = 4
 
@@ -52,7 +52,7 @@ def compiler_for(model_name: str, vocab_size: int) -> GrammarCompiler:
 
     def compile(grammar: str) -> "AnyMatcher":
         nonlocal grammars
-        from foredraft.text.grammar import Grammars
+        from foredraft.text.grammars.matchers import Grammars
 
         with lock:
             grammars = grammars or Grammars(model_name, vocab_size)

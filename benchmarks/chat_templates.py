@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from foredraft.cluster.api.chat import Chat, Reasoning, Tool, ToolChoice
 from foredraft.cluster.api.reply_plan import rendering_of
 from foredraft.decoding.errors import InvalidRequestError
-from foredraft.text.chat_template import Rendering
+from foredraft.text.chat.template import Rendering
 from foredraft.text.tokenizer import Tokenizer
 from support.formats import allows, matcher_for, plan_of, read_at_every_cut, tokenizer_with
 

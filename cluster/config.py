@@ -12,9 +12,9 @@ from foredraft.cluster.limits import MAX_CHOICES
 from foredraft.cluster.origins import read_origins
 from foredraft.cluster.setting_errors import SettingError, explain
 from foredraft.cluster.tls import Certificate
-from foredraft.text.drafters import MTP_DRAFTER
+from foredraft.text.configs.drafters import MTP_DRAFTER
 from foredraft.text.gguf.names import is_gguf, is_local, split_tag, with_revision
-from foredraft.text.hub_names import split_adapter, split_revision, with_adapter
+from foredraft.text.repositories.names import split_adapter, split_revision, with_adapter
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"

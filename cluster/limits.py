@@ -1,6 +1,6 @@
 """The most that one caller may ask for or hold. docs/limits.md lists these.
 
-`Sampling` declares the ranges of its own options, and text/grammar.py has the limits of constraints.
+`Sampling` declares the ranges of its own options, and text/grammars/constraints.py has the limits of constraints.
 """
 
 # What may wait in one proxy. Past a count, the oldest gives way.

@@ -22,7 +22,7 @@ from foredraft.cluster.loopback import is_embedded
 from foredraft.cluster.relay.courier import Couriers
 from foredraft.cluster.relay.inbox import Relayed
 from foredraft.cluster.scaling import autoscaling, routing
-from foredraft.text.drafters import Kind
+from foredraft.text.configs.drafters import Kind
 from foredraft.text.hub import kind_of
 
 if TYPE_CHECKING:

@@ -129,7 +129,7 @@ class Request:
     end_tokens: frozenset[int] = frozenset()  # The EOS ids unless they are ignored, and the caller's stop ids.
     min_tokens: int = 0  # No end token is picked until the output is this long.
     logprobs: int | None = None  # How many alternatives to report; None reports nothing.
-    grammar: str | None = None  # As text/grammar.py makes them, and known to compile.
+    grammar: str | None = None  # As text/grammars/constraints.py makes them, and known to compile.
     # These three affect only the speed.
     prediction: tuple[int, ...] = ()  # What the caller expects the output to be.
     memory: tuple[int, ...] = ()  # Earlier replies with its salt, the newest first, each ending in a `BOUNDARY`.

@@ -29,7 +29,7 @@ from foredraft.models.runner import BackendRunner, Runner
 from foredraft.models.trial import first_that_passes, try_checked, try_unchecked
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.tensors import Tensors
-from foredraft.text import generic, mtp, supported
+from foredraft.text.configs import generic, mtp, supported
 
 QUANTIZED_VERSION = 1  # Of the arithmetic in docs/quantization.md.
 _GENERIC = "has no family in Foredraft, and runs on transformers' layers"

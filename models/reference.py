@@ -24,7 +24,7 @@ from foredraft.models.stand_ins import StandIn, Substitution, holds_experts, rep
 from foredraft.models.weights.matrix import Matrix
 from foredraft.models.weights.names import is_large
 from foredraft.models.weights.tensors import Tensors
-from foredraft.text.supported import MULTIMODAL
+from foredraft.text.configs.supported import MULTIMODAL
 
 TOLERANCE = 0.01  # Of the logits' standard deviation. Rounding in float32 stays a hundred times below it.
 _GEMMA4_WRAPPERS = ("gemma4", "gemma4_unified")

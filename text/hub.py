@@ -1,32 +1,39 @@
 """From a model's name to a folder that holds its files. For a model of a family it imports no torch."""
 
 import glob
-import json
 import logging
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
-from safetensors import SafetensorError, safe_open
 
-from foredraft.decoding.errors import StartupError, first_line
-from foredraft.text import generic, hub_adapters, mtp, supported
-from foredraft.text.drafters import MTP_DRAFTER, Kind, check_drafter, kind_in
+from foredraft.decoding.errors import StartupError
+from foredraft.text.configs import generic, mtp, supported
+from foredraft.text.configs.drafters import MTP_DRAFTER, Kind, check_drafter, kind_in
 from foredraft.text.gguf.config import read_settings
 from foredraft.text.gguf.names import is_gguf
 from foredraft.text.gguf.sources import fetch_gguf, peek_gguf, pending_gguf_download, refuse_untagged
-from foredraft.text.hub_errors import explaining_hub_errors
-from foredraft.text.hub_names import local_path, split_adapter, split_revision, with_adapter
-from foredraft.text.hub_sizes import Download, measure_download
-from foredraft.text.json_values import levels
+from foredraft.text.repositories import adapters
+from foredraft.text.repositories.errors import explaining_hub_errors
+from foredraft.text.repositories.folders import (
+    SINGLE_FILE,
+    WEIGHT_INDEX,
+    first_missing,
+    pickled_files,
+    read_json,
+    shard_files,
+    tensor_names,
+    weight_files,
+)
+from foredraft.text.repositories.names import local_path, split_adapter, split_revision, with_adapter
+from foredraft.text.repositories.sizes import Download, measure_download
 
 _DESCRIPTION = [
     "config.json",
-    hub_adapters.CONFIG,
+    adapters.CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -38,11 +45,7 @@ _DESCRIPTION = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
-_SINGLE = "model.safetensors"
-_WEIGHT_INDEX = "model.safetensors.index.json"
-_PICKLED = "pytorch_model.bin"  # EAGLE-3's authors publish only this.
-_WEIGHTS = [_SINGLE, "model-*.safetensors", "model.safetensors-*.safetensors", _WEIGHT_INDEX]
-_DEEPEST_SETTINGS = 64  # transformers copies a config by recursion.
+_WEIGHTS = [SINGLE_FILE, "model-*.safetensors", "model.safetensors-*.safetensors", WEIGHT_INDEX]
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +79,7 @@ def fetch_pair(target: str, drafter: str | None, options: supported.Settings | N
     if adapter is not None:
         check_adapter(target, adapter)
         if not (options or {}).get("chat_template"):
-            _warn_of_other_template(fetch(target, weights=False), hub_adapters.fetch_adapter(adapter))
+            _warn_of_other_template(fetch(target, weights=False), adapters.fetch_adapter(adapter))
     for name in filter(None, (target, drafter)):
         if is_gguf(name):
             peek_gguf(name)
@@ -119,7 +122,7 @@ def pending_download(name: str) -> Download:
     if is_gguf(name):
         return pending_gguf_download(name)
     folder = _fetch_supported(name)
-    is_at_hand = folder == local_path(name) or not _missing(folder, weights=True)
+    is_at_hand = folder == local_path(name) or not first_missing(folder, weights=True)
     return Download() if is_at_hand else measure_download(name, _WEIGHTS)
 
 
@@ -138,7 +141,7 @@ def check_adapter(base: str, adapter: str) -> None:
     if is_gguf(base) or read_json(fetch(base, weights=False) / "config.json").get("quantization_config"):
         cure = "give it with the unquantised safetensors model, and set quantization to round the sum"
         raise StartupError(f"an adapter cannot be applied to {base}, which is quantised or GGUF: {cure}")
-    hub_adapters.LoraSettings(adapter, read_json(hub_adapters.fetch_adapter(adapter) / hub_adapters.CONFIG))
+    adapters.LoraSettings(adapter, read_json(adapters.fetch_adapter(adapter) / adapters.CONFIG))
 
 
 def check_tokenizer_files(name: str, folder: Path) -> None:
@@ -150,48 +153,6 @@ def check_tokenizer_files(name: str, folder: Path) -> None:
         raise StartupError(f"model {name!r} has no tokenizer.json")
     if not (find_spec("sentencepiece") or find_spec("tiktoken")):  # transformers converts it with one of these.
         raise StartupError(f"model {name!r} has no tokenizer.json: to read tokenizer.model, pip install sentencepiece")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """One of a model's settings files, or nothing if it has none."""
-    too_deep = StartupError(f"cannot read {path}: it is nested more than {_DEEPEST_SETTINGS} levels deep")
-    try:
-        settings = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
-    except RecursionError:
-        raise too_deep from None
-    if not isinstance(settings, dict):
-        raise StartupError(f"cannot read {path}: it is not a JSON object")
-    if sum(1 for _ in levels([settings])) > _DEEPEST_SETTINGS:
-        raise too_deep
-    return settings
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The files of weights that a model's folder should hold, in a fixed order."""
-    if (folder / _SINGLE).is_file():
-        return [folder / _SINGLE]
-    return _shards(folder) or [file for file in _pickled(folder) if file.is_file()]
-
-
-def files_with_mtp(folder: Path) -> list[Path]:
-    """`weight_files`, and any that the index names beside a single one. Quantisers put an MTP head in such a file."""
-    return sorted({*weight_files(folder), *(shard for shard in _shards(folder) if shard.is_file())})
-
-
-def tensor_names(folder: Path) -> list[str]:
-    """Those in the headers of `files_with_mtp`."""
-    names: list[str] = []
-    for path in files_with_mtp(folder):
-        try:
-            with safe_open(path, "numpy") as file:
-                names += file.keys()
-        except (OSError, SafetensorError) as error:
-            raise StartupError(f"cannot read {path}: {first_line(error)}") from error
-    return names
 
 
 def kind_of(name: str) -> Kind:
@@ -210,32 +171,13 @@ def _warn_of_other_template(base: Path, adapter: Path) -> None:
 
 def _template_in(folder: Path) -> tuple[object, Path]:
     """The folder's chat template if it has one, and the file that would hold it."""
-    if (file := folder / hub_adapters.TEMPLATE).is_file():
+    if (file := folder / adapters.TEMPLATE).is_file():
         return file.read_text(errors="replace"), file
     return read_json(file := folder / "tokenizer_config.json").get("chat_template"), file
 
 
 def _needs_no_tokenizer(name: str, folder: Path) -> bool:
     return kind_in(name, read_json(folder / "config.json")) is not Kind.MODEL
-
-
-def _shards(folder: Path) -> list[Path]:
-    """The files that the index names, if there is one."""
-    places = read_json(folder / _WEIGHT_INDEX).get("weight_map", {})
-    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-        raise StartupError(f"cannot read {folder / _WEIGHT_INDEX}: its weight_map does not map tensors to files")
-    files = sorted(set(places.values()))
-    for file in files:
-        is_name = file.isprintable() and 0 < len(file.encode()) <= 255
-        if not is_name or file.startswith("/") or ".." in file.split("/"):
-            raise StartupError(f"cannot read {folder / _WEIGHT_INDEX}: {file!r} is no name of a file in that folder")
-    return [folder / file for file in files]
-
-
-def _pickled(folder: Path) -> list[Path]:
-    """The file that may stand in for safetensors, if the model is an EAGLE-3 head."""
-    is_eagle3 = kind_in(str(folder), read_json(folder / "config.json")) is Kind.EAGLE3
-    return [folder / _PICKLED] if is_eagle3 else []
 
 
 def _fetch_supported(name: str) -> Path:
@@ -249,17 +191,17 @@ def _fetch_supported(name: str) -> Path:
             check_drafter(name, kind, settings)
     except TypeError as error:
         raise StartupError(f"{name} has a setting of the wrong type in config.json: {error}") from error
-    if (named := settings.get("transformers_weights")) not in (None, _SINGLE, _WEIGHT_INDEX):
-        cure = f"rename it to {_SINGLE} or {_WEIGHT_INDEX}, and remove that setting"
+    if (named := settings.get("transformers_weights")) not in (None, SINGLE_FILE, WEIGHT_INDEX):
+        cure = f"rename it to {SINGLE_FILE} or {WEIGHT_INDEX}, and remove that setting"
         raise StartupError(f"{name} sets transformers_weights to {named!r}, which is not read: {cure}")
     return folder
 
 
 def _refuse_two_copies(name: str, folder: Path) -> None:
     """Refuses a single file beside shards. Either may be a leftover, and nothing says which."""
-    single, shards = folder / _SINGLE, _shards(folder)
+    single, shards = folder / SINGLE_FILE, shard_files(folder)
     if single.is_file() and single not in shards and any(shard.is_file() for shard in shards):
-        both = f"both {_SINGLE} and the shards of {_WEIGHT_INDEX}"
+        both = f"both {SINGLE_FILE} and the shards of {WEIGHT_INDEX}"
         raise StartupError(f"model {name!r} has {both}: serve a folder with only the one that you mean")
 
 
@@ -268,9 +210,9 @@ def _locate(name: str, weights: bool) -> Path:
     folder = local_path(name)
     if not (name and folder.is_dir()):
         folder = _snapshot(name, weights)
-    if (folder / hub_adapters.CONFIG).is_file():
+    if (folder / adapters.CONFIG).is_file():
         raise _adapter_refusal(name, folder)
-    if missing := _missing(folder, weights):
+    if missing := first_missing(folder, weights):
         refuse_untagged(name, folder)
         raise StartupError(f"model {name!r} has no {missing}")
     return folder
@@ -278,11 +220,11 @@ def _locate(name: str, weights: bool) -> Path:
 
 def _adapter_refusal(name: str, folder: Path) -> StartupError:
     """For an adapter that is named as a model. Nothing says whether weights beside it have had it merged in."""
-    found = f"model {name!r} has an {hub_adapters.CONFIG}"
+    found = f"model {name!r} has an {adapters.CONFIG}"
     if (folder / "config.json").is_file() and weight_files(folder):
         cure = "move the adapter's files to a folder of their own, and give that as lora if it is to be applied"
         return StartupError(f"{found} beside its weights: {cure}")
-    base = read_json(folder / hub_adapters.CONFIG).get("base_model_name_or_path")
+    base = read_json(folder / adapters.CONFIG).get("base_model_name_or_path")
     return StartupError(f"{found}: give it as lora, and its base model{f' {base!r}' if base else ''} as the target")
 
 
@@ -294,22 +236,13 @@ def _snapshot(name: str, weights: bool) -> Path:
         with suppress(LocalEntryNotFoundError):
             cached = Path(download(local_files_only=True))
             # The hub's client vouches for a snapshot only if it kept the listing, which other tools do not write.
-            if not _missing(cached, weights) and (any(cached.glob("tokenizer*")) or _needs_no_tokenizer(name, cached)):
+            if not first_missing(cached, weights) and (
+                any(cached.glob("tokenizer*")) or _needs_no_tokenizer(name, cached)
+            ):
                 return cached
         folder = Path(download())
         if weights:  # No pattern covers every name in an index, such as that of an MTP head's file.
-            wanted = _shards(folder) or ([] if (folder / _SINGLE).is_file() else _pickled(folder))
+            wanted = shard_files(folder) or ([] if (folder / SINGLE_FILE).is_file() else pickled_files(folder))
             if absent := [str(file.relative_to(folder)) for file in wanted if not file.is_file()]:
                 download(allow_patterns=list(map(glob.escape, absent)))
         return folder
-
-
-def _missing(folder: Path, weights: bool) -> str | None:
-    """The first thing that the folder lacks, as the end of a sentence."""
-    if not (folder / "config.json").is_file():
-        return "config.json"
-    if not weights:
-        return None
-    if not (files := weight_files(folder)):
-        return "safetensors weights: .bin files are not read, but transformers' save_pretrained converts them"
-    return next((path.name for path in files if not path.is_file()), None)

@@ -9,18 +9,19 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from foredraft.decoding.errors import InvalidRequestError, StartupError, first_line
 from foredraft.decoding.request import SAMPLING_OPTIONS
-from foredraft.text.chat_template import ChatTemplate, Rendering, Tools
+from foredraft.text.chat.history import Messages, fit
+from foredraft.text.chat.masking import Chat, Masking
+from foredraft.text.chat.probes import probe
+from foredraft.text.chat.template import ChatTemplate, Rendering, Tools
 from foredraft.text.encoder import Encoder
 from foredraft.text.gguf.names import is_gguf
 from foredraft.text.gguf.sources import fetch_gguf, peek_gguf
 from foredraft.text.gguf.vocabulary import Vocabulary
-from foredraft.text.history import Messages, fit
-from foredraft.text.hub import check_tokenizer_files, fetch, read_json
-from foredraft.text.masking import Chat, Masking
+from foredraft.text.hub import check_tokenizer_files, fetch
 from foredraft.text.pieces import Pieces
 from foredraft.text.replies.formats import CallFormat
+from foredraft.text.repositories.folders import read_json
 from foredraft.text.special_tokens import SpecialTokens
-from foredraft.text.template_probes import probe
 
 _NEXT_TURN = Rendering()
 

@@ -7,8 +7,14 @@ from dataclasses import replace
 
 from foredraft.cluster.api.chat import Chat, Tool, ToolChoice
 from foredraft.cluster.api.query import JsonSchema, Query, Regex
-from foredraft.text.chat_template import Rendering
-from foredraft.text.grammar import json_schema_grammar, lark_grammar, read_schema, regex_grammar, with_budget
+from foredraft.text.chat.template import Rendering
+from foredraft.text.grammars.constraints import (
+    json_schema_grammar,
+    lark_grammar,
+    read_schema,
+    regex_grammar,
+    with_budget,
+)
 from foredraft.text.replies.budget import Budget
 from foredraft.text.replies.calls import Callables
 from foredraft.text.replies.formats import BARE, CallObject

@@ -23,7 +23,7 @@ from foredraft.cluster.http.bodies import (
 )
 from foredraft.decoding.errors import FieldError
 from foredraft.decoding.request import SAMPLING_OPTIONS, Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
-from foredraft.text.grammar import MAX_SCHEMA_CHARS
+from foredraft.text.grammars.constraints import MAX_SCHEMA_CHARS
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from foredraft.decoding.drafter.planner import Planner, Step
 from foredraft.decoding.pages import PagePool
 from foredraft.models.drafters.source import DraftSource, Setting
 from foredraft.models.program.taps import Taps
-from foredraft.text.drafters import Kind
+from foredraft.text.configs.drafters import Kind
 from foredraft.text.hub import kind_of
 
 # Each has `open_drafter`, and `taps` if its kind reads features.

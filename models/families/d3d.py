@@ -16,7 +16,7 @@ from foredraft.models.families.rope import rope_table
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import Operation
 from foredraft.models.weights.tensors import Weights
-from foredraft.text.supported import check_options
+from foredraft.text.configs.supported import check_options
 
 BLOCK_ROWS = 16  # No checkpoint says. Its makers train and decode with this.
 DEFAULT_MASK = 151669  # Theirs too: the first row that Qwen3's tokenizer leaves unused.

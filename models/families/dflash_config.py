@@ -8,8 +8,8 @@ import transformers
 from foredraft.decoding.drafter.block_planner import BlockShape
 from foredraft.decoding.errors import StartupError
 from foredraft.models.runner import Shape
-from foredraft.text.drafters import DEEP_SPEC, check_dspark
-from foredraft.text.supported import check_options
+from foredraft.text.configs.drafters import DEEP_SPEC, check_dspark
+from foredraft.text.configs.supported import check_options
 
 CANDIDATES = 64  # For each slot, where no selector names a number. Only these leave the device.
 MARKOV_CANDIDATES = 256  # More, since DSpark's head is trained to lift tokens from anywhere in the vocabulary.

@@ -7,7 +7,7 @@ import transformers
 
 from foredraft.decoding.errors import StartupError
 from foredraft.models.families.blocks import Config
-from foredraft.text.supported import check_options
+from foredraft.text.configs.supported import check_options
 
 _LAYER_TYPES = ("llama", "qwen3")
 _TAPS = "eagle_aux_hidden_state_layer_ids"

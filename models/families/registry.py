@@ -24,7 +24,7 @@ from foredraft.models.program.program import Program
 from foredraft.models.runner import Shape
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.tensors import Tensors, Weights
-from foredraft.text import mtp, supported
+from foredraft.text.configs import mtp, supported
 
 FAMILIES: dict[str, Family] = {
     model_type: resolve_name(f"{__package__}.{function}") for model_type, function in supported.FAMILIES.items()

@@ -17,7 +17,7 @@ from foredraft.models.generic.attention import UnpageableError
 from foredraft.models.generic.check import check
 from foredraft.models.generic.runner import GenericRunner
 from foredraft.models.weights.checkpoint import Checkpoint
-from foredraft.text.generic import auto_class, refusal
+from foredraft.text.configs.generic import auto_class, refusal
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from foredraft.decoding.errors import StartupError, first_line
 from foredraft.models.weights.low_rank import LowRank
 from foredraft.models.weights.names import NOT_FOR_TEXT, short_name
-from foredraft.text.hub import read_json
-from foredraft.text.hub_adapters import CONFIG, MERGE_IT, WEIGHTS, LoraSettings, fetch_adapter
+from foredraft.text.repositories.adapters import CONFIG, MERGE_IT, WEIGHTS, LoraSettings, fetch_adapter
+from foredraft.text.repositories.folders import read_json
 
 _FACTOR = re.compile(r"(?P<module>.+)\.(lora_[AB]\.weight|(?P<of_table>lora_embedding_[AB]))")
 

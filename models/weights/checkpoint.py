@@ -15,8 +15,9 @@ from foredraft.models.weights.tensors import Tensors
 from foredraft.text.gguf.config import read_settings
 from foredraft.text.gguf.names import is_gguf
 from foredraft.text.gguf.sources import fetch_gguf
-from foredraft.text.hub import check_adapter, fetch, files_with_mtp, read_json, tensor_names, weight_files
-from foredraft.text.hub_names import split_adapter
+from foredraft.text.hub import check_adapter, fetch
+from foredraft.text.repositories.folders import files_with_mtp, read_json, tensor_names, weight_files
+from foredraft.text.repositories.names import split_adapter
 
 
 class Checkpoint:

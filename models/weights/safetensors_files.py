@@ -8,8 +8,8 @@ from safetensors import safe_open
 
 from foredraft.models.weights.formats.quantized_modules import replace_quantized
 from foredraft.models.weights.tensors import Stored
-from foredraft.text.hub import read_json
-from foredraft.text.quantization_config import read_schemes
+from foredraft.text.configs.quantization import read_schemes
+from foredraft.text.repositories.folders import read_json
 
 
 def map_tensors(name: str, folder: Path, files: Sequence[Path]) -> dict[str, Stored]:

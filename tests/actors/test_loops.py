@@ -13,7 +13,8 @@ from foredraft.actors.target import Target
 from foredraft.decoding.output import Refusal
 from foredraft.decoding.protocol import DraftParams, Stamp, Sync, Update
 from foredraft.decoding.request import Request, Submission
-from foredraft.text.grammar import Grammars, regex_grammar
+from foredraft.text.grammars.constraints import regex_grammar
+from foredraft.text.grammars.matchers import Grammars
 from support import tiny
 
 PROMPT = (5, 6, 7)

@@ -15,7 +15,7 @@ from foredraft.models.backends.cpu.packing import Arithmetic
 from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.runner import forward
-from foredraft.text.drafters import Kind
+from foredraft.text.configs.drafters import Kind
 from foredraft.text.hub import kind_of
 from support import blocks, gguf_converter, gguf_files, tiny
 from support.blocks import BLOCK, MASK

@@ -12,8 +12,8 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.launch import room
 from foredraft.cluster.launch.embedded import EmbeddedServer
 from foredraft.decoding.errors import StartupError
-from foredraft.text import hub_sizes
 from foredraft.text.gguf import sources
+from foredraft.text.repositories import sizes
 
 GB = 10**9
 SHARDS = {"model-1.safetensors": 20 * GB, "model-2.safetensors": 20 * GB}
@@ -41,7 +41,7 @@ def machine(monkeypatch, tmp_path):
         ]
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(hub_sizes, "list_repo_tree", listing)
+    monkeypatch.setattr(sizes, "list_repo_tree", listing)
     monkeypatch.setattr(sources, "list_repo_files", lambda *_, **__: list(GGUF_FILES))
     monkeypatch.setattr(room.psutil, "virtual_memory", lambda: SimpleNamespace(total=16 * GB))
     monkeypatch.setattr(room.shutil, "disk_usage", lambda _: SimpleNamespace(free=machine.free_disk))

@@ -20,7 +20,7 @@ from foredraft.models.runner import Wrapper
 from foredraft.models.sampling.lines import draw_line
 from foredraft.models.sampling.propose import guess
 from foredraft.models.sampling.sampler import Sampler, rank_candidates
-from foredraft.text.drafters import Kind, kind_in
+from foredraft.text.configs.drafters import Kind, kind_in
 from support import d3d, tiny
 
 PROMPT = tuple(random.Random(0).choices(range(d3d.MASK), k=45))

@@ -10,9 +10,10 @@ from foredraft.decoding.errors import StartupError
 from foredraft.models.families.registry import build_program, read_config
 from foredraft.models.loading import load_drafter
 from foredraft.models.weights.checkpoint import Checkpoint
-from foredraft.text import hub, module_patterns, supported
-from foredraft.text.hub_adapters import LoraSettings
-from foredraft.text.quantization_config import read_schemes
+from foredraft.text.configs import module_patterns, supported
+from foredraft.text.configs.quantization import read_schemes
+from foredraft.text.repositories import folders
+from foredraft.text.repositories.adapters import LoraSettings
 from foredraft.text.tokenizer import Tokenizer
 from support import gguf_files, heads, quantized_checkpoints, tiny
 from support.fuzz.bounds import bounded
@@ -56,14 +57,14 @@ def test_a_word_that_transformers_does_not_know_is_refused(tmp_path, settings, t
 def test_settings_that_are_nested_too_deeply_are_refused(tmp_path, depth):
     (file := tmp_path / "config.json").write_text('{"a": ' + "[" * depth + "]" * depth + "}")
     with pytest.raises(StartupError, match="nested more than 64 levels deep"):
-        hub.read_json(file)
+        folders.read_json(file)
 
 
 @pytest.mark.parametrize("shard", ["", "\0", "../other.safetensors", "/other.safetensors", "x" * 300])
 def test_an_index_names_only_files_in_its_folder(tmp_path, shard):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
     with pytest.raises(StartupError, match="is no name of a file in that folder"):
-        hub.weight_files(tmp_path)
+        folders.weight_files(tmp_path)
 
 
 def test_a_pattern_that_backtracks_without_end_is_refused(monkeypatch):

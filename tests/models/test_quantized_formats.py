@@ -22,7 +22,7 @@ from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.formats.quantized_modules import replace_quantized
 from foredraft.models.weights.matrix import FloatMatrix
 from foredraft.models.weights.quantized import E2M1, E4M3, FACTOR_TYPES, INT4, INT8, Codebook
-from foredraft.text.quantization_config import read_schemes
+from foredraft.text.configs.quantization import read_schemes
 from support import quantized_checkpoints, tiny
 from support.quantized_checkpoints import WRITERS, compressed, gptq, pack_awq, pack_gptq, save_mixed
 

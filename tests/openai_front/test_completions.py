@@ -13,7 +13,7 @@ from foredraft.cluster.http import large_json
 from foredraft.cluster.http.choices import TextChoice
 from foredraft.decoding.errors import GenerationError, OverloadedError, UnavailableError
 from foredraft.decoding.request import Margin, Mode, Sampling, Speculation
-from foredraft.text.grammar import json_schema_grammar, regex_grammar
+from foredraft.text.grammars.constraints import json_schema_grammar, regex_grammar
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}]}
 TEXT = "the ✓ model\u2028guesses"

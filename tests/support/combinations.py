@@ -21,7 +21,7 @@ from foredraft.decoding.batch import StateSizes
 from foredraft.decoding.output import Origin
 from foredraft.decoding.request import Exact, Margin, Mode, Request, Sampling, Speculation, TopK
 from foredraft.models.sampling.sampler import Sampler
-from foredraft.text.grammar import Grammars
+from foredraft.text.grammars.matchers import Grammars
 from foredraft.tools.engine import LocalEngine
 from support import tiny
 from support.drawn_pairs import DRAFTERS, Pair

@@ -7,8 +7,8 @@ from itertools import pairwise
 from llguidance import LLMatcher, LLTokenizer
 
 from foredraft.cluster.api.reply_plan import ReplyPlan, rendering_of
-from foredraft.text.grammar import Matcher
-from foredraft.text.grammar_trial import PARSER_LIMITS
+from foredraft.text.grammars.matchers import Matcher
+from foredraft.text.grammars.trial import PARSER_LIMITS
 from foredraft.text.replies.parts import Message
 from foredraft.text.tokenizer import Tokenizer
 from support import tiny

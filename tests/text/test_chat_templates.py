@@ -3,7 +3,7 @@ import datetime
 import pytest
 
 from foredraft.decoding.errors import InvalidRequestError
-from foredraft.text.chat_template import Rendering
+from foredraft.text.chat.template import Rendering
 from support import tiny, vocabularies
 from support.formats import tokenizer_with
 from support.vocabularies import BARE_TOOLS, TAGGED_TOOLS, tool_template

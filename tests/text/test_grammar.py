@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from foredraft.decoding.errors import InvalidRequestError
-from foredraft.text import grammar_trial
-from foredraft.text.grammar import MAX_SCHEMA_CHARS, Grammars, json_schema_grammar, regex_grammar
+from foredraft.text.grammars import trial
+from foredraft.text.grammars.constraints import MAX_SCHEMA_CHARS, json_schema_grammar, regex_grammar
+from foredraft.text.grammars.matchers import Grammars
 from foredraft.text.replies.formats import CallObject
 from foredraft.text.replies.grammar import call_schema
 from support import tiny, vocabularies
@@ -152,6 +153,6 @@ def test_a_special_token_that_a_grammar_spells_is_written_as_text(grammars, text
 
 def test_running_out_of_time_is_a_refusal_that_is_not_remembered(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(InvalidRequestError, match="seconds to compile"):
-        patch.setattr(grammar_trial, "MAX_COMPILE_SECONDS", 0)
+        patch.setattr(trial, "MAX_COMPILE_SECONDS", 0)
         regex_grammar("slow")
     regex_grammar("slow")

@@ -10,8 +10,9 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import filter_repo_objects
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text import hub, hub_adapters
-from foredraft.text.revisions import commit_of
+from foredraft.text import hub
+from foredraft.text.repositories import adapters, folders
+from foredraft.text.repositories.revisions import commit_of
 
 LLAMA = {"model_type": "llama"}
 INDEX = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
@@ -79,7 +80,7 @@ def test_weights_that_would_be_passed_over_are_refused_by_name(tmp_path, files, 
 
 def test_an_index_that_has_outlived_its_shards_is_harmless(tmp_path):
     folder = hub.fetch(str(write(tmp_path, SINGLE + SHARDS[:1])), weights=True)
-    assert hub.weight_files(folder) == [tmp_path / "model.safetensors"]
+    assert folders.weight_files(folder) == [tmp_path / "model.safetensors"]
 
 
 def test_an_index_of_another_form_is_one_line(tmp_path):
@@ -214,10 +215,10 @@ def test_a_folder_may_have_any_name_but_no_revision(downloads, tmp_path, monkeyp
 
 
 def test_an_adapter_on_the_hub_is_read_from_the_cache_at_its_revision(downloads, tmp_path):
-    files = [hub_adapters.CONFIG, hub_adapters.WEIGHTS]
+    files = [adapters.CONFIG, adapters.WEIGHTS]
     cache(tmp_path, "some/adapter", files)
     tagged = cache(tmp_path, "some/adapter", files, "v2", "b" * 40)
-    assert hub_adapters.fetch_adapter("some/adapter@v2") == tagged
+    assert adapters.fetch_adapter("some/adapter@v2") == tagged
 
 
 def test_only_one_copy_of_the_weights_is_downloaded(downloads, tmp_path):

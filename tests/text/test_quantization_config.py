@@ -1,8 +1,8 @@
 import pytest
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text import drafters, supported
-from foredraft.text.quantization_config import Layout, Scheme, read_schemes
+from foredraft.text.configs import drafters, supported
+from foredraft.text.configs.quantization import Layout, Scheme, read_schemes
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}

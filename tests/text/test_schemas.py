@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from foredraft.decoding.errors import InvalidRequestError
-from foredraft.text import schemas
-from foredraft.text.grammar import json_schema_grammar
-from foredraft.text.patterns import without_look_ahead
-from foredraft.text.schemas import enforceable
+from foredraft.text.grammars import schemas
+from foredraft.text.grammars.constraints import json_schema_grammar
+from foredraft.text.grammars.patterns import without_look_ahead
+from foredraft.text.grammars.schemas import enforceable
 
 BYTES = LLTokenizer("byte")
 V4, V1 = "9b2e6c1a-77d0-4c3e-8f51-0a6d2b9e4f10", "9b2e6c1a-77d0-1c3e-8f51-0a6d2b9e4f10"

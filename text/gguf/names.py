@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text.hub_names import local_path, split_adapter, split_revision, with_adapter
+from foredraft.text.repositories.names import local_path, split_adapter, split_revision, with_adapter
 
 _USUAL_TAG = re.compile(r"(?<![a-z0-9])(?:(?:UD-)?[IT]?Q\d\w*|B?FP?16|FP?32|[MN][XV]FP4\w*)$", re.IGNORECASE)
 _PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)

@@ -18,9 +18,9 @@ from foredraft.text.gguf.header import SUPPORTED_TYPES
 from foredraft.text.gguf.model import GgufModel
 from foredraft.text.gguf.names import parts_of
 from foredraft.text.gguf.splitting import read_splitting
-from foredraft.text.hub_errors import explaining_hub_errors
-from foredraft.text.hub_names import local_path, split_revision
-from foredraft.text.hub_sizes import Download, measure_download
+from foredraft.text.repositories.errors import explaining_hub_errors
+from foredraft.text.repositories.names import local_path, split_revision
+from foredraft.text.repositories.sizes import Download, measure_download
 
 _REFUSED_TAG = re.compile(r"(?<![a-z0-9])([IT]?Q[123]_|NVFP4|Q4_0_\d)", re.IGNORECASE)
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from foredraft.decoding.errors import InvalidRequestError
+from foredraft.text.grammars.schemas import enforceable
 from foredraft.text.replies.formats import CallFormat, CallObject, JsonArguments, ListedArguments, TaggedArguments
 from foredraft.text.replies.markup import PLACEHOLDER_OR_SPACE, Markup
 from foredraft.text.replies.parameters import Parameter, Schema
 from foredraft.text.replies.reader import Thinking
-from foredraft.text.schemas import enforceable
 from foredraft.text.special_tokens import SpecialTokens
 
 # Room for `json.dumps` with or without an indent, but none for a model to pad until it runs out of tokens.

@@ -10,7 +10,7 @@ from foredraft.decoding.control.estimates import MESSAGING_SECONDS
 from foredraft.decoding.errors import ForedraftError
 from foredraft.models.loading import load_drafter, load_target, resolve_device
 from foredraft.models.timing import time_passes
-from foredraft.text.drafters import Kind
+from foredraft.text.configs.drafters import Kind
 from foredraft.text.hub import fetch_pair, kind_of
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.text.translation import have_same_tokens

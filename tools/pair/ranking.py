@@ -22,7 +22,7 @@ from foredraft.models.loading import load_target, resolve_device
 from foredraft.models.runner import Runner
 from foredraft.models.sampling.sampler import Sampler, warm_up
 from foredraft.models.timing import time_passes
-from foredraft.text.drafters import Kind
+from foredraft.text.configs.drafters import Kind
 from foredraft.text.hub import fetch_pair, kind_of
 from foredraft.text.tokenizer import Tokenizer
 from foredraft.tools.engine import cache_for

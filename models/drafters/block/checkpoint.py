@@ -15,7 +15,7 @@ from foredraft.models.program.program import Program
 from foredraft.models.program.taps import Taps
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.tensors import Weights
-from foredraft.text.supported import check_block_target
+from foredraft.text.configs.supported import check_block_target
 
 # What the target reads, and what some trainers store although it is the target's own or not needed to draft.
 _SPARE = ("fc", "embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm", "t2d", "d2t", "confidence_head")

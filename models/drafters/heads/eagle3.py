@@ -21,7 +21,7 @@ from foredraft.models.runner import Shape
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.matrix import Matrix
 from foredraft.models.weights.tensors import Weights
-from foredraft.text.supported import check_block_target
+from foredraft.text.configs.supported import check_block_target
 
 # What only training needs, and the map of a vocabulary that is not reduced.
 _SPARE = ("verifier_lm_head", "verifier_norm", "t2d", "d2t")

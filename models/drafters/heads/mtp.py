@@ -10,7 +10,7 @@ from foredraft.models.families.registry import build_mtp_program, read_config
 from foredraft.models.loading import choose_unchecked, loading
 from foredraft.models.program.taps import Taps
 from foredraft.models.weights.checkpoint import Checkpoint
-from foredraft.text.mtp import require_head
+from foredraft.text.configs.mtp import require_head
 
 
 def open_drafter(name: str, target: str, device: str, threads: int) -> DraftSource:

@@ -8,7 +8,7 @@ from foredraft.models.weights.formats.integers import CodesOfRows, integer_matri
 from foredraft.models.weights.formats.module import FLOATS, Module, count_of
 from foredraft.models.weights.formats.packed_codes import unpack_inputs, unpack_rows
 from foredraft.models.weights.matrix import QuantizedMatrix
-from foredraft.text.quantization_config import Scheme
+from foredraft.text.configs.quantization import Scheme
 
 _ZERO_POINT = "weight_zero_point"
 

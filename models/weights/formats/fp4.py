@@ -8,7 +8,7 @@ from foredraft.models.weights.formats.module import FLOATS, POWERS_OF_TWO, Facto
 from foredraft.models.weights.formats.packed_codes import unpack_inputs
 from foredraft.models.weights.matrix import QuantizedMatrix
 from foredraft.models.weights.quantized import E2M1, GROUP, WHOLE_ROW, Factor, Quantized
-from foredraft.text.quantization_config import Scheme
+from foredraft.text.configs.quantization import Scheme
 
 
 def read_mxfp4(module: Module, scheme: Scheme) -> QuantizedMatrix:

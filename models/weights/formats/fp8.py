@@ -5,7 +5,7 @@ import torch
 from foredraft.models.weights.formats.module import FLOATS, POWERS_OF_TWO, Module
 from foredraft.models.weights.matrix import QuantizedMatrix
 from foredraft.models.weights.quantized import E4M3, Quantized
-from foredraft.text.quantization_config import Scheme
+from foredraft.text.configs.quantization import Scheme
 
 
 def read_fp8(module: Module, scheme: Scheme) -> QuantizedMatrix:

@@ -9,7 +9,7 @@ from foredraft.models.weights.formats.module import FLOATS, FactorOfRows, Module
 from foredraft.models.weights.formats.packed_codes import unpack_inputs, unpack_rows
 from foredraft.models.weights.matrix import QuantizedMatrix
 from foredraft.models.weights.quantized import WHOLE_ROW
-from foredraft.text.quantization_config import Layout, Scheme
+from foredraft.text.configs.quantization import Layout, Scheme
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # The nibbles of a word hold its outputs 0, 2, 4, 6, 1, 3, 5, 7.
 _ONE_IN_EACH_CODE = {4: 0x11111111, 8: 0x01010101}

@@ -7,7 +7,7 @@ import torch
 from foredraft.models.weights.formats.module import FactorOfRows, Module
 from foredraft.models.weights.matrix import QuantizedMatrix
 from foredraft.models.weights.quantized import INT8, WHOLE_ROW, Codebook, Quantized, take_columns
-from foredraft.text.quantization_config import Scheme
+from foredraft.text.configs.quantization import Scheme
 
 CodesOfRows = Callable[[range], torch.Tensor]  # uint8. Signed formats have half of their range added.
 

@@ -6,7 +6,7 @@ import torch
 
 from foredraft.decoding.errors import StartupError
 from foredraft.models.weights.quantized import WHOLE_ROW, Factor
-from foredraft.text.quantization_config import Scheme
+from foredraft.text.configs.quantization import Scheme
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 POWERS_OF_TWO = (torch.uint8, torch.float8_e8m0fnu)  # The same bytes under two names.

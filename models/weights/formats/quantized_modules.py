@@ -11,7 +11,7 @@ from foredraft.models.weights.formats.module import Module, type_name
 from foredraft.models.weights.matrix import QuantizedMatrix
 from foredraft.models.weights.quantized import Quantized
 from foredraft.models.weights.tensors import Stored
-from foredraft.text.quantization_config import Layout, Scheme, Schemes
+from foredraft.text.configs.quantization import Layout, Scheme, Schemes
 
 _READERS: dict[Layout, Callable[[Module, Scheme], QuantizedMatrix]] = {
     Layout.FP8: fp8.read_fp8,

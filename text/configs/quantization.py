@@ -13,7 +13,7 @@ from typing import Any, TypeGuard
 import regex
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text.module_patterns import ModulePattern
+from foredraft.text.configs.module_patterns import ModulePattern
 
 _Section = Mapping[str, Any]
 

@@ -9,8 +9,8 @@ from huggingface_hub import RepoFile, constants, list_repo_tree, try_to_load_fro
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import filter_repo_objects
 
-from foredraft.text.hub_errors import explaining_hub_errors
-from foredraft.text.hub_names import split_revision
+from foredraft.text.repositories.errors import explaining_hub_errors
+from foredraft.text.repositories.names import split_revision
 
 
 class Download(NamedTuple):

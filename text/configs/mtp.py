@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text.supported import MULTIMODAL, Settings
+from foredraft.text.configs.supported import MULTIMODAL, Settings
 
 # By the `model_type` of a target's text part, the module and the function in models/families that compute its head.
 FAMILIES = {

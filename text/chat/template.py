@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from foredraft.decoding.errors import FieldError, InvalidRequestError, first_line
-from foredraft.text.history import Messages
+from foredraft.text.chat.history import Messages
 
 Tools = Sequence[Mapping[str, Any]]
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from foredraft.decoding.errors import InvalidRequestError
-from foredraft.text.chat_template import ChatTemplate, Rendering, Tools
-from foredraft.text.history import Message, Messages, Quirks, fit
+from foredraft.text.chat.history import Message, Messages, Quirks, fit
+from foredraft.text.chat.template import ChatTemplate, Rendering, Tools
 from foredraft.text.replies.calls import Callables
 from foredraft.text.replies.formats import CALL_FORMATS, THOUGHT_FORMATS, WRITTEN_BY_CALLER, CallFormat, ThoughtFormat
 from foredraft.text.replies.markup import Markup

@@ -13,8 +13,8 @@ from typing import Any
 from llguidance import LLMatcher
 
 from foredraft.decoding.errors import InvalidRequestError
-from foredraft.text.grammar_trial import MAX_COMPILE_SECONDS, find_fault
-from foredraft.text.patterns import without_look_ahead
+from foredraft.text.grammars.patterns import without_look_ahead
+from foredraft.text.grammars.trial import MAX_COMPILE_SECONDS, find_fault
 
 Schema = dict[str, Any]
 

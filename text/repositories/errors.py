@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from foredraft.decoding.errors import StartupError, first_line
-from foredraft.text.hub_names import local_path, split_revision
+from foredraft.text.repositories.names import local_path, split_revision
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from foredraft.text.gguf.names import split_tag
-from foredraft.text.hub_names import local_path, split_revision
+from foredraft.text.repositories.names import local_path, split_revision
 
 
 def commit_of(name: str) -> str | None:

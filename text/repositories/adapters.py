@@ -11,9 +11,9 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text.hub_errors import explaining_hub_errors
-from foredraft.text.hub_names import local_path, split_revision
-from foredraft.text.module_patterns import ModulePattern
+from foredraft.text.configs.module_patterns import ModulePattern
+from foredraft.text.repositories.errors import explaining_hub_errors
+from foredraft.text.repositories.names import local_path, split_revision
 
 CONFIG, WEIGHTS, TEMPLATE = "adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"
 

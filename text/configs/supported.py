@@ -1,16 +1,16 @@
 """Which models can be served, as far as config.json tells.
 
 So a model is refused before its weights are downloaded or Ray starts. For a model of a family, that takes neither torch
-nor transformers. text/generic.py judges the others.
+nor transformers. text/configs/generic.py judges the others.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text import generic
-from foredraft.text.config_ranges import check_ranges
-from foredraft.text.quantization_config import read_schemes
+from foredraft.text.configs import generic
+from foredraft.text.configs.quantization import read_schemes
+from foredraft.text.configs.ranges import check_ranges
 
 Settings = Mapping[str, Any]  # A config, as its file has it or with transformers' defaults filled in.
 
