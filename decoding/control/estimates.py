@@ -17,6 +17,9 @@ MEMORY_PRIOR = 0.8  # The least for one with earlier replies, which the mean kno
 REQUEST_PRIOR_WEIGHT = 8
 SHARED_DEVICE_WAIT_PRIOR, OWN_DEVICE_WAIT_PRIOR, WAIT_PRIOR_WEIGHT = 1.0, 0.3, 2
 MAX_WAIT_RATIO = 10  # One stall counts as no more than this.
+# The drafter measures what a request costs it only while it drafts. So after this many passes that cost is in doubt,
+# until this many of its messages have corrected it.
+PASSES_UNTIL_DOUBT, CORRECTIONS_AGAINST_DOUBT = 1000, 32
 
 
 class Estimates:
@@ -32,11 +35,18 @@ class Estimates:
         self.prefill_slowdown = 1.0  # How many times longer than `pass_seconds` the last pass with a prompt took.
         self._acceptance = DecayingMean()
         self._wait_ratio = DecayingMean()
+        self._doubt_begins = PASSES_UNTIL_DOUBT
+        self._corrections = 0  # Since it began.
 
     @property
     def can_run_ahead_freely(self) -> bool:
         """Whether the drafter can run ahead, and takes none of the target's time by it."""
         return self.traits.can_run_ahead and not self.shares_device
+
+    @property
+    def doubts_request_cost(self) -> bool:
+        """Whether `drafter_costs.per_request` is due to be measured again."""
+        return self.passes >= self._doubt_begins
 
     @property
     def round_trip(self) -> float:
@@ -61,6 +71,14 @@ class Estimates:
         """The seconds that the target idles for each second of drafting: 0 if all is hidden, 1 if none is."""
         prior = SHARED_DEVICE_WAIT_PRIOR if self.shares_device else OWN_DEVICE_WAIT_PRIOR
         return self._wait_ratio.estimate(prior, WAIT_PRIOR_WEIGHT, self.passes)
+
+    def observe_drafter(self, traits: Traits, costs: DrafterCosts, link_seconds: float) -> None:
+        """Note what came with the drafter's newest message."""
+        if self.doubts_request_cost and costs.per_request != self.drafter_costs.per_request:
+            self._corrections += 1
+            if self._corrections == CORRECTIONS_AGAINST_DOUBT:
+                self._doubt_begins, self._corrections = self.passes + PASSES_UNTIL_DOUBT, 0
+        self.traits, self.drafter_costs, self.link_seconds = traits, costs, link_seconds
 
     def observe_pass(self, rows: int, seconds: float, prefill: bool) -> None:
         """Note the time of a pass.

@@ -86,8 +86,10 @@ def _within_drafters_reach(estimates: Estimates, sequences: Collection[SequenceV
     insisting = [each for each in allowed if _insists(each)]
     others = [each for each in allowed if not _insists(each)]
     reach = max(ceil(spare_seconds / costs.per_request), MIN_REACH)
-    if reach < MIN_SHARE_IN_REACH * len(sequences):
-        return insisting
+    if reach < (least := MIN_SHARE_IN_REACH * len(sequences)):
+        if not estimates.doubts_request_cost:
+            return insisting
+        reach = ceil(least)  # A trial, without which one slow spell would end drafting for as long as the load lasts.
     return insisting + others[: max(reach - len(insisting), 0)]
 
 

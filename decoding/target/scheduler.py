@@ -68,9 +68,7 @@ class Scheduler:
     def receive(self, message: Drafts, now: float, link_seconds: float = 0.0) -> None:
         """Take in the drafter's message, unless it is outdated. `link_seconds` is the network's round trip."""
         if self.channel.receive(message, self.admission.running.values(), now):
-            self.controller.estimates.traits = message.traits
-            self.controller.estimates.drafter_costs = message.costs
-            self.controller.estimates.link_seconds = link_seconds
+            self.controller.estimates.observe_drafter(message.traits, message.costs, link_seconds)
 
     def plan(self, now: float) -> list[Job]:
         """The jobs of the next pass, with their pages reserved. Empty if there is no work, or it waits for drafts."""

@@ -71,3 +71,20 @@ def test_a_drafter_that_runs_ahead_gets_only_the_requests_that_it_can_keep_pace_
         sequence.stats.target_passes = sequence.table.computed = 1
     controller.review(sequences)
     assert [each.key for each in sequences if controller.overlap.draft_params(each).thresholds] == list(drafted)
+
+
+@pytest.mark.parametrize(("true_cost", "least_share", "most_share"), [(0.00001, 0.6, 0.7), (0.0004, 0.005, 0.02)])
+def test_a_drafter_that_seemed_too_slow_for_the_load_is_measured_again(true_cost, least_share, most_share):
+    controller = Controller(Cost(0.01, 0.00001).table(), shares_device=False)
+    estimates, per_request = controller.estimates, 0.0004
+    estimates.drafter_costs = DrafterCosts(0.0008, 0.00001, per_request=per_request)
+    sequences = [Sequence(key, Request("", (1, 2), 99), (), None, PagePool(0)) for key in range(30)]
+    drafted = 0
+    for number in range(3000):
+        estimates.passes += 1
+        controller.review(sequences)
+        if controller.forecast.drafting:  # Only then does the drafter run, and correct its estimate.
+            drafted += len(controller.forecast.drafted)
+            per_request += 0.05 * (true_cost * (1 + number % 2 / 100) - per_request)
+            estimates.observe_drafter(SMALL_MODEL, DrafterCosts(0.0008, 0.00001, per_request=per_request), 0.0)
+    assert least_share < drafted / (3000 * len(sequences)) < most_share
