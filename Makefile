@@ -73,7 +73,8 @@ check-types: .venv/installed
 	$(scratch) && ln -s "$(CURDIR)" "$$scratch/foredraft" && cd "$$scratch" && "$(CURDIR)/$(BIN)/mypy" \
 		--config-file foredraft/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" $(SOURCES:%=-p foredraft.%)
 
-.venv/installed: pyproject.toml constraints.txt
+# The installed metadata takes the version from __init__.py.
+.venv/installed: pyproject.toml constraints.txt __init__.py
 	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@echo "Installing into .venv, which takes a few minutes the first time"
 	@$(pip) --constraint constraints.txt --editable '.[dev]'

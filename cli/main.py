@@ -11,9 +11,9 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any, NoReturn
 
-from foredraft import __version__
 from foredraft.cli import audit, batch, bench, chat, generate, pair, serve
 from foredraft.client import ClientError
 from foredraft.cluster.setting_errors import nearest
@@ -58,7 +58,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Speculative decoding that gives the very same tokens as the target model alone.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"foredraft {__version__}")
+    parser.add_argument("--version", action="version", version=f"foredraft {version('foredraft')}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)

@@ -7,26 +7,39 @@ import numpy as np
 import pytest
 
 from foredraft.models.backends.cpu import machine
-from support import every_cpu, pins
-
-PINNED = {
-    (path.parent.name, pins.Case.parse(name)): pinned
-    for path in sorted(Path(__file__).parent.glob("*/bits.json"))
-    for name, pinned in json.loads(path.read_text()).items()
-}
+from support import every_cpu, model_pins, pins
 
 
-@pytest.mark.parametrize(("release", "case"), PINNED, ids=str)
-def test_the_logits_and_the_fingerprint_are_the_releases(release, case, tmp_path):
+def by_case(file_name):
+    """What each release pinned for each case, as {case: {release: pins}}."""
+    cases = {}
+    for path in sorted(Path(__file__).parent.glob(f"*/{file_name}")):
+        for name, pinned in json.loads(path.read_text()).items():
+            cases.setdefault(name, {})[path.parent.name] = pinned
+    return cases
+
+
+BITS, MODELS = by_case("bits.json"), by_case("models.json")
+
+
+@pytest.mark.parametrize("name", BITS)
+def test_the_logits_and_the_fingerprint_are_every_releases(name, tmp_path):
+    case = pins.Case.parse(name)
     pins.write_checkpoint(case, pins.make_weights(case.model), tmp_path)
     target, logits = pins.compute(case, tmp_path)
-    pinned = PINNED[release, case]
-    assert list(map(pins.digest, logits)) == [pinned["logits"]] * 3
-    if release == "0.1.0":  # It had a fingerprint for each instruction set.
-        same_bits = ("neon",) if machine.INSTRUCTION_SET == "neon" else ("avx2", "avx512")
-        assert set(target.former_fingerprints) == {pinned[name] for name in same_bits if name in pinned}
-    else:
-        assert target.fingerprint == pinned["fingerprint"]
+    for release, pinned in BITS[name].items():
+        assert list(map(pins.digest, logits)) == [pinned["logits"]] * 3
+        if release == "0.1.0":  # It had a fingerprint for each instruction set.
+            same_bits = ("neon",) if machine.INSTRUCTION_SET == "neon" else ("avx2", "avx512")
+            assert set(target.former_fingerprints) == {pinned[kernels] for kernels in same_bits if kernels in pinned}
+        else:
+            assert target.fingerprint == pinned["fingerprint"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_family_or_a_format_has_every_releases_bits(name):
+    for case in MODELS[name].values():
+        assert model_pins.compute(case) == case["pins"]
 
 
 @pytest.mark.parametrize("case", every_cpu.CASES)
@@ -46,4 +59,4 @@ def test_a_reordered_sum_fails_the_pins(tmp_path):
     pins.write_checkpoint(case, weights, tmp_path)
     _, (reordered, *_) = pins.compute(case, tmp_path)
     np.testing.assert_allclose(reordered, original, atol=1e-5)
-    assert pins.digest(reordered) != pins.digest(original) == PINNED["0.1.0", case]["logits"]
+    assert pins.digest(reordered) != pins.digest(original) == BITS[str(case)]["0.1.0"]["logits"]

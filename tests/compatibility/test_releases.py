@@ -4,6 +4,7 @@ tests/server/test_real_pair.py audits the receipts, since that takes their model
 """
 
 import json
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,14 +17,22 @@ from ray.serve.schema import ServeDeploySchema
 from foredraft import client
 from foredraft.cli import settings
 from foredraft.cli.main import build_parser
+from foredraft.cluster.api.tenants import digest, read_tenants
 from foredraft.cluster.config import Config
 from foredraft.tools.audit.samples import read_samples
+from foredraft.tools.batch.jobs import read_jobs
+from foredraft.tools.batch.journal import open_journal
 from foredraft.tools.pair.figures import summarize
 from foredraft.tools.pair.records import read_results
 from support import surface
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def stored(file_name):
+    """Of a kind that not every release had."""
+    return [release / file_name for release in RELEASES if (release / file_name).exists()]
 
 
 def offered(release, start=""):
@@ -74,7 +83,7 @@ def test_a_config_opens_whole(release):
         " ".join(line.split()[:2]) for line in offered(release, "setting")
     }
     config = settings.read(build_parser().parse_args(["serve", "--config", str(release / "server.yaml")]))
-    assert config.model_dump(include=set(written)) == written
+    assert config.model_dump(mode="json", include=set(written)) == written
 
 
 @each_release
@@ -106,3 +115,20 @@ def test_a_saved_pair_gives_the_same_figures(release):
     for reply, read in zip(written["replies"], results.replies, strict=True):
         assert reply.items() <= asdict(read).items()
     assert [row.speedup for row in summarize(results)] == pytest.approx([row["speedup"] for row in written["rows"]])
+
+
+@pytest.mark.parametrize("path", stored("keys.yaml"), ids=lambda path: path.parent.name)
+def test_a_file_of_keys_opens_whole(path):
+    tenants = read_tenants(path.read_text(), path.name)
+    for name, written in yaml.safe_load(path.read_text()).items():
+        keys = written.pop("key")
+        for key in [keys] if isinstance(keys, str) else keys:
+            assert (written | {"name": name}).items() <= asdict(tenants[digest(key)]).items()
+
+
+@pytest.mark.parametrize("path", stored("batch-results.jsonl"), ids=lambda path: path.parent.name)
+def test_a_batch_is_resumed_with_no_line_sent_again(path, tmp_path):
+    output = Path(shutil.copy(path, tmp_path))
+    with open_journal(output, read_jobs(path.with_name("batch-requests.jsonl"))) as journal:
+        assert journal.done and not journal.pending()
+    assert output.read_bytes() == path.read_bytes()

@@ -77,8 +77,9 @@ def hashed_weights(config):
     """float32, with each tensor's values hashed from its name."""
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)))
+    saved_buffers = [(name, buffer) for name, buffer in skeleton.named_buffers() if name in skeleton.state_dict()]
     weights = {}
-    for name, parameter in skeleton.named_parameters():
+    for name, parameter in [*skeleton.named_parameters(), *saved_buffers]:
         words = np.frombuffer(hashlib.shake_128(name.encode()).digest(4 * math.prod(parameter.shape)), "<i4")
         values = torch.from_numpy(words.astype(np.float32) / 2**33).view(parameter.shape)  # Within ±1/4.
         is_gain = parameter.ndim == 1 and name.endswith("weight")

@@ -16,16 +16,20 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 from pydantic import BaseModel
 from ray.util.metrics import Metric
 
+import foredraft
 from foredraft import client
 from foredraft.cli.main import build_parser
 from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.api.query import Query
 from foredraft.cluster.config import Config
+from foredraft.cluster.http.anthropic.bodies import CountTokensBody, MessagesBody
 from foredraft.cluster.http.app import build_app
-from foredraft.cluster.http.bodies import ChatBody, CompletionBody
+from foredraft.cluster.http.audit_routes import AuditBody
+from foredraft.cluster.http.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from foredraft.cluster.http.choices import ChatChoice, TextChoice
 from foredraft.cluster.http.completion import Completion
 from foredraft.cluster.http.receipts import Receipts
+from foredraft.cluster.http.responses.bodies import ResponsesBody
 from foredraft.cluster.telemetry import request_log
 from foredraft.cluster.telemetry.metrics import Metrics
 from foredraft.decoding.request import Request
@@ -35,6 +39,7 @@ from foredraft.tools.bench import comparison
 from foredraft.tools.bench import plan as bench_plan
 from foredraft.tools.bench.records import Batch
 from foredraft.tools.pair import figures
+from foredraft.tools.pair.ranking import Contest, Standing
 from foredraft.tools.pair.records import Results
 from support import vocabularies
 from support.scripted_engine import scripted_service
@@ -98,6 +103,12 @@ def http():
     yield from (f"http {method.upper()} {path}" for path, methods in paths.items() for method in methods)
     yield from fields("http chat", ChatBody)
     yield from fields("http completions", CompletionBody)
+    yield from fields("http responses", ResponsesBody)
+    yield from fields("http messages", MessagesBody)
+    yield from fields("http count_tokens", CountTokensBody)
+    yield from fields("http tokenize", TokenizeBody)
+    yield from fields("http detokenize", DetokenizeBody)
+    yield from fields("http audit", AuditBody)
 
 
 def http_replies():
@@ -144,6 +155,8 @@ def reports():
         "bench batches": Batch,
         "pair": Results,
         "pair rows": figures.Row,
+        "ranking plan": Contest,
+        "ranking standings": Standing,
         "endpoint-audit effects": Effect,
     }
     for name, kind in parts.items():
@@ -151,6 +164,7 @@ def reports():
 
 
 def python():
+    yield from (f"python foredraft.{name}" for name in foredraft.__all__)
     for name in client.__all__:
         yield f"python {name}"
         thing = getattr(client, name)
