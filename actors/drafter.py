@@ -20,7 +20,7 @@ from foredraft.models.sampling.sampler import Sampler, warm_up
 
 
 class Drafter:
-    """Its public methods run in Ray's threads, in any order, and only pass messages to and from the loop."""
+    """The drafter actor. Ray's threads call it in any order, and only pass messages to and from the loop."""
 
     def __init__(self, incarnation: int) -> None:
         self._incarnation = incarnation
@@ -30,7 +30,7 @@ class Drafter:
         self._wanted_grammars: dict[str, str] = {}  # By the ids of the requests that the last `Sync` introduced.
 
     def load(self, name: str | None, device: str, threads: int, target: str) -> int:
-        """Returns the bytes of a page of its cache. With no name there is no model, and only hints are drafted."""
+        """Load the model, and return the bytes of a page of its cache. With no name, only hints are drafted."""
         self._source = open_drafter(name, target, device, threads)
         warm_up()
         return self._source.page_bytes

@@ -12,7 +12,7 @@ from foredraft.models.ranks.rendezvous import find_store
 
 class Follower:
     def follow(self, choice: ModelChoice, meeting: Meeting, rank: int) -> NoReturn:
-        """One call for the actor's whole life, so that the replica learns of a failure at once."""
+        """Load this rank's shard and serve the first rank. It is one call, so the replica sees a failure at once."""
         ranks = Ranks(find_store(meeting.venue), rank, meeting.addresses, choice.device)
         runner = load_target(**vars(choice), group=ranks).runner
         gc.freeze()

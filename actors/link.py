@@ -19,7 +19,10 @@ _STALL_MILLISECONDS = 1  # In mid-message, it goes on for as long as the peer ke
 
 
 class Link:
-    """Only the loop's thread may use it. With no connection, it keeps the newest message for the next one."""
+    """Sends and receives without blocking. With no connection, it keeps the newest message for the next one.
+
+    Only the loop's thread may use it.
+    """
 
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
@@ -47,8 +50,7 @@ class Link:
     def flush(self) -> None:
         """Send as much as the peer takes now."""
         while self._socket and (self._sending or self._waiting is not None):
-            is_new = not self._sending
-            if is_new:
+            if not self._sending:
                 payload, self._waiting = pickle.dumps(self._waiting, pickle.HIGHEST_PROTOCOL), None
                 self._sending = memoryview(_LENGTH.pack(len(payload)) + payload)
             try:
@@ -94,7 +96,7 @@ class Link:
             poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._sending else 0))
 
     def _take_whole_messages(self) -> bytearray | None:
-        """Remove them from what was received, and return the last."""
+        """Remove the whole messages from what was received, and return the last."""
         received, last, end = self._received, None, 0
         while (start := end + _LENGTH.size) <= len(received):
             (length,) = _LENGTH.unpack_from(received, end)
@@ -106,6 +108,7 @@ class Link:
         return message
 
     def _becomes(self, ready: int) -> bool:
+        """Whether the socket becomes `ready` before the peer counts as stalled."""
         assert self._socket is not None
         poller = select.poll()
         poller.register(self._socket, ready)

@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 from foredraft.actors.link import Link
 
-LONGEST_SLEEP = 1.0
+LONGEST_SLEEP_SECONDS = 1.0
 
 
 class Span(NamedTuple):
+    """One pass of a model, for the timeline."""
+
     name: str
     start: float  # Seconds since the epoch, so that the spans of two processes line up.
     seconds: float
@@ -40,6 +42,7 @@ class Loop:
 
     @property
     def stuck_seconds(self) -> float:
+        """How long the current step has been running; 0 while the loop sleeps."""
         return max(time.monotonic() - self._beat, 0)
 
     def start(self) -> None:
@@ -65,7 +68,7 @@ class Loop:
     def _run(self) -> None:
         try:
             while True:
-                sleep = min(max(self._step() - time.monotonic(), 0), LONGEST_SLEEP)
+                sleep = min(max(self._step() - time.monotonic(), 0), LONGEST_SLEEP_SECONDS)
                 if sleep:
                     self._beat = time.monotonic() + sleep
                     self._sleep(sleep)

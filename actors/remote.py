@@ -16,7 +16,7 @@ OPTIONS: dict[str, Any] = {"max_concurrency": 4, "enable_task_events": False}
 
 @contextmanager
 def _lasting() -> Iterator[None]:
-    """For importing torch and transformers, whose objects the garbage collector would walk again and again."""
+    """Keep what is imported within from the garbage collector, which would walk torch's objects again and again."""
     gc.disable()
     try:
         yield
@@ -26,6 +26,8 @@ def _lasting() -> Iterator[None]:
 
 
 class Host:
+    """Passes Ray's calls on to a worker, whose class is imported only in the actor's process."""
+
     def __init__(self, worker: Any) -> None:
         self._worker = worker
 

@@ -42,6 +42,8 @@ class Meeting:
 
 @dataclass(frozen=True)
 class TargetInfo:
+    """What a target that has started tells the replica about itself."""
+
     vocab_size: int
     context_length: int  # The most tokens that one request can have, prompt included.
     cache: CacheSize
@@ -70,12 +72,16 @@ class Door(NamedTuple):
 
 @dataclass(frozen=True)
 class DrafterInfo:
+    """What a drafter that has started tells the replica, which hands it to the target."""
+
     context_length: int
     door: Door
 
 
 @dataclass(frozen=True)
 class Report:
+    """An actor's answer to the replica's poll."""
+
     stuck_seconds: float = 0.0
     pages_used: int = 0
     running: int = 0

@@ -11,6 +11,7 @@ from foredraft.decoding.errors import StartupError, first_line
 
 
 def survey() -> Site:
+    """Where this process runs, and whether its GPU works."""
     context = ray.get_runtime_context()
     gpu = next(iter(context.get_accelerator_ids()["GPU"]), None)
     return Site(context.get_node_id(), ray.util.get_node_ip_address(), gpu, None if gpu is None else _gpu_problem())

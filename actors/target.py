@@ -38,7 +38,7 @@ from foredraft.models.timing import time_passes
 
 
 class Target:
-    """Its public methods run in Ray's threads, in any order, and only pass messages to and from the loop."""
+    """The target actor. Ray's threads call it in any order, and only pass messages to and from the loop."""
 
     def __init__(self, incarnation: int) -> None:
         self._incarnation = incarnation
@@ -50,7 +50,7 @@ class Target:
         self._feature_page_bytes = 0
 
     def convene(self, addresses: tuple[str, ...]) -> Meeting:
-        """Only for a target that is divided among ranks, of which this is the first."""
+        """Open the place where the ranks of a divided target meet. This one is the first of them."""
         self._store, venue = open_store(addresses[0], os.environ.get("RAY_TMPDIR"))
         return Meeting(venue, addresses)
 
@@ -78,9 +78,10 @@ class Target:
     def start(
         self, max_running: int, cache: int | CacheSize | None, shares_device: bool, drafter_page_bytes: int = 0
     ) -> TargetInfo:
-        """Separate from `load`, so that passes are timed and memory is measured once the drafter has loaded too.
+        """Time the passes, make the cache and start the loop.
 
-        `cache` is the setting `kv_cache_tokens`, or after a restart the size that the lost target had.
+        It is apart from `load`, so that time and memory are measured once the drafter has loaded too. `cache` is the
+        setting `kv_cache_tokens`, or after a restart the size that the lost target had.
         """
         model, runner = self._model, self._model.runner
         controller = Controller(CostTable(time_passes(runner)), shares_device)
@@ -114,12 +115,12 @@ class Target:
             self._arrivals.add(submission)
 
     def cancel(self, request_id: str) -> None:
-        """The request is in no pass after the one that is running or being planned."""
+        """Drop a request. It is in no pass after the one that is running or being planned."""
         self._arrivals.cancel(request_id)
         self._loop.post(lambda: self._scheduler.cancel(request_id))
 
     def poll(self, timeout: float) -> Report:
-        """Returns as soon as tokens are due."""
+        """The new tokens and the loop's figures, as soon as any tokens are due or `timeout` has passed."""
         deltas = self._outbox.take(timeout)
         return Report(
             stuck_seconds=self._loop.stuck_seconds,

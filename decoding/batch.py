@@ -86,7 +86,7 @@ class Segment:
         return 0 if self.causal else self.end
 
     def check(self, context_length: int) -> None:
-        """For a runner whose kernels check no bounds."""
+        """Raises unless it fits its pages and the context, for a runner whose kernels check no bounds."""
         room = min(context_length, len(self.pages) * PAGE_SIZE)
         if self.start < 0 or self.end > room or self.outputs > len(self.tokens):
             raise ValueError(f"a segment from {self.start} to {self.end} does not fit its pages or the context")

@@ -19,8 +19,8 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        # What else a text needs in order to run: slots for its state, or pages for sliding layers.
-        self.besides: PagePool | None = None
+        # The pool of what else a text needs in order to run: slots for its state, or pages for sliding layers.
+        self.companion: PagePool | None = None
         self._references: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # Longest unused first.
         self._free = list(reversed(range(size)))
@@ -34,10 +34,10 @@ class PagePool:
 
     @property
     def load(self) -> int:
-        """How full it is, in pages: `used`, or as large a share as is held of what else a text needs, if more."""
-        if (besides := self.besides) is None:
+        """How full it is, in pages: `used`, or as large a share as is held of its companion, if that is more."""
+        if (companion := self.companion) is None:
             return self.used
-        return max(self.used, besides.used * self.size // besides.size)
+        return max(self.used, companion.used * self.size // companion.size)
 
     @property
     def available(self) -> int:

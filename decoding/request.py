@@ -7,7 +7,9 @@ from foredraft.decoding.option import Range, option, options_of
 
 
 class Mode(Enum):
-    AUTO = "auto"  # Pipelined, and trimmed by the controller down to no drafting at all.
+    """Whether a request is drafted for, and whether the two models overlap for it."""
+
+    AUTO = "auto"  # The controller chooses the window and the overlap, down to no drafting at all.
     OFF = "off"
     SERIAL = "serial"
     PIPELINED = "pipelined"
@@ -41,7 +43,7 @@ Rule = Exact | Rejection | TopK | Margin
 
 
 class Guarantee(Enum):
-    """Every front spells it by its name."""
+    """What a reply promises of its text. Every front spells it by its name."""
 
     SAME_TOKENS = auto()
     SAME_DISTRIBUTION = auto()
@@ -53,6 +55,8 @@ MAX_DRAFT_TOKENS = 16
 
 @dataclass(frozen=True)
 class Speculation:
+    """What a request asks of drafting."""
+
     mode: Mode = Mode.AUTO
     max_draft_tokens: int | None = None  # 1 to MAX_DRAFT_TOKENS; None leaves it to the server.
     rule: Rule = Exact()
@@ -130,7 +134,7 @@ class Request:
     min_tokens: int = 0  # No end token is picked until the output is this long.
     logprobs: int | None = None  # How many alternatives to report; None reports nothing.
     grammar: str | None = None  # As text/grammars/constraints.py makes them, and known to compile.
-    # These three affect only the speed.
+    # The next five affect only the speed.
     prediction: tuple[int, ...] = ()  # What the caller expects the output to be.
     memory: tuple[int, ...] = ()  # Earlier replies with its salt, the newest first, each ending in a `BOUNDARY`.
     drafter_prompt: tuple[int, ...] = ()  # The prompt for a drafter with another tokenizer.

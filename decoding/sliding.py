@@ -14,21 +14,25 @@ MAX_CHUNK = 512  # The most rows of one segment. The controller never gives a pa
 
 
 def most_pages(window: int) -> int:
-    """How many one text needs: a window and a chunk, neither of which need begin a page."""
+    """The most sliding pages that one text needs: a window and a chunk, neither of which need begin a page."""
     return pages_for(window) + pages_for(MAX_CHUNK) + 2
 
 
 class SlidingPool(PagePool):
+    """The pages of the full layers, with those of the sliding layers as its companion."""
+
     def __init__(self, size: int, sliding_size: int, window: int) -> None:
         super().__init__(size)
         self.sliding, self.window = PagePool(sliding_size), window
-        self.besides = self.sliding
+        self.companion = self.sliding
 
     def table(self, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> PageTable:
         return SlidingTable(self, tokens, salt, prompt)
 
 
 class SlidingTable(PageTable):
+    """A text's pages in both kinds of layer."""
+
     def __init__(self, pool: SlidingPool, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> None:
         super().__init__(pool, tokens, salt, prompt)
         self._sliding, self._window = pool.sliding, pool.window
@@ -77,7 +81,7 @@ class SlidingTable(PageTable):
         return Segment([*known, *drafts], self.computed, self.pages, outputs, sliding=SlidingPages(self._table()))
 
     def branch(self, draft: Segment, path: Iterable[Segment | None] = ()) -> Segment:
-        """Only off this pass's `segment`: a drafter keeps all of its pages."""
+        """Completes a branch off this pass's `segment`. It has no `path`, since only a target has sliding pages."""
         table, index = self._table(), len(draft.pages) - 1
         fork = None if draft.fork is None else table[index]
         return replace(draft, sliding=SlidingPages([*table[:index], self._sliding.take()], fork))
@@ -101,7 +105,7 @@ class SlidingTable(PageTable):
             self._first += 1
 
     def shrink(self, length: int) -> None:
-        """Below what is computed, it can go only to 0."""
+        """Releases what `length` tokens do not need. Below what is computed, it can go only to 0."""
         super().shrink(length)
         while self._held and self._first + len(self._held) > pages_for(length):
             self._sliding.release(self._held.pop())

@@ -30,18 +30,23 @@ MIN_SHARED_PAGES = 4  # Fewer are not worth ending a chunk for.
 
 
 class HybridPool(PagePool):
-    """Slots and entries are counted as pages are, and snapshots are found and evicted as cached pages are."""
+    """The pages of a model with recurrent layers, with the slots and entries for those.
+
+    These are counted as pages are, and snapshots are found and evicted as cached pages are.
+    """
 
     def __init__(self, size: int, states: StateSizes) -> None:
         super().__init__(size)
         self.slots, self.entries = PagePool(states.slots), PagePool(states.entries)
-        self.besides = self.slots
+        self.companion = self.slots
 
     def table(self, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> PageTable:
         return HybridTable(self, tokens, salt, prompt)
 
 
 class HybridTable(PageTable):
+    """A text's pages, its state, and the log of the rows that this state has yet to read."""
+
     def __init__(self, pool: HybridPool, tokens: Sequence[int], salt: str, prompt: Sequence[int] = ()) -> None:
         super().__init__(pool, tokens, salt, prompt)
         self._slots, self._entries = pool.slots, pool.entries
@@ -105,7 +110,7 @@ class HybridTable(PageTable):
         return Segment([*known, *drafts], self.computed, self.pages, outputs, state=state._replace(log=log))
 
     def branch(self, draft: Segment, path: Iterable[Segment | None] = ()) -> Segment:
-        """Where no segment does so, the first branch of a pass also saves what has been accepted since the last."""
+        """Completes a branch. Where no segment does so, a pass's first also saves what the last pass accepted."""
         if self._log and not self._is_saving:
             state = self._save(self.computed, reserved_entries=1)
         else:
@@ -132,7 +137,7 @@ class HybridTable(PageTable):
         self._settle()
 
     def shrink(self, length: int) -> None:
-        """Below what is computed, it can go only to 0."""
+        """Releases what `length` tokens do not need. Below what is computed, it can go only to 0."""
         super().shrink(length)
         if not length and self._own is not None:
             self._move_to(None, self._saved + len(self._log))

@@ -1,4 +1,4 @@
-"""How the drafter's work overlaps with the target's passes. Only this file asks what a drafter can do.
+"""How the drafter's work overlaps with the target's passes. The policy follows from the drafter's traits.
 
               target                      drafter
 RunAhead      verifies all requests       meanwhile drafts their next windows, for each likely verdict
@@ -99,7 +99,7 @@ class Stagger(OverlapPolicy):
         return False  # The late requests are the other half.
 
     def draft_params(self, sequence: SequenceView) -> DraftParams:
-        """A window that takes longer to draft than the other half's pass would make its request miss a turn."""
+        """The usual window, cut to what can be drafted during the other half's pass. A longer one misses a turn."""
         params, estimates, forecast = super().draft_params(sequence), self._estimates, self._forecast
         if sequence.mode != Mode.AUTO or sequence.request.prediction or not estimates.traits.steps_per_extra_token:
             return params

@@ -127,7 +127,7 @@ def _repays_reading(estimates: Estimates, forecast: Forecast, sequence: Sequence
 
 
 def _rows_together(estimates: Estimates, forecast: Forecast, sequence: SequenceView) -> float:
-    """The windows of all requests grow together: by this many rows for each row of this request's."""
+    """The rows by which the windows of all requests grow together, for each row of this request's."""
     return max(forecast.total_acceptance / max(estimates.acceptance(sequence), 0.01), 1)
 
 
@@ -204,13 +204,13 @@ def fill_pass(
         # Where every token needs a proposal, the first is judged by the row that the request has anyway, and no row
         # follows the last. So there a window has one proposal more than it has extra rows.
         rowless = 1 if sequence.needs_proposals else 0
-        survival, trimmed = offer.survival(), may_trim(sequence)
-        required = min(rowless if trimmed else max_fixed_window, len(offer.proposals))
+        survival, is_trimmable = offer.survival(), may_trim(sequence)
+        required = min(rowless if is_trimmable else max_fixed_window, len(offer.proposals))
         window = windows[sequence] = Window(offer.proposals[:required])
         extra_rows = max(required - rowless, 0)
         rows += extra_rows
         tokens += sum(survival[1 : extra_rows + 1])
-        if not trimmed:
+        if not is_trimmable:
             continue
         for index in range(required, len(offer.proposals)):
             candidates.append(_Candidate(survival[index + 1 - rowless], window, offer.proposals[index], None))

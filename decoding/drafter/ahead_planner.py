@@ -18,13 +18,7 @@ from typing import Any
 from foredraft.decoding.batch import PAGE_SIZE, Segment, pages_for
 from foredraft.decoding.drafter.ahead_tree import AheadTree, FilledBlock
 from foredraft.decoding.drafter.block_planner import BlockShape
-from foredraft.decoding.drafter.planner import (
-    MAX_STEP_RATIO,
-    STEP_LEARNING_RATE,
-    Expansion,
-    Planner,
-    Step,
-)
+from foredraft.decoding.drafter.planner import Expansion, Planner, Step, moved_towards
 from foredraft.decoding.drafter.tree import DraftTree, Path, Tip
 from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import Draft, DrafterCosts, Traits
@@ -60,7 +54,7 @@ class AheadPlanner(Planner):
         rows = sum(len(expansion.segment.tokens) for expansion in step.expansions)
         if (costs := self._costs) and 0 < rows <= 2 * self._shape.rows * blocks:
             expected = costs.per_step + costs.per_window * blocks
-            correction = STEP_LEARNING_RATE * (min(seconds, MAX_STEP_RATIO * expected) - expected)
+            correction = moved_towards(seconds, expected) - expected
             if blocks == 1:  # It says nothing of what another would add.
                 self._costs = costs._replace(per_step=max(costs.per_step + correction, 0))
             else:
@@ -79,7 +73,7 @@ class AheadPlanner(Planner):
                 break
             self._has_news = True
         if tree.params.verifying is None:
-            return [tip for tip in tips if not _has_a_use_for(tree, tip, tree.block_above(tip.path))]
+            return [tip for tip in tips if not _goes_on_with(tree, tip, tree.block_above(tip.path))]
         # A second step would not be back before the verdict, and would hold up the block that a miss needs.
         if tree.has_had_its_step or not tree.params.max_branches:
             return []
@@ -89,7 +83,7 @@ class AheadPlanner(Planner):
     def _follow_block(self, tree: AheadTree, first: Tip) -> bool:
         """Expand a tip and its proposals from the block above, as far as they are wanted. False if it did none."""
         block, tip = tree.block_above(first.path), first
-        if not block or not _has_a_use_for(tree, tip, block):
+        if not block or not _goes_on_with(tree, tip, block):
             return False
         while tree.position_of(tip.path) < block.anchor + block.slots:
             path, chance = tip.path, tip.chance * tip.survival
@@ -176,14 +170,14 @@ class AheadPlanner(Planner):
         step.expansions.append(Expansion(tree, tip.path, segment, chance=tip.chance))
 
     def _rows(self, tree: AheadTree, path: Path) -> int:
-        """Of a block at the end of `path`. Near the end of the request or of the context it loses slots."""
+        """The rows of a block at the end of `path`. Near the end of the request or of the context it loses slots."""
         return min(self._shape.rows, min(tree.request.max_length, self.context_length) - tree.position_of(path))
 
     def _draft(self, tree: DraftTree) -> Draft:
         assert isinstance(tree, AheadTree)
         draft = super()._draft(tree)
         is_waiting = tree.params.verifying is None  # If so, it must learn that no tip is going to get a block.
-        has_ended = is_waiting and all(_has_a_use_for(tree, tip, tree.block_above(tip.path)) for tip in tree.frontier())
+        has_ended = is_waiting and all(_goes_on_with(tree, tip, tree.block_above(tip.path)) for tip in tree.frontier())
         return replace(draft, guesses=tree.pack(), stuck=draft.stuck or has_ended)
 
 
@@ -201,7 +195,7 @@ def _is_on_the_main_line(tree: AheadTree, tip: Tip) -> bool:
     return siblings[0] is tip.path[-1]  # The last proposal, rather than a runner-up.
 
 
-def _has_a_use_for(tree: AheadTree, tip: Tip, block: FilledBlock | None) -> bool:
+def _goes_on_with(tree: AheadTree, tip: Tip, block: FilledBlock | None) -> bool:
     """Whether a tip should go on with this block. A new window does only if it loses no more than one slot by that."""
     if block is None:
         return False

@@ -11,13 +11,18 @@ No node has a page. A step reads the path to each anchor anew, and only the keys
 
 from typing import Any, Protocol
 
+from foredraft.decoding.drafter.lookup import Source
 from foredraft.decoding.drafter.tree import MIN_SENT_CONFIDENCE, DraftTree, Node, Path, Tip
+from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import DraftParams, Guess, PackedGuess
+from foredraft.decoding.request import Request
 
 MAX_UNREAD = 64  # Tokens of the text that a step reads along with its blocks. More than that count as a prompt.
 
 
 class FilledBlock(Protocol):
+    """What one step has drafted below an anchor."""
+
     anchor: int  # Its position in the text.
     slots: int
     sketch: tuple[PackedGuess, ...]  # Empty for a request whose every guess must pass through its sampler.
@@ -27,8 +32,10 @@ class FilledBlock(Protocol):
 
 
 class AheadTree(DraftTree):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    """A tree that also keeps the blocks which hang from its nodes."""
+
+    def __init__(self, request: Request, sampler: Any, pool: PagePool, sources: list[Source]) -> None:
+        super().__init__(request, sampler, pool, sources)
         # By the path to the anchor. That of the empty path may hang from an earlier token of the text.
         self.blocks: dict[Path, FilledBlock] = {}
         self.has_had_its_step = False  # Since the target's last message.
@@ -38,7 +45,7 @@ class AheadTree(DraftTree):
         self.has_had_its_step = False
 
     def commit(self, token: int) -> None:
-        """The root's block stays if the target may go on with what it was sent of it."""
+        """Append a token to the text. The root's block stays if the target may go on with what it was sent of it."""
         child, blocks = self.root.child(token), self.blocks
         self.blocks = {path[1:]: block for path, block in blocks.items() if path and path[0] is child}
         if () in blocks and ((child and child.children) or token == self._sketched_proposal(blocks[()])):
@@ -87,12 +94,6 @@ class AheadTree(DraftTree):
             )
 
         return below(self.root)
-
-    def _all_tips(self) -> dict[Node, Tip]:
-        if self._tips is None:
-            self._tips = {}
-            self._find_tips(self._tips, 1.0, (), self.params.verifying)
-        return self._tips
 
     def _sketched_proposal(self, block: FilledBlock) -> int | None:
         """What the block's sketch has after the root, if that is its anchor."""

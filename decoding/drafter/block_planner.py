@@ -12,7 +12,7 @@ from foredraft.decoding.batch import Segment
 from foredraft.decoding.drafter.planner import Expansion, Planner, Step
 from foredraft.decoding.drafter.tree import DraftTree, Path
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import Draft, DrafterCosts, Features, Guess, Sync, Traits
+from foredraft.decoding.protocol import Draft, DrafterCosts, Guess, Traits
 from foredraft.decoding.request import Request
 
 Block = Callable[[Path], list[Guess]]  # What a finished step guesses after a path, which is shorter than the block.
@@ -41,21 +41,15 @@ class BlockPlanner(Planner):
         super().__init__(pool, costs, context_length, make_sampler, incarnation)
         self.traits = Traits.of_block(shape.slots)
         self._shape = shape
-        self._features: dict[int, Features] = {}  # Of the newest `Sync`, by key.
-
-    def receive(self, sync: Sync) -> None:
-        if sync.stamp > self._last_received:
-            self._features = {key: update.features for key, update in sync.updates.items() if update.features}
-        super().receive(sync)
 
     def plan(self) -> Step | None:
         step, starved = Step(), set()
         frontiers = self._frontiers()
-        for key, tree in self.trees.items():
+        for tree in self.trees.values():
             wants_block = bool(frontiers[tree])
             if tree.table.reuse():
                 self._has_news = True  # The target need not send the features that the prefix cache had.
-            if not self._plan_block(tree, self._features.get(key), wants_block, step):
+            if not self._plan_block(tree, wants_block, step):
                 starved.add(tree)
         self._note_starved(starved)
         return step if step.expansions else None
@@ -72,22 +66,20 @@ class BlockPlanner(Planner):
                 break
             tree.expand(path, self._calibration.merge(tree, path, result(path)))
 
-    def _plan_block(self, tree: DraftTree, features: Features | None, wants_block: bool, step: Step) -> bool:
+    def _plan_block(self, tree: DraftTree, wants_block: bool, step: Step) -> bool:
         """Add the unread features to the step, and a block if no more are missing. Returns whether there was room."""
         table = tree.table
         last = len(tree.tokens) - 1  # The block starts here. The target has no features for this position yet.
         start = end = table.computed
-        if features and features.start <= start:
-            end = max(min(features.start + len(features.rows), last), start)
         # Near the end of the request or of the context, a block loses slots from its end.
         rows = min(self._shape.rows, tree.request.max_length - last, self.context_length - last)
         slots = self._shape.slots - (self._shape.rows - rows)
         # Pages are taken for the whole text before its features come, so that none are asked for that would not fit.
         if slots < 1 or not table.reserve(last + rows):
             return False
-        if features and end > start:
+        if (unread := tree.unread_features(last)) is not None:
+            end += len(unread)
             segment = Segment(tree.tokens[start:end], start, table.pages, outputs=0)
-            unread = features.rows[start - features.start : end - features.start]
             step.expansions.append(Expansion(tree, (), segment, unread))
         if wants_block and end == last:
             tokens = [tree.tokens[last]] + [self._shape.mask] * (rows - 1)

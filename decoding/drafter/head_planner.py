@@ -11,7 +11,7 @@ Once x is committed, the target has the true feature of c, and row 2 is computed
 a verdict, and the rows of guesses are scratch in the text's own pages.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from foredraft.decoding.drafter.lookup import Source
 from foredraft.decoding.drafter.planner import Expansion, Planner, Step
 from foredraft.decoding.drafter.tree import DraftTree, Node, Path
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import Draft, DrafterCosts, Features, Guess, Sync, Traits
+from foredraft.decoding.protocol import Draft, Guess, Traits
 from foredraft.decoding.request import Request
 
 
@@ -58,33 +58,17 @@ class HeadTree(DraftTree):
 
 
 class HeadPlanner(Planner):
-    """An expansion with no path reads the target's features, as they were sent. One with a path reads the head's."""
+    """Plans two kinds of expansion: one with no path reads the target's features, and one with a path the head's."""
 
     traits = Traits(can_run_ahead=False, reads_features=True)
     trees: dict[int, HeadTree]  # type: ignore[assignment]
 
-    def __init__(
-        self,
-        pool: PagePool,
-        costs: DrafterCosts,
-        context_length: int,
-        make_sampler: Callable[[Request], Any],
-        incarnation: int = 0,
-    ) -> None:
-        super().__init__(pool, costs, context_length, make_sampler, incarnation)
-        self._features: dict[int, Features] = {}  # Of the newest `Sync`, by key.
-
-    def receive(self, sync: Sync) -> None:
-        if sync.stamp > self._last_received:
-            self._features = {key: update.features for key, update in sync.updates.items() if update.features}
-        super().receive(sync)
-
     def plan(self) -> Step | None:
         step, starved = Step(), set[DraftTree]()
         frontiers = self._frontiers()
-        for key, tree in self.trees.items():
+        for tree in self.trees.values():
             if tree.table.pending:
-                had_room = self._plan_features(tree, self._features.get(key), step)
+                had_room = self._plan_features(tree, step)
             else:
                 had_room = not frontiers[tree] or self._plan_guess(tree, frontiers[tree][0].path, step)
             if not had_room:
@@ -102,7 +86,7 @@ class HeadPlanner(Planner):
         if result:
             tree.line_end, tree.own_feature = tree.end_of(expansion.path), result.feature
 
-    def _plan_features(self, tree: HeadTree, features: Features | None, step: Step) -> bool:
+    def _plan_features(self, tree: HeadTree, step: Step) -> bool:
         """Add the rows of the text whose features have come. Returns whether there was room."""
         table, length = tree.table, len(tree.model_text)
         if table.reuse():
@@ -110,11 +94,10 @@ class HeadPlanner(Planner):
         # Pages are taken for the whole text before its features come, so that none are asked for that would not fit.
         if length > self.context_length or not table.reserve(length):
             return False
-        start = table.computed
-        if features and features.start <= start < (end := min(features.start + len(features.rows), length)):
+        if (unread := tree.unread_features(length)) is not None:
+            start, end = table.computed, table.computed + len(unread)
             guesses = end == length and tree.root.children is None  # A sure hint may have spared it that.
             segment = table.segment(tree.model_text[start:end], outputs=1 if guesses else 0)
-            unread = features.rows[start - features.start : end - features.start]
             step.expansions.append(Expansion(tree, (), segment, unread))
         return True
 

@@ -76,7 +76,7 @@ class Expectation:
     def __init__(self, index: FixedIndex, kind: str, beliefs: Sequence[float]) -> None:
         """`beliefs` are for a match of 1, 2, 4, 8, 16 and 32 tokens."""
         self._index, self._kind, self._beliefs = index, kind, beliefs
-        self._corpus = self._index.text
+        self._corpus = index.text
         self._position = 0  # Where in the corpus the committed text last matched well.
 
     def hint(self, text: Sequence[int], path: Sequence[int]) -> Hint | None:

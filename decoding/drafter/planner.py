@@ -176,11 +176,11 @@ class Planner:
         if not (costs := self._costs) or any(len(e.segment.tokens) > CATCH_UP_ROWS for e in step.expansions):
             return
         per_request = max(seconds - self._bare_step_seconds, 0) / max(len(self.trees), 1)
-        costs = costs._replace(per_request=_towards(per_request, costs.per_request or FIRST_PER_REQUEST))
+        costs = costs._replace(per_request=moved_towards(per_request, costs.per_request or FIRST_PER_REQUEST))
         grows_awaited_windows = all(e.path and e.tree.params.verifying is None for e in step.expansions)
         if grows_awaited_windows:
             rows = costs.per_window * len(step.expansions)
-            costs = costs._replace(per_step=max(_towards(seconds, costs.per_step + rows) - rows, 0))
+            costs = costs._replace(per_step=max(moved_towards(seconds, costs.per_step + rows) - rows, 0))
         self._costs = costs
 
     def _record(self, expansion: Expansion, result: Any) -> None:
@@ -214,7 +214,8 @@ class Planner:
         self._has_news = True
 
     def _apply(self, update: Update, tree: DraftTree) -> None:
-        """Commit the tokens that are new to the tree, and take the target's new parameters."""
+        """Commit the tokens that are new to the tree, and take the target's new parameters and features."""
+        tree.features = update.features
         if update.start > len(tree.tokens):
             # The target counts on tokens that only an earlier tree of this request had. The next report corrects it.
             tree.follow(DraftParams())
@@ -291,7 +292,7 @@ class Planner:
         return Draft(len(tree.tokens), tree.root.pack(), backlog, stuck)
 
 
-def _towards(seconds: float, expected: float) -> float:
+def moved_towards(seconds: float, expected: float) -> float:
     """An expected time, moved a little towards one that was measured."""
     return expected + STEP_LEARNING_RATE * (min(seconds, MAX_STEP_RATIO * expected) - expected)
 

@@ -36,6 +36,8 @@ class Spelling(Protocol):
 
 
 class TranslatedTree(DraftTree):
+    """A tree of the target's tokens, each of which the model reads as one piece or several."""
+
     def __init__(
         self, request: Request, sampler: Any, pool: PagePool, sources: list[Source], spelling: Spelling
     ) -> None:
@@ -92,7 +94,7 @@ class TranslatedTree(DraftTree):
 
 
 class TranslatingPlanner(Planner):
-    """Its results are guesses at the target's tokens."""
+    """Plans for a model with another tokenizer. The results that it records are guesses at the target's tokens."""
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from foredraft.decoding.batch import PAGE_SIZE, Segment
 from foredraft.decoding.decay import DecayingMean
 from foredraft.decoding.drafter.lookup import Source
 from foredraft.decoding.pages import PagePool
-from foredraft.decoding.protocol import Distribution, DraftParams, PackedGuess, TokenTree
+from foredraft.decoding.protocol import Distribution, DraftParams, Features, PackedGuess, TokenTree
 from foredraft.decoding.request import Request
 
 MIN_SENT_CONFIDENCE = 0.05  # A runner-up that is no likelier, and has no children, is not sent to the target.
@@ -68,10 +68,10 @@ class Tip(NamedTuple):
 
     chance: float  # That the text will pass through it. What the target is waiting for counts as certain.
     path: Path
-    # If the target's pass has a row for it, the drafts that follow it there. Else it is in a window for a later pass,
-    verifying: TokenTree | None = None
-    length: int = 0  # which has this many proposals up to here,
-    survival: float = 1.0  # all accepted with this chance.
+    verifying: TokenTree | None = None  # If the target's pass has a row for it, the drafts that follow it there.
+    # Otherwise it is in a window for a later pass.
+    length: int = 0  # The proposals of that window up to here.
+    survival: float = 1.0  # The chance that all of those are accepted.
 
 
 class DraftTree:
@@ -80,7 +80,7 @@ class DraftTree:
     def __init__(
         self, request: Request, sampler: Any, pool: PagePool, sources: list[Source], model_prompt: Sequence[int] = ()
     ) -> None:
-        """`model_prompt` is for a model that reads other tokens than the target's. A subclass keeps its text up."""
+        """`model_prompt` is for a model that reads other tokens than the target's. A subclass extends `model_text`."""
         self.request = request
         self.sampler = sampler  # The model's state for this request. The core only keeps it alive.
         self.tokens = list(request.prompt)  # The committed text, as far as the target has sent it.
@@ -89,7 +89,8 @@ class DraftTree:
         self.root = Node(self.tokens[-1])  # The last committed token.
         self.sources = sources  # Of hints.
         self.hit_rates: defaultdict[Hashable, DecayingMean] = defaultdict(DecayingMean)  # Of its guesses, by kind.
-        self.params = DraftParams()  # The target's newest.
+        self.params = DraftParams()  # The target's newest,
+        self.features: Features | None = None  # and what came with them, for a model that reads features.
         self._pool = pool
         self._tips: dict[Node, Tip] | None = None  # Kept up as nodes are expanded; None if they must be found anew.
 
@@ -144,10 +145,8 @@ class DraftTree:
 
     def frontier(self) -> list[Tip]:
         """The nodes that the target's `params` want expanded next, likeliest first."""
-        if self._tips is None:
-            self._tips = {}
-            self._find_tips(self._tips, 1.0, (), self.params.verifying)
-        return sorted(self._tips.values(), key=attrgetter("chance"), reverse=True)[: self.params.max_branches or 1]
+        tips = sorted(self._all_tips().values(), key=attrgetter("chance"), reverse=True)
+        return tips[: self.params.max_branches or 1]
 
     def last_proposal(self) -> Node:
         """The end of the main line, which follows each node's first child. The root, if there is no guess."""
@@ -159,6 +158,13 @@ class DraftTree:
     def length_after(self, path: Path) -> int:
         """How many tokens the model has read at the end of `path`."""
         return len(self.model_text) + len(path)
+
+    def unread_features(self, end: int) -> Any:
+        """[positions, width]: the features that have come, from the first unread position up to `end`. Else None."""
+        if self.features is None:
+            return None
+        (first, rows), start = self.features, self.table.computed
+        return rows[start - first : end - first] if first <= start < min(first + len(rows), end) else None
 
     def allocate(self, path: Path) -> Sequence[Segment]:
         """Find a page for the last node of `path`. Returns the segments that expand it, or none if there is no room."""
@@ -183,6 +189,12 @@ class DraftTree:
         draft = Segment([node.token], position, pages, outputs=1, fork=fork)
         node.segment = self.table.branch(draft, (ancestor.segment for ancestor in path[:-1]))
         return (node.segment,)
+
+    def _all_tips(self) -> dict[Node, Tip]:
+        if self._tips is None:
+            self._tips = {}
+            self._find_tips(self._tips, 1.0, (), self.params.verifying)
+        return self._tips
 
     def _find_tips(
         self,
@@ -224,7 +236,7 @@ class DraftTree:
                 chance *= node.confidence
 
     def _release_pages(self, node: Node) -> None:
-        """Those of the node and all below it. Below one that has none, none has any."""
+        """Release the pages of the node and of all below it. Below one that has none, none has any."""
         if node.segment:
             self.table.drop_branch(node.segment)
         for child in node.children or ():

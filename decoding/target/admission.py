@@ -21,13 +21,13 @@ class _Load(NamedTuple):
     running: int
     candidates: int
     available_pages: int
-    available_besides: int
+    available_in_companion: int
 
     def is_no_better_than(self, earlier: "_Load") -> bool:
         """Whether the same requests compete, for at most one more page. That is too little to try again for."""
         same_requests = self.running == earlier.running and self.candidates == earlier.candidates
-        no_more_besides = self.available_besides <= earlier.available_besides
-        return same_requests and no_more_besides and self.available_pages <= earlier.available_pages + 1
+        no_more_in_companion = self.available_in_companion <= earlier.available_in_companion
+        return same_requests and no_more_in_companion and self.available_pages <= earlier.available_pages + 1
 
 
 class Admission:
@@ -67,8 +67,8 @@ class Admission:
         pages = 0
         while self.waiting and len(self.running) < self._max_running and pages < MAX_PAGES_PER_STEP:
             # Trying costs a walk over the prompts, so a refusal stands until something has changed in their favour.
-            besides = self._pool.besides.available if self._pool.besides else 0
-            load = _Load(len(self.running), min(len(self.waiting), LOOKAHEAD), self._pool.available, besides)
+            companion = self._pool.companion.available if self._pool.companion else 0
+            load = _Load(len(self.running), min(len(self.waiting), LOOKAHEAD), self._pool.available, companion)
             if self._refused_at and load.is_no_better_than(self._refused_at):
                 return
             may_overtake = self._overtakes < MAX_OVERTAKES
@@ -84,7 +84,7 @@ class Admission:
                 return
 
     def make_room(self) -> None:
-        """Give each running request a slot for its last token. The youngest are preempted if the pages run out."""
+        """Give each running request room for its last token. The youngest are preempted if the pages run out."""
         for sequence in list(self.running.values()):
             while sequence.request.id in self.running and not sequence.table.reserve(len(sequence.tokens)):
                 self._preempt_youngest()

@@ -20,7 +20,7 @@ class Sequence:
         self.mode = request.speculation.mode
         self.needs_proposals = request.speculation.needs_proposals  # Its rule cannot pick a token without one.
         self.sampler = sampler  # The model's state for this request. The core only keeps it alive.
-        self.tokens = [*request.prompt, *output]  # Only grows. The model has never read the last of them yet.
+        self.tokens = [*request.prompt, *output]  # Only grows. The model has yet to read the last of them.
         self.table = pool.table(self.tokens, request.cache_salt, request.prompt)
         self.stats = Stats()
         self.acceptance = DecayingMean()  # Of its own proposals.
