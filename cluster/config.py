@@ -13,8 +13,15 @@ from foredraft.cluster.origins import read_origins
 from foredraft.cluster.setting_errors import SettingError, explain
 from foredraft.cluster.tls import Certificate
 from foredraft.text.configs.drafters import MTP_DRAFTER
-from foredraft.text.gguf.names import is_gguf, is_local, split_tag, with_revision
-from foredraft.text.repositories.names import split_adapter, split_revision, with_adapter
+from foredraft.text.repositories.names import (
+    at_revision,
+    is_gguf,
+    is_local,
+    split_adapter,
+    split_revision,
+    split_tag,
+    with_adapter,
+)
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -293,8 +300,8 @@ class Config(BaseModel):
     def with_full_names(self) -> Self:
         """The settings for whoever fetches or loads: the revisions and the adapter are part of the models' names."""
         base, adapter = split_adapter(self.target)
-        target = with_adapter(with_revision(base, self.revision), self.lora or adapter)
-        names = {"target": target, "drafter": with_revision(self.drafter, self.drafter_revision)}
+        target = with_adapter(at_revision(base, self.revision), self.lora or adapter)
+        names = {"target": target, "drafter": at_revision(self.drafter, self.drafter_revision)}
         return self.model_copy(update=names | {"revision": None, "drafter_revision": None, "lora": None})
 
     @property

@@ -81,7 +81,7 @@ def load_target(
         if not supported.has_family(checkpoint.settings):
             options = {"kernels": kernels, "quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
             ranks = group.size if group else 1
-            generic.check_options(name, {**options, "allow_fallback": allow_fallback, "tensor_parallel": ranks})
+            generic.check_server_options(name, {**options, "allow_fallback": allow_fallback, "tensor_parallel": ranks})
             return _generic_target(checkpoint, device, dtype, context_length)
         config = read_config(checkpoint)
         tensors = checkpoint.tensors(None if dtype == "auto" else getattr(torch, dtype))

@@ -1,1 +1,1 @@
-"""Between text and token ids: tokenizers, chat templates, stop strings and grammars."""
+"""All that needs a model's small files and no tensors: its name and config, its tokenizer, chats and grammars."""

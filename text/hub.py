@@ -13,8 +13,8 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from foredraft.decoding.errors import StartupError
 from foredraft.text.configs import generic, mtp, supported
 from foredraft.text.configs.drafters import MTP_DRAFTER, Kind, check_drafter, kind_in
+from foredraft.text.configs.lora import LoraSettings
 from foredraft.text.gguf.config import read_settings
-from foredraft.text.gguf.names import is_gguf
 from foredraft.text.gguf.sources import fetch_gguf, peek_gguf, pending_gguf_download, refuse_untagged
 from foredraft.text.repositories import adapters
 from foredraft.text.repositories.errors import explaining_hub_errors
@@ -28,7 +28,14 @@ from foredraft.text.repositories.folders import (
     tensor_names,
     weight_files,
 )
-from foredraft.text.repositories.names import local_path, split_adapter, split_revision, with_adapter
+from foredraft.text.repositories.names import (
+    is_folder,
+    is_gguf,
+    local_path,
+    split_adapter,
+    split_revision,
+    with_adapter,
+)
 from foredraft.text.repositories.sizes import Download, measure_download
 
 _DESCRIPTION = [
@@ -92,9 +99,9 @@ def fetch_pair(target: str, drafter: str | None, options: supported.Settings | N
     if not is_gguf(target):
         settings = read_json(fetch(target, weights=False) / "config.json")
         if drafter and kind_of(drafter).reads_features:
-            supported.check_block_target(target, settings)
+            supported.check_tappable(target, settings)
         if not supported.has_family(settings):
-            generic.check_options(target, options or {})
+            generic.check_server_options(target, options or {})
     for name in filter(None, (drafter, target)):  # The smaller first, in case it has no weights that can be read.
         if is_gguf(name):
             fetch_gguf(name)
@@ -122,7 +129,7 @@ def pending_download(name: str) -> Download:
     if is_gguf(name):
         return pending_gguf_download(name)
     folder = _fetch_supported(name)
-    is_at_hand = folder == local_path(name) or not first_missing(folder, weights=True)
+    is_at_hand = is_folder(name) or not first_missing(folder, weights=True)
     return Download() if is_at_hand else measure_download(name, _WEIGHTS)
 
 
@@ -141,7 +148,7 @@ def check_adapter(base: str, adapter: str) -> None:
     if is_gguf(base) or read_json(fetch(base, weights=False) / "config.json").get("quantization_config"):
         cure = "give it with the unquantised safetensors model, and set quantization to round the sum"
         raise StartupError(f"an adapter cannot be applied to {base}, which is quantised or GGUF: {cure}")
-    adapters.LoraSettings(adapter, read_json(adapters.fetch_adapter(adapter) / adapters.CONFIG))
+    LoraSettings(adapter, read_json(adapters.fetch_adapter(adapter) / adapters.CONFIG))
 
 
 def check_tokenizer_files(name: str, folder: Path) -> None:
@@ -176,10 +183,6 @@ def _template_in(folder: Path) -> tuple[object, Path]:
     return read_json(file := folder / "tokenizer_config.json").get("chat_template"), file
 
 
-def _needs_no_tokenizer(name: str, folder: Path) -> bool:
-    return kind_in(name, read_json(folder / "config.json")) is not Kind.MODEL
-
-
 def _fetch_supported(name: str) -> Path:
     """The folder with a model's small files, if they describe one that can be served."""
     folder = _locate(name, weights=False)
@@ -207,9 +210,7 @@ def _refuse_two_copies(name: str, folder: Path) -> None:
 
 def _locate(name: str, weights: bool) -> Path:
     """The folder, with all that it must hold."""
-    folder = local_path(name)
-    if not (name and folder.is_dir()):
-        folder = _snapshot(name, weights)
+    folder = local_path(name) if is_folder(name) else _snapshot(name, weights)
     if (folder / adapters.CONFIG).is_file():
         raise _adapter_refusal(name, folder)
     if missing := first_missing(folder, weights):
@@ -236,9 +237,7 @@ def _snapshot(name: str, weights: bool) -> Path:
         with suppress(LocalEntryNotFoundError):
             cached = Path(download(local_files_only=True))
             # The hub's client vouches for a snapshot only if it kept the listing, which other tools do not write.
-            if not first_missing(cached, weights) and (
-                any(cached.glob("tokenizer*")) or _needs_no_tokenizer(name, cached)
-            ):
+            if _is_complete(name, cached, weights):
                 return cached
         folder = Path(download())
         if weights:  # No pattern covers every name in an index, such as that of an MTP head's file.
@@ -246,3 +245,10 @@ def _snapshot(name: str, weights: bool) -> Path:
             if absent := [str(file.relative_to(folder)) for file in wanted if not file.is_file()]:
                 download(allow_patterns=list(map(glob.escape, absent)))
         return folder
+
+
+def _is_complete(name: str, folder: Path, weights: bool) -> bool:
+    """Whether a snapshot has all that is needed. Only a language model needs a tokenizer."""
+    if first_missing(folder, weights):
+        return False
+    return any(folder.glob("tokenizer*")) or kind_in(name, read_json(folder / "config.json")) is not Kind.MODEL

@@ -8,6 +8,8 @@ _WINDOW_CHARS = 256 * 1024  # A search holds the GIL until it returns, so a long
 
 
 class SpecialTokens:
+    """Some of a tokenizer's added tokens, by their spellings."""
+
     def __init__(self, ids: Mapping[str, int]) -> None:
         self.ids = ids  # By spelling.
         self._longest = max(map(len, ids), default=0)

@@ -7,6 +7,7 @@ from foredraft.text.tokenizer import Tokenizer
 
 
 def spell_out(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
+    """The text of a prompt's tokens."""
     text = b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
     return text.removeprefix(" ") if tokenizer.first_space_is_a_marker else text
 

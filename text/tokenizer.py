@@ -14,20 +14,20 @@ from foredraft.text.chat.masking import Chat, Masking
 from foredraft.text.chat.probes import probe
 from foredraft.text.chat.template import ChatTemplate, Rendering, Tools
 from foredraft.text.encoder import Encoder
-from foredraft.text.gguf.names import is_gguf
 from foredraft.text.gguf.sources import fetch_gguf, peek_gguf
 from foredraft.text.gguf.vocabulary import Vocabulary
 from foredraft.text.hub import check_tokenizer_files, fetch
 from foredraft.text.pieces import Pieces
 from foredraft.text.replies.formats import CallFormat
 from foredraft.text.repositories.folders import read_json
+from foredraft.text.repositories.names import is_gguf
 from foredraft.text.special_tokens import SpecialTokens
 
 _NEXT_TURN = Rendering()
 
 
 class Tokenizer:
-    """Never changes once built, so any thread may use it."""
+    """Encodes prompts and chats, and spells tokens. It never changes once built, so any thread may use it."""
 
     def __init__(self, name: str, pretrained: Any, config: Mapping[str, Any], generation: Mapping[str, Any]) -> None:
         self.name = name
@@ -60,7 +60,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, name: str, chat_template: str | None = None) -> "Tokenizer":
-        """`chat_template` is the text of a template to use in place of the model's."""
+        """The tokenizer of the model `name`. `chat_template` is the text of one to use in place of the model's."""
         pretrained: Any
         if is_gguf(name):
             with _loading(name):

@@ -16,7 +16,7 @@ def have_same_tokens(target: Tokenizer, drafter: Tokenizer) -> bool:
 
 
 class Translation:
-    """No answer here needs to be right: a wrong one makes for a wrong guess."""
+    """Maps tokens both ways. No answer needs to be right: a wrong one makes for a wrong guess."""
 
     def __init__(self, target: Tokenizer, drafter: Tokenizer) -> None:
         self._target, self._drafter = _Vocabulary(target), _Vocabulary(drafter)

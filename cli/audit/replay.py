@@ -12,8 +12,7 @@ from foredraft.cluster.config import NO_DRAFTER
 from foredraft.cluster.text_files import read_text
 from foredraft.decoding.errors import ForedraftError
 from foredraft.protos import decoder_pb2 as pb
-from foredraft.text.gguf.names import at_revision
-from foredraft.text.repositories.names import split_adapter
+from foredraft.text.repositories.names import at_revision, split_adapter
 from foredraft.tools.audit import departures
 from foredraft.tools.audit.verdict import Verdict
 from foredraft.tools.files import check_outputs, save_report

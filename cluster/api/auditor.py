@@ -33,9 +33,8 @@ from foredraft.cluster.config import Config
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.decoding.output import Delta, Doubt, Finish, Origin, Stats, Token
 from foredraft.decoding.request import Claim, Guarantee, Mode, Rejection, Request, Rule, Speculation
-from foredraft.text.gguf.names import at_revision
 from foredraft.text.replies.parts import Message
-from foredraft.text.repositories.names import split_adapter
+from foredraft.text.repositories.names import at_revision, split_adapter
 from foredraft.text.repositories.revisions import commit_of
 from foredraft.text.tokenizer import Tokenizer
 

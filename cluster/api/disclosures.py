@@ -6,7 +6,7 @@ from dataclasses import asdict
 from foredraft.cluster.api.receipts import Identity, Receipt
 from foredraft.cluster.api.verdicts import Comparison
 from foredraft.decoding.request import Sampling
-from foredraft.text.gguf.names import at_revision
+from foredraft.text.repositories.names import at_revision
 
 _NEUTRAL = asdict(Sampling())
 

@@ -19,7 +19,7 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.setting_errors import SettingError
 from foredraft.decoding.errors import StartupError, UnavailableError, first_line
 from foredraft.text.configs.drafters import MTP_DRAFTER
-from foredraft.text.gguf.names import absolute
+from foredraft.text.repositories.names import absolute
 
 logger = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from foredraft.decoding.errors import StartupError, first_line
+from foredraft.decoding.errors import StartupError
 from foredraft.models.weights.low_rank import LowRank
 from foredraft.models.weights.names import NOT_FOR_TEXT, short_name
-from foredraft.text.repositories.adapters import CONFIG, MERGE_IT, WEIGHTS, LoraSettings, fetch_adapter
-from foredraft.text.repositories.folders import read_json
+from foredraft.text.configs.lora import MERGE_IT, LoraSettings
+from foredraft.text.repositories.adapters import CONFIG, WEIGHTS, fetch_adapter
+from foredraft.text.repositories.folders import read_json, reading_weights
 
 _FACTOR = re.compile(r"(?P<module>.+)\.(lora_[AB]\.weight|(?P<of_table>lora_embedding_[AB]))")
 
@@ -61,10 +61,8 @@ class Adapter:
 
 def _read_tensors(name: str, file: Path) -> dict[str, torch.Tensor]:
     """By transformers' names, less those for images and sound."""
-    try:
+    with reading_weights(file):
         stored = {key.removeprefix("base_model.model."): tensor for key, tensor in load_file(file).items()}
-    except (OSError, SafetensorError) as error:
-        raise StartupError(f"cannot read {file}: {first_line(error)}") from error
     stored = {key: tensor for key, tensor in stored.items() if not NOT_FOR_TEXT.search(short_name(key))}
     if not stored:
         raise StartupError(f"adapter {name!r} has no weights for the text model, so it would change nothing")

@@ -13,11 +13,10 @@ from foredraft.models.weights.formats.gguf_tensors import map_gguf_mtp, map_gguf
 from foredraft.models.weights.safetensors_files import map_tensors
 from foredraft.models.weights.tensors import Tensors
 from foredraft.text.gguf.config import read_settings
-from foredraft.text.gguf.names import is_gguf
 from foredraft.text.gguf.sources import fetch_gguf
 from foredraft.text.hub import check_adapter, fetch
 from foredraft.text.repositories.folders import files_with_mtp, read_json, tensor_names, weight_files
-from foredraft.text.repositories.names import split_adapter
+from foredraft.text.repositories.names import is_gguf, split_adapter
 
 
 class Checkpoint:

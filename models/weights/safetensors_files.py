@@ -9,7 +9,7 @@ from safetensors import safe_open
 from foredraft.models.weights.formats.quantized_modules import replace_quantized
 from foredraft.models.weights.tensors import Stored
 from foredraft.text.configs.quantization import read_schemes
-from foredraft.text.repositories.folders import read_json
+from foredraft.text.repositories.folders import read_json, reading_weights
 
 
 def map_tensors(name: str, folder: Path, files: Sequence[Path]) -> dict[str, Stored]:
@@ -22,6 +22,6 @@ def map_tensors(name: str, folder: Path, files: Sequence[Path]) -> dict[str, Sto
         if path.suffix == ".bin":  # Only an EAGLE-3 head may have one. torch runs none of its code in this mode.
             stored |= torch.load(path, "cpu", weights_only=True, mmap=True)
             continue
-        with safe_open(path, "pt") as file:
+        with reading_weights(path), safe_open(path, "pt") as file:
             stored |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     return replace_quantized(name, stored, read_schemes(name, read_json(folder / "config.json")))

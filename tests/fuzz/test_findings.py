@@ -11,9 +11,9 @@ from foredraft.models.families.registry import build_program, read_config
 from foredraft.models.loading import load_drafter
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.text.configs import module_patterns, supported
+from foredraft.text.configs.lora import LoraSettings
 from foredraft.text.configs.quantization import read_schemes
 from foredraft.text.repositories import folders
-from foredraft.text.repositories.adapters import LoraSettings
 from foredraft.text.tokenizer import Tokenizer
 from support import gguf_files, heads, quantized_checkpoints, tiny
 from support.fuzz.bounds import bounded

@@ -92,7 +92,7 @@ def test_what_cannot_be_computed_is_refused_by_name(folder, load, changes, named
 
 def test_a_damaged_weights_file_is_one_line(folder):
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:5000])
-    with pytest.raises(StartupError, match=r"^cannot load .*model"):
+    with pytest.raises(StartupError, match=r"model.safetensors is truncated or damaged .* again$"):
         load_target(str(folder))
 
 

@@ -19,6 +19,7 @@ from foredraft.text.gguf import names, sources
 from foredraft.text.gguf.config import read_settings
 from foredraft.text.gguf.header import TENSOR_TYPES
 from foredraft.text.gguf.model import GgufModel
+from foredraft.text.repositories.names import absolute, at_revision
 from foredraft.text.tokenizer import Tokenizer
 from support.gguf_files import Type, write
 
@@ -191,7 +192,7 @@ def test_only_the_tags_files_are_downloaded_and_then_no_network_is_needed(remote
 
 def test_every_call_to_the_hub_is_for_the_revision(remote):
     write(remote.folder / "m-F16.gguf")
-    name = names.with_revision("org/repo:F16", "team/v2")
+    name = at_revision("org/repo:F16", "team/v2")
     Tokenizer.load(name)
     hub.fetch_pair(name, None)
     assert (remote.downloaded, remote.revisions) == (["m-F16.gguf"], {"team/v2"})
@@ -246,6 +247,6 @@ def test_only_local_names_are_made_absolute(tmp_path, monkeypatch):
     (tmp_path / "gpt2").touch()
     monkeypatch.chdir(tmp_path)
     for name in ("models", "models/m-F16.gguf", "models:F16"):
-        assert names.absolute(name) == f"{tmp_path}/{name}"
+        assert absolute(name) == f"{tmp_path}/{name}"
     for name in ("org/repo", "org/repo:F16", "org/repo:m.gguf", "gpt2"):
-        assert names.absolute(name) == name
+        assert absolute(name) == name

@@ -256,3 +256,13 @@ def test_a_names_commit_is_that_of_the_cache(downloads, tmp_path):
     cache(tmp_path, "some/model", ["config.json"], "v2", "b" * 40)
     names = "some/model", "some/model@v2", "some/model@v2:Q8_0", "some/other", str(tmp_path)
     assert list(map(commit_of, names)) == ["a" * 40, "b" * 40, "b" * 40, None, None]
+
+
+@pytest.mark.parametrize("form", ["{}", "{}.gguf", "{}:Q8_0", "{}@main", "model@{}"])
+def test_a_name_that_is_too_long_for_a_file_is_refused_in_one_line(downloads, form):
+    name = form.format("m" * 300)
+    with pytest.raises(StartupError):
+        hub.fetch_pair(name, None)
+    with pytest.raises(StartupError):
+        adapters.fetch_adapter("a" * 300)
+    assert commit_of(name) is None

@@ -43,6 +43,8 @@ class Rendering:
 
 
 class ChatTemplate:
+    """The template of a transformers tokenizer, with the server's variables kept from the caller."""
+
     def __init__(self, pretrained: Any) -> None:
         self._pretrained = pretrained
         templates = pretrained.chat_template or ""  # Some models have several, by name.

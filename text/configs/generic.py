@@ -29,7 +29,7 @@ def refusal(name: str, cause: str) -> StartupError:
     return StartupError(f"{name} has no family in Foredraft, and cannot run on transformers' layers: {cause}")
 
 
-def check_options(name: str, options: Settings) -> None:
+def check_server_options(name: str, options: Settings) -> None:
     """Refuses those of the server's options that such a target cannot honour."""
     for option, allowed in _OPTIONS.items():
         if (value := options.get(option, allowed[0])) not in allowed:

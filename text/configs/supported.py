@@ -1,7 +1,7 @@
 """Which models can be served, as far as config.json tells.
 
 So a model is refused before its weights are downloaded or Ray starts. For a model of a family, that takes neither torch
-nor transformers. text/configs/generic.py judges the others.
+nor transformers. `generic.py` judges the others.
 """
 
 from collections.abc import Iterator, Mapping
@@ -81,7 +81,7 @@ def check_model(name: str, settings: Settings) -> None:
         check_options(name, {"model_type": f"{settings['model_type']}_text", **text})  # As transformers names it.
 
 
-def check_block_target(name: str, settings: Settings) -> None:
+def check_tappable(name: str, settings: Settings) -> None:
     """Refuses the target of a drafter that reads features if it has no program, whose layers could be tapped."""
     if not has_family(settings):
         reader = "a drafter that reads hidden states"

@@ -1,50 +1,14 @@
-"""The names of GGUF models: a file, or a tag that picks one model of a repository or a folder."""
+"""The names of GGUF files, and the tags that pick one model among those of a repository or a folder."""
 
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from foredraft.decoding.errors import StartupError
-from foredraft.text.repositories.names import local_path, split_adapter, split_revision, with_adapter
 
 _USUAL_TAG = re.compile(r"(?<![a-z0-9])(?:(?:UD-)?[IT]?Q\d\w*|B?FP?16|FP?32|[MN][XV]FP4\w*)$", re.IGNORECASE)
 _PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _PART_OF_A_MODEL = re.compile(r"mmproj|^mtp-", re.IGNORECASE)
-
-
-def is_gguf(name: str) -> bool:
-    """Whether the name is of a GGUF file, or has a tag. No name on the hub has a colon."""
-    name, _ = split_adapter(name)
-    return (name.lower().endswith(".gguf") or bool(split_tag(name)[1])) and not local_path(name).is_dir()
-
-
-def split_tag(name: str) -> tuple[str, str]:
-    """The repository or folder and the tag, or the whole name and no tag."""
-    place, _, tag = name.rpartition(":")
-    has_tag = place and tag and "://" not in name and not local_path(name).exists()
-    return (place, tag) if has_tag else (name, "")
-
-
-def absolute(name: str) -> str:
-    """A name for the same model from any working folder. A name on the hub is that already."""
-    base, adapter = split_adapter(name)
-    if adapter:
-        return with_adapter(absolute(base), absolute(adapter))
-    return str(Path(name).absolute()) if is_local(name) else name
-
-
-def is_local(name: str) -> bool:
-    """Whether the name is of a folder or a GGUF model on this machine."""
-    place = Path(split_tag(name)[0])
-    return place.is_dir() or (is_gguf(name) and place.is_file())
-
-
-def with_revision(name: str, revision: str | None) -> str:
-    """The name of a model on the hub, at that revision."""
-    if revision is None:
-        return name
-    repository, tag = split_tag(name)
-    return f"{repository}@{revision}:{tag}" if tag else f"{repository}@{revision}"
 
 
 def parts_of(file: str) -> list[str]:
@@ -93,11 +57,3 @@ def tags_of(models: list[str]) -> list[str]:
     """For each model a tag that picks it alone: its type, or else its file."""
     usual = [found[0] if (found := _USUAL_TAG.search(stem_of(model))) else model for model in models]
     return [tag if matching(tag, models) == [model] else model for tag, model in zip(usual, models, strict=True)]
-
-
-def at_revision(name: str, revision: str | None) -> str:
-    """The same as `with_revision`, in place of any revision that the name has."""
-    if not revision:
-        return name
-    place, tag = split_tag(name)
-    return with_revision(split_revision(place)[0] + (f":{tag}" if tag else ""), revision)

@@ -16,10 +16,9 @@ from foredraft.text.gguf import names
 from foredraft.text.gguf.config import read_settings
 from foredraft.text.gguf.header import SUPPORTED_TYPES
 from foredraft.text.gguf.model import GgufModel
-from foredraft.text.gguf.names import parts_of
 from foredraft.text.gguf.splitting import read_splitting
 from foredraft.text.repositories.errors import explaining_hub_errors
-from foredraft.text.repositories.names import local_path, split_revision
+from foredraft.text.repositories.names import is_folder, local_path, split_revision, split_tag
 from foredraft.text.repositories.sizes import Download, measure_download
 
 _REFUSED_TAG = re.compile(r"(?<![a-z0-9])([IT]?Q[123]_|NVFP4|Q4_0_\d)", re.IGNORECASE)
@@ -33,7 +32,7 @@ def fetch_gguf(name: str) -> GgufModel:
         return _open_local(name, files)
     files = _files_on_hub(name)
     _open_remote(name, files)
-    place, _ = names.split_tag(name)
+    place, _ = split_tag(name)
     repository, revision = split_revision(place)
     with explaining_hub_errors(place):
         snapshot = Path(snapshot_download(repository, revision=revision, allow_patterns=list(map(glob.escape, files))))
@@ -51,7 +50,7 @@ def pending_gguf_download(name: str) -> Download:
     """How large the model's files are, unless they are on this machine."""
     if _files_at_hand(name):
         return Download()
-    return measure_download(names.split_tag(name)[0], map(glob.escape, _files_on_hub(name)))
+    return measure_download(split_tag(name)[0], map(glob.escape, _files_on_hub(name)))
 
 
 def refuse_untagged(name: str, folder: Path) -> None:
@@ -63,18 +62,18 @@ def refuse_untagged(name: str, folder: Path) -> None:
 
 def _files_at_hand(name: str) -> list[str] | None:
     """The model's files, unless they have to come from the hub."""
-    place, tag = names.split_tag(name)
+    place, tag = split_tag(name)
     path = local_path(place)
     if not tag:
-        return parts_of(str(path))
-    if path.is_dir():
+        return names.parts_of(str(path))
+    if is_folder(place):
         return [str(path / file) for file in names.choose(place, tag, names.files_in(path))]
     repository, revision = split_revision(place)
     with explaining_hub_errors(place), suppress(FileNotFoundError):
         snapshot = Path(snapshot_download(repository, revision=revision, allow_patterns=[], local_files_only=True))
         found = names.matching(tag, names.models_among(_listing(place, snapshot)))
-        if len(found) == 1 and all((snapshot / file).is_file() for file in parts_of(found[0])):
-            return [str(snapshot / file) for file in parts_of(found[0])]
+        if len(found) == 1 and all((snapshot / file).is_file() for file in names.parts_of(found[0])):
+            return [str(snapshot / file) for file in names.parts_of(found[0])]
     return None
 
 
@@ -88,7 +87,7 @@ def _listing(place: str, folder: Path) -> list[str]:
 
 
 def _files_on_hub(name: str) -> list[str]:
-    place, tag = names.split_tag(name)
+    place, tag = split_tag(name)
     repository, revision = split_revision(place)
     with explaining_hub_errors(place):
         return names.choose(place, tag, list_repo_files(repository, revision=revision))
@@ -106,7 +105,7 @@ def _open_local(name: str, files: list[str]) -> GgufModel:
 
 def _open_remote(name: str, files: list[str]) -> GgufModel | None:
     """Reads the headers on the hub. If that fails, only the tag can speak against the download."""
-    place, tag = names.split_tag(name)
+    place, tag = split_tag(name)
     repository, revision = split_revision(place)
     root = f"{repository}@{quote(revision, safe='')}" if revision else repository
     try:

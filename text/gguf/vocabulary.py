@@ -40,6 +40,8 @@ class _Type(IntEnum):
 
 
 class Vocabulary:
+    """The tokens of a GGUF model, with their types."""
+
     def __init__(self, model: GgufModel) -> None:
         self._model = model
         self._architecture = model.get("general.architecture", str)

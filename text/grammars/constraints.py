@@ -52,13 +52,13 @@ def regex_grammar(pattern: str) -> str:
 
 
 def lark_grammar(name: str, source: str) -> str:
-    """`name` is for refusals: what in the request the grammar was made from."""
+    """`source`, if it compiles. `name` is for refusals: what in the request the grammar was made from."""
     _check_length(f"the grammar for {name}", source, MAX_LARK_CHARS)
     return _checked(name, source)
 
 
 def with_budget(grammar: str | None, budget: Budget) -> str:
-    """A grammar that also ends the thought once its budget is spent."""
+    """A grammar that also ends the thought once its budget is spent. `Grammars.matcher` takes it apart again."""
     return json.dumps({"budget": asdict(budget), "grammar": grammar})
 
 

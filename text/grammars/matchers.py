@@ -123,7 +123,10 @@ class Grammars:
         self._compiled = lru_cache(_COMPILED_GRAMMARS)(self._compile)
 
     def matcher(self, grammar: str) -> AnyMatcher:
-        """Compiling releases the GIL. Indexing the vocabulary, which only the first call does, holds it."""
+        """A new matcher at the grammar's start.
+
+        Compiling releases the GIL. Indexing the vocabulary, which only the first call does, holds it.
+        """
         if not grammar.startswith(_BUDGETED):
             return self._plain_matcher(grammar)
         parts = json.loads(grammar)

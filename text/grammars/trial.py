@@ -29,7 +29,7 @@ _FORCED_BYTES = 64  # How far a trial follows the opening that every reply must 
 
 
 def find_fault(grammar: str) -> str | None:
-    """What is wrong with it, worded to follow its name. Raises TimeoutError past the time limit."""
+    """What is wrong with a grammar, worded to follow its name. Raises TimeoutError past the time limit."""
     try:
         trial = subprocess.run(
             [sys.executable, "-P", __file__], input=grammar.encode(), capture_output=True, timeout=MAX_COMPILE_SECONDS

@@ -78,7 +78,10 @@ class CallReader:
         return None
 
     def _back_to(self, start: int) -> str:
-        """Without the limit, calls that open within one another would take quadratic time, on the event loop."""
+        """Go back to `start`, or past a limit stay and return the text since.
+
+        Without the limit, calls that open within one another would take quadratic time, on the event loop.
+        """
         cursor = self._cursor
         if self._read_again + cursor.position - start > _MAX_READ_AGAIN:
             return without_marks(cursor.text[start : cursor.position])
@@ -243,5 +246,5 @@ def _parsed(text: str, kind: type[T]) -> T:
 
 
 def _new_id() -> str:
-    """Nine letters and digits, because Mistral's templates take back no other id."""
+    """A call's id: nine letters and digits, because Mistral's templates take back no other."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

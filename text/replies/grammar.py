@@ -92,11 +92,12 @@ class ReplyGrammar:
     def _sections(self, format: CallFormat, calls: Calls) -> str:
         """One section or several, from after the first opener."""
         call = self._rule(self._call(format, calls))
-        more = "" if calls.only_one else "*"
         if format.listed:
-            body = f'"[" SPACE? {call} ' + (more and f'("," SPACE? {call})*') + ' SPACE? "]"'
+            more = "" if calls.only_one else f'("," SPACE? {call})*'
+            body = f'"[" SPACE? {call} {more} SPACE? "]"'
         else:
-            body = f"{call} " + (more and f"(SPACE? {call})*" if format.repeats else "")
+            more = f"(SPACE? {call})*" if format.repeats and not calls.only_one else ""
+            body = f"{call} {more}"
         section = self._rule(f"{body} {self._marker(format.closer)}")
         if calls.only_one or format.listed or format.repeats or not format.opener:
             return f"{section} {self._framing()}"

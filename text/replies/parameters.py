@@ -16,6 +16,8 @@ _KEYWORDS = {"type", "anyOf", "oneOf", *_STRING_CONSTRAINTS}  # All that matter 
 
 
 class Parameter:
+    """One argument of a tool, as its schema describes it."""
+
     def __init__(self, parameters: Schema, key: str) -> None:
         """`parameters` is the schema of all the tool's arguments. It is a caller's, and may be malformed."""
         schema = _member(_member(parameters, "properties"), key)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from foredraft.decoding.errors import StartupError, first_line
-from foredraft.text.repositories.names import local_path, split_revision
+from foredraft.text.repositories.names import is_file, is_on_disk, split_revision
 
 
 @contextmanager
@@ -24,13 +24,13 @@ def _problem(name: str, kind: str, error: Exception) -> str:
     if isinstance(error, GatedRepoError):
         return "is gated: accept its terms on the hub and set HF_TOKEN"
     repository, revision = split_revision(name)
-    if revision and local_path(repository).exists():
+    if revision and is_on_disk(repository):
         return "has a revision, but only a repository on the hub has those"
     if isinstance(error, RevisionNotFoundError):
         return f"is not on the hub: {repository} has no branch, tag or commit {revision or 'main'!r}"
-    if local_path(name).is_file() and kind == "adapter":
+    if is_file(name) and kind == "adapter":
         return "is a file: name its folder"
-    if local_path(name).is_file():
+    if is_file(name):
         return "is a file: name a folder, or a GGUF file by a name that ends in .gguf, with no tag"
     if isinstance(error, HFValidationError):
         return "is neither a folder nor a hub name"

@@ -1,6 +1,8 @@
 """The files in a model's folder: its settings, and which hold its weights."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -47,15 +49,24 @@ def files_with_mtp(folder: Path) -> list[Path]:
 
 
 def tensor_names(folder: Path) -> list[str]:
-    """Those in the headers of `files_with_mtp`."""
+    """The names in the headers of `files_with_mtp`."""
     names: list[str] = []
     for path in files_with_mtp(folder):
-        try:
-            with safe_open(path, "numpy") as file:
-                names += file.keys()
-        except (OSError, SafetensorError) as error:
-            raise StartupError(f"cannot read {path}: {first_line(error)}") from error
+        with reading_weights(path), safe_open(path, "numpy") as file:
+            names += file.keys()
     return names
+
+
+@contextmanager
+def reading_weights(path: Path) -> Iterator[None]:
+    """Turns a failure to read this safetensors file into one line that names it and the cure."""
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
+    except SafetensorError as error:
+        cure = "delete it and download or copy it again"
+        raise StartupError(f"{path} is truncated or damaged ({first_line(error)}): {cure}") from error
 
 
 def shard_files(folder: Path) -> list[Path]:

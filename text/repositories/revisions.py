@@ -5,14 +5,13 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from foredraft.text.gguf.names import split_tag
-from foredraft.text.repositories.names import local_path, split_revision
+from foredraft.text.repositories.names import is_on_disk, split_revision, split_tag
 
 
 def commit_of(name: str) -> str | None:
-    """None for a path, or for a model that is not in the cache. It needs no network."""
+    """The commit in the cache under this name; None for a path, or if there is none. It needs no network."""
     place, _ = split_tag(name)
-    if local_path(place).exists():
+    if is_on_disk(place):
         return None
     repository, revision = split_revision(place)
     with suppress(OSError, ValueError):

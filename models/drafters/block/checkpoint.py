@@ -15,7 +15,7 @@ from foredraft.models.program.program import Program
 from foredraft.models.program.taps import Taps
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.tensors import Weights
-from foredraft.text.configs.supported import check_block_target
+from foredraft.text.configs.supported import check_tappable
 
 # What the target reads, and what some trainers store although it is the target's own or not needed to draft.
 _SPARE = ("fc", "embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm", "t2d", "d2t", "confidence_head")
@@ -27,7 +27,7 @@ class BlockCheckpoint:
 
     def __init__(self, name: str, target: str) -> None:
         own, borrowed = Checkpoint(name), Checkpoint(target)
-        check_block_target(target, borrowed.settings)
+        check_tappable(target, borrowed.settings)
         self.config = dflash_config.read_config(name, own.settings)
         self._target_config = registry.read_config(borrowed).get_text_config()
         dflash_config.check_fit(name, self.config, self._target_config)

@@ -21,7 +21,7 @@ from foredraft.models.runner import Shape
 from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.matrix import Matrix
 from foredraft.models.weights.tensors import Weights
-from foredraft.text.configs.supported import check_block_target
+from foredraft.text.configs.supported import check_tappable
 
 # What only training needs, and the map of a vocabulary that is not reduced.
 _SPARE = ("verifier_lm_head", "verifier_norm", "t2d", "d2t")
@@ -50,7 +50,7 @@ class Eagle3Checkpoint:
 
     def __init__(self, name: str, target: str) -> None:
         own, self._target = Checkpoint(name), Checkpoint(target)
-        check_block_target(target, self._target.settings)
+        check_tappable(target, self._target.settings)
         self._target_config = registry.read_config(self._target).get_text_config()
         self.config = eagle3_config.read_config(name, own.settings, self._target_config)
         self._name, self._tensors = name, own.tensors()
