@@ -1,1 +1,1 @@
-"""The libraries behind the commands that measure and audit. None of them parses a command line."""
+"""The libraries behind `audit`, `batch`, `bench`, `pair` and `foredraft.serve`. None of them parses a command line."""

@@ -1,4 +1,4 @@
-"""What `bench` and `audit` need to call someone else's OpenAI-compatible server."""
+"""What `audit`, `batch` and `bench` need to call an OpenAI-compatible server."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ from foredraft.tools.usage import UsageError
 
 
 def base_url(address: str, name: str = "--url", key_option: str = "--api-key-env") -> str:
-    """What comes before /completions. The other two are for the errors."""
+    """The part of `address` that comes before /completions. Refusals name it `name`, and point to `key_option`."""
     with contextlib.suppress(ValueError):
         url = urlsplit(address)
         if url.username or url.password or url.query:
@@ -23,7 +23,7 @@ def base_url(address: str, name: str = "--url", key_option: str = "--api-key-env
 
 
 def read_key(variable: str | None, key_option: str) -> str | None:
-    """There is no default variable, so that no server is sent a key that was meant for another."""
+    """The key in that variable. There is no default one, so that no server is sent a key meant for another."""
     if variable is None:
         return None
     key = os.environ.get(variable, "").strip()

@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator, Mapping
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from foredraft import __version__
 from foredraft.cluster.text_files import decode as decode
 from foredraft.cluster.text_files import read_text as read_text
 from foredraft.decoding.errors import ForedraftError
@@ -16,7 +16,7 @@ from foredraft.tools.usage import UsageError, flag
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """Those that are not blank. Files that were joined have a byte-order mark where each began."""
+    """The lines that are not blank. Files that were joined have a byte-order mark where each began."""
     lines = enumerate(text.split("\n"), start=1)  # `splitlines` also splits at characters that a JSON string may hold.
     return [(number, stripped) for number, line in lines if (stripped := line.lstrip("\ufeff").strip())]
 
@@ -30,7 +30,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path | None] = {}) -> None:
-    """Better to fail now than after the run. The keys are flags' names, and every file is left as it was."""
+    """Refuse before the run an output that could not be written. The keys are flags' names. No file is changed."""
     if plot := outputs.get("plot"):
         if plot.suffix.lower() not in (".png", ".svg"):
             raise UsageError(f"--plot must end in .png or .svg, not {plot}")
@@ -52,7 +52,7 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path 
 
 
 def save_report(path: Path, kind: str, fields: Mapping[str, Any], indent: int | None = None) -> None:
-    """Keys are only ever added to a report, which leaves its version as it is."""
-    about = {"format": f"foredraft-{kind}", "version": 1, "foredraft_version": version("foredraft")}
+    """Write a JSON report under its format's name. Keys are only ever added, which leaves its version as it is."""
+    about = {"format": f"foredraft-{kind}", "version": 1, "foredraft_version": __version__}
     with writing(path):
         path.write_text(json.dumps(about | dict(fields), indent=indent) + "\n")

@@ -27,12 +27,12 @@ _SAMPLED = (
 
 @dataclass(frozen=True)
 class Effect:
-    """At one temperature. `excess` is the mean gap of the endpoint's words less the one expected, in nats a word."""
+    """How far the endpoint's words are from the reference's, at one temperature."""
 
     temperature: float
     replies: int
     words: int
-    excess: float
+    excess: float  # The mean gap of its words less the one expected, in nats a word.
     excess_error: float | None  # A standard error, from the spread between replies.
     off_top: float  # The share of words that are not the reference's best.
     expected_off_top: float
@@ -60,7 +60,8 @@ class Effect:
 def best_fit(choices: Choices, greedy: bool) -> Cheat:
     def fit(cheat: Cheat) -> float:
         odds = (1 - _UNEXPLAINED) * cheat.odds(choices) + _UNEXPLAINED * choices.odds
-        return float(np.log(choices.observed(odds) + TINY).sum()) - _HANDICAP * cheat.cuts_the_tail
+        handicap = _HANDICAP if cheat.cuts_the_tail else 0.0
+        return float(np.log(choices.observed(odds) + TINY).sum()) - handicap
 
     return max(_GREEDY if greedy else _SAMPLED, key=fit)
 

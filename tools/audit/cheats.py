@@ -13,7 +13,9 @@ Kind = Literal["weights", "relaxed", "temperature", "top_k", "top_p", "min_p", "
 
 @dataclass(frozen=True)
 class Cheat:
-    """At temperature 0:
+    """One way to depart from the reference.
+
+    At temperature 0:
 
     - `weights`: the best token by logits with noise of scale `size`, which is to sample at that temperature;
     - `relaxed`: such a token from a drafter, kept if its rank is at most `rank`, and else the reference's best.
@@ -36,7 +38,7 @@ class Cheat:
 
     @property
     def cuts_the_tail(self) -> bool:
-        """At the reference's own ranks, which is something that no other prompt can bring about."""
+        """Whether it cuts at the reference's own ranks, which no other prompt can bring about."""
         return self.kind in ("relaxed", "top_k", "top_p", "min_p")
 
     def odds(self, choices: Choices) -> np.ndarray:
@@ -77,7 +79,7 @@ def _tilt(choices: Choices, log_factors: np.ndarray) -> np.ndarray:
 
 
 def _cut(choices: Choices, kept: np.ndarray) -> np.ndarray:
-    """Where it leaves no eligible token, there is nothing to tell it from the reference by."""
+    """The odds within the `kept` cells. Where no eligible token is left, they stay the reference's."""
     weights = choices.odds * kept
     total = weights.sum(1, keepdims=True)
     return np.where(total > 0, weights / (total + TINY), choices.odds)

@@ -1,6 +1,5 @@
 """Spending a budget of requests on an endpoint."""
 
-import asyncio
 import contextlib
 import json
 import random
@@ -15,6 +14,7 @@ from foredraft.tools.audit.endpoint import Completion, Endpoint, EndpointError, 
 from foredraft.tools.audit.openings import OPENINGS, as_a_question
 from foredraft.tools.audit.samples import Call, Failure, FormatSample, Message, Record, Sample
 from foredraft.tools.terminal import note
+from foredraft.tools.workers import run_workers
 
 # Left out, these fall to the endpoint's defaults, which are often not neutral.
 _STANDARD = {"top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -57,7 +57,7 @@ class _FormatCheck:
 
 
 def _draw_up(plan: Plan) -> list[_Question | _FormatCheck]:
-    """No prompt comes twice at one temperature, and no seed twice, so that the replies are independent."""
+    """The requests to send. No prompt comes twice at one temperature, and no seed twice, so they are independent."""
     chance = random.Random(plan.seed)
     prompts = list(dict.fromkeys(plan.prompts or OPENINGS))
     orders = [chance.sample(prompts, len(prompts)) for _ in plan.temperatures]
@@ -74,7 +74,10 @@ def _draw_up(plan: Plan) -> list[_Question | _FormatCheck]:
 
 
 async def collect(plan: Plan, key: str | None, keep: Callable[[Record], None]) -> None:
-    """Raises if the first request fails. Later failures are kept as such, and several in a row end the run."""
+    """Ask the plan's questions, and `keep` each reply as it comes.
+
+    Raises if the first request fails. Later failures are kept as such, and several in a row end the run.
+    """
     first, *rest = _draw_up(plan)
     assert isinstance(first, _Question)
     jobs, failures = iter(rest), 0
@@ -92,7 +95,7 @@ async def collect(plan: Plan, key: str | None, keep: Callable[[Record], None]) -
     async with contextlib.aclosing(Endpoint(plan.url, key, plan.requests, plan.timeout)) as endpoint:
         asker = _Asker(plan, endpoint)
         keep(await asker.negotiate(first))
-        await asyncio.gather(*(work() for _ in range(plan.concurrency)))
+        await run_workers(plan.concurrency, work)
     if failures >= _FAILURES_IN_A_ROW:
         note(f"warning: stopped after {failures} failures in a row")
 

@@ -73,7 +73,7 @@ class Completion(BaseModel):
 
 
 class Endpoint:
-    """Every request comes out of the budget, a second try too, unless it is refused unread with a 4xx status."""
+    """An endpoint and the budget of requests for it. A second try counts too, and a 4xx refusal does not."""
 
     def __init__(self, url: str, key: str | None, budget: int, timeout: float) -> None:
         self.budget = budget
@@ -123,7 +123,8 @@ class Endpoint:
         if (status := response.status) == 200:
             return _parse(content, url)
         reason = complaint(content, self._key) or "no reason given"
-        self.budget += 400 <= status < 500
+        if 400 <= status < 500:  # It was refused unread.
+            self.budget += 1
         if status not in (408, 429) and (status < 500 or status == 501):
             raise RefusedError(url, status, "a redirect, which is not followed" if status // 100 == 3 else reason)
         if (pause := _seconds(response.headers.get("Retry-After", ""))) > _LONGEST_PAUSE_SECONDS:
@@ -139,7 +140,7 @@ class Endpoint:
         return content
 
     def _keep_quiet(self, seconds: float) -> None:
-        """All requests pause, since a rate limit is on all of them."""
+        """Pause all requests, since a rate limit is on all of them."""
         self._quiet_until = max(self._quiet_until, time.monotonic() + seconds)
 
 
@@ -156,7 +157,7 @@ def _parse(content: bytes, url: str) -> Completion:
 
 
 def _seconds(retry_after: str) -> float:
-    """The header holds either seconds or a date."""
+    """The pause that a Retry-After header asks for, in seconds or by a date."""
     with contextlib.suppress(ValueError):
         return float(retry_after)
     with contextlib.suppress(ValueError):

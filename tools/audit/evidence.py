@@ -82,14 +82,17 @@ class Evidence:
         return min(0.0, -float(self.log_wealth().max()))
 
     def log_wealth(self) -> np.ndarray:
-        """After each reply. The stake is split evenly between greedy and sampled replies, then between their bets."""
+        """The sum of the bets after each reply.
+
+        The stake is split evenly between greedy and sampled replies, and then between their bets.
+        """
         arms = np.split(np.cumsum(self.accusing, axis=0), [len(_GREEDY_SCALES)], axis=1)
         present = (self.greedy.any(), not self.greedy.all())
         means = [_log_mean(arm) for arm, there in zip(arms, present, strict=True) if there]
         return _log_mean(np.stack(means, axis=1))
 
     def ruled_out(self) -> dict[Cheat, bool]:
-        """Consistency needs every one, so these tests need no correction for their number."""
+        """Which stated cheats are ruled out. Consistency needs all, so their number calls for no correction."""
         best = np.cumsum(self.clearing, axis=0).max(0)
         return {
             cheat: bool(winnings >= -log(MISS_RATE))
@@ -104,10 +107,11 @@ class _Replies:
         self._starts = np.cumsum(lengths) - lengths
 
     def winnings(self, pay: np.ndarray) -> np.ndarray:
-        """Betting on a reply ends with the first word that the endpoint spelled otherwise than we do.
+        """[reply]: the logarithm of what each has paid.
 
-        Where the spelling is not sure, that may be any word, with any token. The reply then pays the least that it
-        could have, which is never more than the true tokens did. So it can lose a bet, but not win one.
+        Betting on a reply ends with the first word that the endpoint spelled otherwise than we do. Where the spelling
+        is not sure, that may be any word, with any token. The reply then pays the least that it could have, which is
+        never more than the true tokens did. So it can lose a bet, but not win one.
         """
         paid = np.log(self._choices.observed(pay))
         least = np.log(pay.min(1, where=self._choices.odds > 0, initial=np.inf))

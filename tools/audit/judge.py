@@ -57,7 +57,10 @@ def judge(readings: Sequence[Reading], level: float, rounding: float, trust_temp
 
 
 def _cause(readings: Sequence[Reading], evidence: Evidence, level: float) -> Cheat:
-    """Greedy replies show weights and acceptance most plainly, and only sampled ones show a sampler's settings."""
+    """The cheat that fits best, by the greedy replies if they accuse, and else by the sampled ones.
+
+    Greedy replies show weights and acceptance most plainly, and only sampled ones show a sampler's settings.
+    """
     log_p_values = {greedy: evidence[evidence.greedy == greedy].log_p_value() for greedy in set(evidence.greedy)}
     bar = max(log(level), min(log_p_values.values()))
     fits = {

@@ -34,6 +34,8 @@ _BROKEN = "\ufffd"  # The bytes behind it are lost, and so is what follows.
 
 @dataclass(frozen=True)
 class Reading:
+    """One reply, as the reference has scored it."""
+
     sample: Sample
     prompt_tokens: int  # As we count them.
     sure: bool
@@ -41,6 +43,8 @@ class Reading:
 
 
 class Reference:
+    """The weights that the endpoint is held to."""
+
     def __init__(self, tokenizer: Tokenizer, runner: Runner) -> None:
         self._tokenizer, self._runner = tokenizer, runner
         pieces = [_whole_text(tokenizer.text_bytes(token)) for token in range(runner.shape.vocab_size)]
@@ -85,8 +89,8 @@ class Reference:
         if text and (may_trim or not tokens):
             tokens, plain = self._restore_space(engine, prompt, text)
             sure &= plain
-        # Some endpoints count the end token and some do not.
-        sure &= sample.completion_tokens in (len(tokens), len(tokens) + (sample.finish_reason != "length"))
+        end_tokens = 0 if sample.finish_reason == "length" else 1  # Some endpoints count it and some do not.
+        sure &= sample.completion_tokens in (len(tokens), len(tokens) + end_tokens)
         parts = list(self._choices(engine, prompt, tokens[:room], sample.temperature))
         return Reading(sample, len(prompt), sure, Choices.join(parts) if parts else None)
 
@@ -97,7 +101,7 @@ class Reference:
         return bare if len(bare) == sample.prompt_tokens else self._tokenizer.encode(sample.prompt)
 
     def _spell(self, text: str) -> list[int]:
-        """No tokens if the tokenizer cannot spell `text` exactly."""
+        """The tokens that spell `text` exactly, or none if the tokenizer cannot."""
         for lead in ("", "\n"):  # SentencePiece puts a space before a text, but not after a newline.
             skipped = len(self._tokenizer.encode_output(lead))
             if self._tokenizer.decode(tokens := self._tokenizer.encode_output(lead + text)[skipped:]) == text:
@@ -111,7 +115,7 @@ class Reference:
             return (spellings[0], True) if spellings else ([], False)
         (logits,) = self._logits(engine, prompt, spellings[0][:1])
         lead = float(logits[spellings[1][0]] - logits[spellings[0][0]])
-        return spellings[lead > 0], abs(lead) >= _PLAINLY_LIKELIER
+        return spellings[1] if lead > 0 else spellings[0], abs(lead) >= _PLAINLY_LIKELIER
 
     def _choices(
         self, engine: LocalEngine, prompt: list[int], tokens: list[int], temperature: float

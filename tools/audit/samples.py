@@ -76,14 +76,18 @@ _LINE: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="
 
 @contextlib.contextmanager
 def saving(path: Path, header: Header) -> Iterator[Callable[[Record], None]]:
-    """Never replaces a file, because samples cost money. A run that got no reply leaves none."""
+    """Gives the function that appends a record to a new file.
+
+    It never replaces a file, because samples cost money. A run that got no reply leaves none.
+    """
     replies = 0
 
     def write(line: _Record) -> None:
         nonlocal replies
         with writing(path):
             file.write(json.dumps(line.model_dump()).encode() + b"\n")
-        replies += isinstance(line, Sample | FormatSample)
+        if isinstance(line, Sample | FormatSample):
+            replies += 1
 
     with writing(path):
         try:

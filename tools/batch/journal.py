@@ -38,7 +38,7 @@ def open_journal(path: Path, jobs: Sequence[Job]) -> Iterator["Journal"]:
 
 
 class Journal:
-    """While it is open, it holds a lock that keeps any other run from the file."""
+    """The results so far. While it is open, it holds a lock that keeps any other run from the file."""
 
     def __init__(self, path: Path, jobs: Sequence[Job]) -> None:
         self._name, self._path, self.jobs = path, Path(os.path.realpath(path)), jobs
@@ -144,7 +144,7 @@ class Journal:
 
 
 def _bare(line: bytes) -> bytes:
-    """Without what an editor may add, or the zeros that a file can end in after a power cut."""
+    """The line without what an editor may add, or the zeros that a file can end in after a power cut."""
     return line.removeprefix(codecs.BOM_UTF8).rstrip(b"\0").strip()
 
 

@@ -1,12 +1,12 @@
 """Working through a batch, with many requests open at once."""
 
-import asyncio
 from contextlib import aclosing
 
 from foredraft.tools.batch.journal import Journal
 from foredraft.tools.batch.progress import showing_progress
 from foredraft.tools.batch.results import unsent
 from foredraft.tools.batch.sender import Endpoint, Sender
+from foredraft.tools.workers import run_workers
 
 
 def record_faults(journal: Journal) -> None:
@@ -21,15 +21,11 @@ async def answer_pending(journal: Journal, endpoint: Endpoint, concurrency: int)
     pending = journal.pending()
     unclaimed = iter(pending)
 
-    async def work(sender: Sender) -> None:
+    async def work() -> None:
         for job in unclaimed:
             journal.record(job, await sender.send(job))
 
     async with aclosing(Sender(endpoint)) as sender:
         await sender.greet()
-        try:
-            async with showing_progress(journal), asyncio.TaskGroup() as workers:
-                for _ in range(min(concurrency, len(pending))):
-                    workers.create_task(work(sender))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        async with showing_progress(journal):
+            await run_workers(min(concurrency, len(pending)), work)

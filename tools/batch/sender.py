@@ -32,7 +32,7 @@ class Endpoint:
 
 
 class Sender:
-    """A failure that is the server's state, and not the request's fault, never becomes a request's result."""
+    """Sends jobs to one server. A failure that is the server's state never becomes a request's result."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -66,12 +66,14 @@ class Sender:
             except _TRANSPORT_ERRORS as error:
                 self._note_outage(self._told(error))
             else:
-                internal_errors += status == _INTERNAL
+                if status == _INTERNAL:
+                    internal_errors += 1
                 if status in _DOWN:
                     self._note_outage(complaint(content, self._endpoint.key))
                 else:
                     self._down_since = None
-                    if status != _FULL and (status != _INTERNAL or internal_errors == _INTERNAL_TRIES):
+                    tries_again = status == _FULL or (status == _INTERNAL and internal_errors < _INTERNAL_TRIES)
+                    if not tries_again:
                         break
             await asyncio.sleep(random.uniform(0.5, 1) * min(0.1 * 2 ** min(tries, 10), self._endpoint.longest_pause))
         try:

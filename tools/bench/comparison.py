@@ -35,7 +35,7 @@ class Row:
 
 
 def summarize(batches: Sequence[Batch], sides: Sequence[str]) -> list[Row]:
-    """The first of `sides` is the baseline."""
+    """The rows of the tables. The first of `sides` is the baseline."""
     settings: dict[tuple[float, int], list[Batch]] = {}
     for batch in batches:
         settings.setdefault((batch.round.temperature, batch.round.concurrency), []).append(batch)

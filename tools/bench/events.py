@@ -63,7 +63,7 @@ class _Event(BaseModel):
 
 
 def read_sample(request: Request, lines: Iterable[tuple[float, bytes]], key: str | None = None) -> Sample:
-    """`lines` are those of the response, each with its seconds since the request was sent. No error shows `key`."""
+    """The reply in a response's `lines`, each with its seconds since the request was sent. No error shows `key`."""
     sample = Sample(request.prompt.category, request.seed)
     chunked_tokens, finished = 0, False
     for seconds, line in lines:
@@ -98,7 +98,7 @@ def _parse(data: bytes, key: str | None) -> _Event:
 
 
 def _take_counts(event: _Event, sample: Sample) -> None:
-    """Counts are totals so far. Some servers can be asked to put them on every event."""
+    """Copy the event's counts, which are totals so far. Some servers can put them on every event."""
     if timings := event.timings:
         sample.tokens, sample.cached_tokens = timings.predicted_n, timings.cache_n
         sample.drafted_tokens, sample.accepted_tokens = timings.draft_n, timings.draft_n_accepted

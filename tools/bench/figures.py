@@ -56,7 +56,7 @@ def samples_of(batches: Iterable[Batch], category: str | None) -> list[Sample]:
 
 
 def _overall_rate(batches: Sequence[Batch], category: str | None) -> float | None:
-    """A batch that mixes categories has no wall time for any one of them."""
+    """Tokens over wall time. None for a category that ran together with others, and so has no time of its own."""
     involved = [batch for batch in batches if samples_of([batch], category)]
     if len(samples_of(involved, category)) < len(samples_of(involved, None)):
         return None

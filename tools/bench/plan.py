@@ -28,7 +28,7 @@ class Plan:
     timeout: float
 
     def turns(self) -> list[tuple[Round, Side]]:
-        """Repeats are outermost, so that a run cut short has covered every setting that it could."""
+        """Every turn in order. Repeats are outermost, so that a run cut short has covered all that it could."""
         turns = []
         for repeat, temperature, clients in product(range(self.repeats), self.temperatures, self.concurrencies):
             for position, requests in enumerate(self._groups(clients)):

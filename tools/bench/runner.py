@@ -15,13 +15,14 @@ from foredraft.tools.bench.records import Batch, Request, Round, Sample
 from foredraft.tools.bench.sides import GrpcSide, Side
 from foredraft.tools.prompts import Prompt
 from foredraft.tools.terminal import note
+from foredraft.tools.workers import run_workers
 
 _WARM_UP_PROMPT = Prompt("Count from one to twenty in words.")  # Not a measured one, which it would leave in a cache.
 _WARM_UP_TOKENS = 16
 
 
 async def run_plan(plan: Plan, record: Callable[[Batch], None]) -> None:
-    """Each batch is recorded as it ends, so the caller has it however the run ends."""
+    """Run every turn. Each is recorded as it ends, so the caller has it however the run ends."""
     async with AsyncExitStack() as stack:
         runners = {}
         for side in plan.sides:
@@ -66,12 +67,7 @@ class _SideRunner:
             for position, request in waiting:
                 samples[position] = await self._measure(request)
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(clients):
-                    group.create_task(client())
-        except ExceptionGroup as failures:  # What `except*` raises can come out wrapped in a new group.
-            raise failures.exceptions[0] from None
+        await run_workers(clients, client)
         return [samples[position] for position in range(len(requests))]
 
     async def _measure(self, request: Request) -> Sample:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.cluster.addresses import TLS_PREFIX, split_address
+from foredraft.decoding.request import Mode
 from foredraft.tools.endpoints import base_url
 from foredraft.tools.usage import UsageError
 
-_MODES = ("auto", "off", "serial", "pipelined")
+_MODES = tuple(mode.value for mode in Mode)
 _SET_BY_THE_BENCHMARK = {
     *("prompt", "messages", "n", "stream", "stream_options"),
     *("temperature", "seed", "top_p", "max_tokens", "max_completion_tokens", "ignore_eos"),
@@ -52,9 +53,8 @@ def parse_side(text: str) -> Side:
         predicts = options.pop("prediction", True)
         if not isinstance(predicts, bool):
             raise ValueError("prediction must be true or false")
-        return (_http_side if "://" in address.removeprefix(TLS_PREFIX) else _grpc_side)(
-            name, address, options, predicts
-        )
+        make_side = _http_side if "://" in address.removeprefix(TLS_PREFIX) else _grpc_side
+        return make_side(name, address, options, predicts)
     except (ValueError, UsageError) as error:
         raise UsageError(f"side {name}: {error}") from None
 

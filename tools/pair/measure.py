@@ -116,9 +116,8 @@ def _encode(plan: Plan, pair: Pair, index: int) -> tuple[int, ...]:
         if plan.raw:
             tokens = tokenizer.encode(f"{prompt.text}\n{opening}" if opening else prompt.text)
         else:
-            tokens = tokenizer.encode_chat([{"role": "user", "content": prompt.text}]) + tokenizer.encode_output(
-                opening
-            )
+            tokens = tokenizer.encode_chat([{"role": "user", "content": prompt.text}])
+            tokens += tokenizer.encode_output(opening)
     except InvalidRequestError as error:
         raise ForedraftError(f"prompt {index + 1}: {error} (--raw applies no template)") from None
     context = min(runner.shape.context_length for runner in pair.runners)

@@ -40,7 +40,7 @@ class Pair:
         self.runners = [self.target, self.drafter] if self.drafter else [self.target]
 
     def time_passes(self) -> Costs:
-        """The models take turns, so that a slow moment of the machine falls on both."""
+        """Time both models. They take turns, so that a slow moment of the machine falls on both."""
         note("timing passes")
         rounds = [[time_passes(runner) for runner in self.runners] for _ in range(TIMING_ROUNDS)]
         target, *drafter = (
@@ -54,7 +54,7 @@ class Pair:
 
 
 def _check_has_same_tokens(name: str, target: Tokenizer) -> None:
-    """The rules are judged on a distribution over the target's tokens, which depends on nothing but the text."""
+    """Refuse a drafter that gives no distribution over the target's tokens from the text alone: rules need one."""
     cure = "give it to --candidates, which measures its speed"
     if (kind := kind_of(name)) is not Kind.MODEL:
         raise ForedraftError(f"{name} is {kind.value}, whose proposals depend on where a window begins: {cure}")

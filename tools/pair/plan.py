@@ -50,6 +50,6 @@ class Plan:
     seed: int  # Of the first repeat. The noise is keyed by the prompt too, so prompts can share a seed.
 
     def settings(self) -> list[Setting]:
-        """A filter changes nothing at temperature 0, which is therefore run once."""
+        """Every combination. A filter changes nothing at temperature 0, which is therefore run once."""
         samplings = dict.fromkeys((t, top_k if t else 0) for top_k in self.top_ks for t in self.temperatures)
         return [Setting(temperature, top_k, rule) for temperature, top_k in samplings for rule in self.rules]

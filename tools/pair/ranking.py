@@ -91,9 +91,8 @@ class Ranking:
             except StartupError as error:
                 yield Standing(candidate, error=str(error))
             else:
-                yield Standing(
-                    candidate, [self._figures(rehearsal, own_prompts, t) for t in self._contest.temperatures]
-                )
+                figures = [self._figures(rehearsal, own_prompts, each) for each in self._contest.temperatures]
+                yield Standing(candidate, figures)
                 del rehearsal  # Its models go before the next are loaded.
 
     def _rehearsal(self, name: str | None) -> Rehearsal:

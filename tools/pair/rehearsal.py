@@ -29,6 +29,8 @@ class Run(NamedTuple):
 
 
 class Rehearsal:
+    """One target and one drafter, with a clock for each."""
+
     def __init__(self, target: Runner, scheduler: Scheduler, source: DraftSource, planner: Planner) -> None:
         self._target, self._scheduler, self._source, self._planner = target, scheduler, source, planner
         self._shares_device = scheduler.controller.estimates.shares_device

@@ -4,18 +4,16 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
 from foredraft.tools.files import save_report
 from foredraft.tools.pair.ranking import Contest, Standing
+from foredraft.tools.tables import empty_table, wide_console
 from foredraft.tools.terminal import label
 
 
 def report(contest: Contest, standings: Sequence[Standing], shares_device: bool, json_path: Path | None) -> None:
-    """The fastest comes first, by the geometric mean of its speed-ups."""
+    """Print and save the standings. The fastest comes first, by the geometric mean of its speed-ups."""
     ranked = sorted(standings, key=lambda standing: standing.speedup, reverse=True)
     try:
         if json_path:
@@ -26,12 +24,11 @@ def report(contest: Contest, standings: Sequence[Standing], shares_device: bool,
 
 
 def _print(contest: Contest, ranked: Sequence[Standing], shares_device: bool) -> None:
-    console = Console(width=10_000)  # Else it would cut figures short to fit the terminal.
+    console = wide_console()
     place = "the target's device" if shares_device else "a GPU of its own"
     console.print(Text(label(f"Drafters for {contest.target}, each on {place}")))
     console.print(Text(f"{len(contest.prompts)} replies of at most {contest.max_tokens} tokens, one at a time.\n"))
-    numbers = (Column(header, justify="right") for header in ("T", "speed-up", "tokens/s", "tokens/pass"))
-    table = Table("drafter", *numbers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = empty_table(["drafter"], ("T", "speed-up", "tokens/s", "tokens/pass"))
     for standing in ranked:
         for position, each in enumerate(standing.figures):
             cells = f"{each.temperature:g}", f"{each.speedup:.2f}", f"{each.tokens_per_second:.1f}"

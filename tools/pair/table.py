@@ -3,22 +3,19 @@
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
 from foredraft.tools.pair.figures import Row
 from foredraft.tools.pair.intervals import Estimate
 from foredraft.tools.pair.plan import BASELINE
 from foredraft.tools.pair.records import Costs, Results
+from foredraft.tools.tables import ABSENT, empty_table, filled_headers, wide_console
 from foredraft.tools.terminal import label
-
-_ABSENT = "-"
 
 
 def print_tables(results: Results, rows: Sequence[Row]) -> None:
-    console, plan = Console(width=10_000), results.plan  # Else it would cut figures short to fit the terminal.
+    console, plan = wide_console(), results.plan
     prompts = len({reply.prompt for reply in results.replies})
     console.print(Text(label(f"{plan.drafter} drafting for {plan.target}")))
     console.print(
@@ -37,25 +34,24 @@ def _costs(costs: Costs) -> str:
 
 
 def _table(rows: Sequence[Row], cells: Callable[[Row], dict[str, str]]) -> Table:
-    headers = [header for header in cells(rows[0]) if any(cells(row)[header] != _ABSENT for row in rows)]
-    numbers = (Column(header, justify="right") for header in headers)
-    table = Table("T", "top-k", "rule", *numbers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    headers = filled_headers([cells(row) for row in rows])
+    table = empty_table(("T", "top-k", "rule"), headers)
     for (temperature, top_k), group in groupby(rows, lambda row: (row.setting.temperature, row.setting.top_k)):
         for position, row in enumerate(group):
             sampling = ("", "") if position else (f"{temperature:g}", str(top_k or "off"))
-            table.add_row(*map(Text, (*sampling, label(row.setting.rule), *map(cells(row).__getitem__, headers))))
+            line = cells(row)
+            table.add_row(*map(Text, (*sampling, label(row.setting.rule), *(line[header] for header in headers))))
     return table
 
 
 def _gains(row: Row) -> dict[str, str]:
+    proposed = 100 * row.proposals_judged / row.tokens
     return {
         "tokens": str(row.tokens),
-        "proposed %": _ABSENT
-        if row.proposals_judged == row.tokens
-        else f"{100 * row.proposals_judged / row.tokens:.0f}",
+        "proposed %": ABSENT if proposed == 100 else f"{proposed:.0f}",
         "accepted %": _estimate(row.kept_share, 100, ".0f"),
-        "theory %": _ABSENT if row.theory is None else f"{100 * row.theory:.0f}",
-        "overlap %": _ABSENT if row.overlap is None else f"{100 * row.overlap:.0f}",
+        "theory %": ABSENT if row.theory is None else f"{100 * row.theory:.0f}",
+        "overlap %": ABSENT if row.overlap is None else f"{100 * row.overlap:.0f}",
         "best\nwindow": str(row.best_window or "none"),
         "tokens\n/pass": f"{row.tokens_per_pass:.2f}",
         "speed-up": f"{row.speedup:.2f}x",
@@ -69,16 +65,16 @@ def _losses(row: Row) -> dict[str, str]:
         "identical\nreplies": f"{row.identical_replies}/{row.replies}",
         "log-likelihood\nagainst exact": _estimate(row.logprob_change, 1, "+.2f"),
     }
-    return (dict.fromkeys(against_baseline, _ABSENT) if row.setting.rule == BASELINE else against_baseline) | {
+    return (dict.fromkeys(against_baseline, ABSENT) if row.setting.rule == BASELINE else against_baseline) | {
         "log-likelihood\nper token": f"{row.logprob.value:.2f}",
         "valid\nPython %": _estimate(python.share if python else None, 100, ".0f"),
-        "cut\nshort": f"{python.cut_short}/{python.replies}" if python else _ABSENT,
+        "cut\nshort": f"{python.cut_short}/{python.replies}" if python else ABSENT,
     }
 
 
 def _estimate(estimate: Estimate | None, scale: float, spec: str) -> str:
     if estimate is None:
-        return _ABSENT
+        return ABSENT
     value = format(estimate.value * scale, spec)
     if estimate.low is None or estimate.high is None:
         return value
