@@ -8,6 +8,7 @@ from dataclasses import replace
 from foredraft.cluster.api.chat import Chat, Tool, ToolChoice
 from foredraft.cluster.api.query import JsonSchema, Query, Regex
 from foredraft.text.chat.template import Rendering
+from foredraft.text.grammars.budget import Budget
 from foredraft.text.grammars.constraints import (
     json_schema_grammar,
     lark_grammar,
@@ -15,10 +16,9 @@ from foredraft.text.grammars.constraints import (
     regex_grammar,
     with_budget,
 )
-from foredraft.text.replies.budget import Budget
+from foredraft.text.grammars.reply import Calls, ReplyGrammar, call_schema
 from foredraft.text.replies.calls import Callables
 from foredraft.text.replies.formats import BARE, CallObject
-from foredraft.text.replies.grammar import Calls, ReplyGrammar, call_schema
 from foredraft.text.replies.markup import Markup
 from foredraft.text.replies.parameters import Schema
 from foredraft.text.replies.reader import ReplyReader, Thinking

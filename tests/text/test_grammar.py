@@ -9,8 +9,8 @@ from foredraft.decoding.errors import InvalidRequestError
 from foredraft.text.grammars import trial
 from foredraft.text.grammars.constraints import MAX_SCHEMA_CHARS, json_schema_grammar, regex_grammar
 from foredraft.text.grammars.matchers import Grammars
+from foredraft.text.grammars.reply import call_schema
 from foredraft.text.replies.formats import CallObject
-from foredraft.text.replies.grammar import call_schema
 from support import tiny, vocabularies
 
 TOKENIZER = vocabularies.byte_level()

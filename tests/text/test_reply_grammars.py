@@ -12,8 +12,8 @@ from foredraft.cluster.api.query import JsonSchema, Regex
 from foredraft.cluster.api.reply_plan import ReplyPlan
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.text.detokenizer import Detokenizer
+from foredraft.text.grammars.budget import Budget, Countdown
 from foredraft.text.grammars.matchers import BudgetedMatcher
-from foredraft.text.replies.budget import Budget, Countdown
 from foredraft.text.replies.formats import CALL_FORMATS, THINK_TAGS, THOUGHT_FORMATS
 from foredraft.text.replies.markup import Markup
 from support import tiny

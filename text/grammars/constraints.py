@@ -8,10 +8,10 @@ from typing import Any
 from llguidance import LLMatcher
 
 from foredraft.decoding.errors import InvalidRequestError, first_line
+from foredraft.text.grammars.budget import Budget
+from foredraft.text.grammars.reply import JSON_WHITESPACE
 from foredraft.text.grammars.schemas import enforceable
 from foredraft.text.grammars.trial import MAX_COMPILE_SECONDS, find_fault
-from foredraft.text.replies.budget import Budget
-from foredraft.text.replies.grammar import JSON_WHITESPACE
 
 MAX_SCHEMA_CHARS = 256 * 1024
 MAX_REGEX_CHARS = 32 * 1024

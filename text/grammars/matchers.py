@@ -10,8 +10,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
+from foredraft.text.grammars.budget import Budget, Countdown
 from foredraft.text.grammars.trial import PARSER_LIMITS, cause_of_error
-from foredraft.text.replies.budget import Budget, Countdown
 from foredraft.text.tokenizer import Tokenizer
 
 _COMPILED_GRAMMARS = 32
