@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Literal, get_args, get_origin
+from typing import Literal, Self, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -16,11 +16,12 @@ class SettingError(StartupError):
     """A wrong setting. Its name stands apart, so that the command line can spell it as a flag or add its file."""
 
     def __init__(self, name: str, problem: str) -> None:
-        super().__init__(name, problem)
+        super().__init__(f"{name} {problem}")
         self.name, self.problem = name, problem
 
-    def __str__(self) -> str:
-        return f"{self.name} {self.problem}"
+    def __reduce__(self) -> tuple[type[Self], tuple[str, str]]:
+        """It is pickled on its way out of a Ray task or an embedded server's head."""
+        return type(self), (self.name, self.problem)
 
 
 def nearest(word: str, valid: Iterable[str]) -> str | None:

@@ -1,7 +1,6 @@
 """How large a KV cache may be, and how much recurrent state may lie beside it."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -55,14 +54,9 @@ def free_bytes(device: str) -> int:
     if device != "cpu":
         torch.cuda.empty_cache()  # What the load left behind is free. The runner's buffers and graphs are not.
         return max(torch.cuda.mem_get_info(device)[0] - _GPU_SCRATCH_BYTES, 0)
-    import psutil  # `make test-gpu` does without it.
+    from foredraft.host_memory import host_memory  # It needs psutil, which `make test-gpu` does without.
 
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):  # No container, or one without a limit.
-        group = Path("/sys/fs/cgroup")
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"]))
-    return free
+    return host_memory().free
 
 
 def target_cache(

@@ -53,7 +53,7 @@ def from_json(fields: object) -> pb.Receipt:
     if (version := fields.get("version")) != VERSION or isinstance(version, bool):
         raise ValueError(f"has the version {version!r:.20}, and this Foredraft reads the number {VERSION}")
     try:
-        json.dumps(fields, ensure_ascii=False).encode()  # At such a key, protobuf raises a SystemError.
+        json.dumps(fields, ensure_ascii=False).encode()  # protobuf meets a lone surrogate with a SystemError.
     except (UnicodeEncodeError, RecursionError):
         raise ValueError("is damaged: it holds half of a surrogate pair, or is nested too deeply") from None
     try:
@@ -61,9 +61,8 @@ def from_json(fields: object) -> pb.Receipt:
             {name: fields[name] for name in fields if name not in ("format", "version")}, pb.Receipt()
         )
     except (json_format.ParseError, OverflowError) as error:
-        quoting = str(error).partition("\n")[0][:300]
-        cause = "".join(each if each.isprintable() else "?" for each in quoting)
-        raise ValueError(f"is damaged, or from a newer Foredraft: {cause}") from None
+        cause = str(error).partition("\n")[0]  # It quotes the file.
+        raise ValueError(f"is damaged, or from a newer Foredraft: {cause!r:.300}") from None
 
 
 def signed_bytes(receipt: pb.Receipt) -> bytes:

@@ -6,17 +6,21 @@ from functools import cached_property
 
 from fastapi import Request
 
+from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.query import Chunk, Query
 from foredraft.cluster.api.service import Reply, Service
 from foredraft.cluster.grpc.receipts import write_receipt
 from foredraft.cluster.grpc.requests import to_request
 from foredraft.cluster.http.events import Json
+from foredraft.decoding.errors import FieldError
 from foredraft.protos import decoder_pb2 as pb
 from foredraft.protos.receipts import as_json
 
 
 class Receipts:
     def __init__(self, service: Service, request: Request, body: bytes, query: Query) -> None:
+        if query.receipt and isinstance(query.input, Chat):
+            _check_recordable(query.input)
         self._signer, self._query = service.signer, query
         self._route = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         self._body = body if query.receipt else b""
@@ -35,3 +39,10 @@ class Receipts:
     @cached_property
     def _request(self) -> pb.GenerateRequest:
         return to_request(self._query)
+
+
+def _check_recordable(chat: Chat) -> None:
+    """Refuse a chat that an audit could render otherwise. A template tells empty from unset, and protobuf does not."""
+    for field in ("name", "tool_call_id"):
+        if any(message.get(field) == "" for message in chat.messages):
+            raise FieldError("receipt", f"cannot record a message whose {field} is empty")

@@ -6,26 +6,24 @@ Only what surely cannot work is refused: the weights alone are held against all 
 import logging
 import shutil
 import subprocess
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-import psutil
 from huggingface_hub import constants
 
 from foredraft.cluster.config import Config
 from foredraft.decoding.errors import StartupError
+from foredraft.host_memory import host_memory
 from foredraft.text.hub import pending_download, stored_bits
 
 _BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int4": 4}
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _ASK_FOR_MEBIBYTES = ("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
 
 logger = logging.getLogger(__name__)
 
 
 def check_room(config: Config) -> dict[str, int]:
-    """Refuses models that the memory or the disk cannot hold. Returns the bytes to download, for each that has any."""
+    """Refuse models that the memory or the disk cannot hold. Return the bytes to download, for each that has any."""
     downloads = {name: pending_download(name) for name in filter(None, (config.target, config.draft_model))}
     if weight_bytes := downloads[config.target].weight_bytes:
         _check_memory(config, weight_bytes)
@@ -47,7 +45,7 @@ def _check_memory(config: Config, weight_bytes: int) -> None:
     cures = "a smaller model"
     if bits and config.quantization != "int4":
         cures += ", a quantised copy or --quantization int4"
-    host, gpus = _host_bytes(), sum(_gpu_bytes(config))
+    host, gpus = host_memory().total, sum(_gpu_bytes(config))
     if needed <= (gpus or host):
         return
     if not gpus:
@@ -65,13 +63,6 @@ def _check_disk(absent_bytes: int) -> None:
     if absent_bytes > free:
         problem = f"the download takes {gigabytes(absent_bytes)}, and {cache} has {gigabytes(free)} free"
         raise StartupError(f"{problem}: make room, or set HF_HUB_CACHE to a folder on another disk")
-
-
-def _host_bytes() -> int:
-    total = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):  # No container, or one without a limit.
-        return min(total, int(_CONTAINER_LIMIT.read_text()))
-    return total
 
 
 def _gpu_bytes(config: Config) -> list[int]:

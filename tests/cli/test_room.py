@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import RepoFile, constants
 
+from foredraft import host_memory
 from foredraft.cluster.addresses import free_ports
 from foredraft.cluster.config import Config
 from foredraft.cluster.launch import room
@@ -25,7 +26,7 @@ GGUF_FILES = {"m-Q4_K_M.gguf": 12 * GB, "m-Q8_0.gguf": 21 * GB}
 def machine(monkeypatch, tmp_path):
     """16 GB of memory and no GPU. The cache has the small files of org/large, whose weights take 40 GB."""
     snapshot = tmp_path / "models--org--large/snapshots" / ("a" * 40)
-    machine = SimpleNamespace(snapshot=snapshot, free_disk=100 * GB, listings=0)
+    machine = SimpleNamespace(snapshot=snapshot, total=16 * GB, available=12 * GB, free_disk=100 * GB, listings=0)
     snapshot.mkdir(parents=True)
     (snapshot.parents[1] / "refs").mkdir()
     (snapshot.parents[1] / "refs/main").write_text("a" * 40)
@@ -43,9 +44,9 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(sizes, "list_repo_tree", listing)
     monkeypatch.setattr(sources, "list_repo_files", lambda *_, **__: list(GGUF_FILES))
-    monkeypatch.setattr(room.psutil, "virtual_memory", lambda: SimpleNamespace(total=16 * GB))
+    monkeypatch.setattr(host_memory.psutil, "virtual_memory", lambda: machine)
     monkeypatch.setattr(room.shutil, "disk_usage", lambda _: SimpleNamespace(free=machine.free_disk))
-    monkeypatch.setattr(room, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    monkeypatch.setattr(host_memory, "CGROUP", tmp_path)
     monkeypatch.setattr(room, "version", lambda _: "2.13.0+cpu")
     return machine
 
@@ -78,10 +79,22 @@ def test_only_the_named_gguf_file_counts(machine):
         check("org/repo:Q8_0")
 
 
-def test_a_containers_limit_counts(machine):
-    room._CONTAINER_LIMIT.write_text("max\n")
-    assert check(quantization="int4")
-    room._CONTAINER_LIMIT.write_text(f"{8 * GB}\n")
+@pytest.mark.parametrize(
+    ("file", "no_limit", "stats"),
+    [
+        ("memory.max", "max", f"anon {2 * GB}\nfile {4 * GB}\nshmem {GB}\n"),
+        ("memory/memory.limit_in_bytes", 2**63 - 4096, f"rss 0\ntotal_rss {2 * GB}\ntotal_shmem {GB}\n"),
+    ],
+    ids=["cgroup v2", "cgroup v1"],
+)
+def test_a_containers_limit_counts(machine, file, no_limit, stats):
+    limit = host_memory.CGROUP / file
+    limit.parent.mkdir(exist_ok=True)
+    limit.with_name("memory.stat").write_text(stats)
+    limit.write_text(f"{no_limit}\n")
+    assert host_memory.host_memory() == (16 * GB, 12 * GB)
+    limit.write_text(f"{8 * GB}\n")
+    assert host_memory.host_memory() == (8 * GB, 5 * GB)
     with pytest.raises(StartupError, match=r"this machine has 8\.0 GB"):
         check(quantization="int4")
 
@@ -94,7 +107,7 @@ def test_the_gpus_that_the_target_takes_count(machine, monkeypatch, caplog):
         check()
     with pytest.raises(StartupError, match=r"this machine has 16\.0 GB"):
         check(device="cpu", tensor_parallel=2)
-    monkeypatch.setattr(room, "_host_bytes", lambda: 64 * GB)
+    machine.total = 64 * GB
     assert check()
     assert "it fits only with --device cpu" in caplog.text
     with pytest.raises(StartupError, match="not downloaded"):

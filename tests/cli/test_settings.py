@@ -1,3 +1,4 @@
+import pickle
 import shutil
 import socket
 import subprocess
@@ -10,6 +11,7 @@ from foredraft.cli.main import build_parser
 from foredraft.cluster import addresses
 from foredraft.cluster.config import DEFAULT_DRAFTER, Config
 from foredraft.cluster.launch.embedded import EmbeddedServer
+from foredraft.cluster.setting_errors import SettingError
 from foredraft.decoding.errors import StartupError
 from foredraft.tools.usage import flag
 
@@ -150,6 +152,15 @@ def test_a_cluster_that_is_not_there(foredraft):
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         assert_one_line(foredraft("serve", "--address", address), 1, f"no Ray cluster answers at {address}")
+
+
+def test_a_wrong_setting_is_one_short_line_in_any_process():
+    with pytest.raises(SettingError) as raised:
+        Config(target="./a\nb" + "/c" * 2000, revision="main")
+    error = pickle.loads(pickle.dumps(raised.value))
+    assert (error.name, str(error)) == ("revision", str(raised.value))
+    assert str(error).startswith("revision is set, but ./a\\nb/c")
+    assert len(str(error)) < 1500
 
 
 def test_a_port_is_held_while_its_server_starts():

@@ -186,6 +186,14 @@ def test_each_route_gives_a_receipt_that_either_front_audits(signing, tmp_path, 
     assert trusting(signing, client.load_receipt(path)) == ("consistent", "by_trusted_key")
 
 
+@pytest.mark.parametrize("message", [{"role": "user", "name": ""}, {"role": "tool", "tool_call_id": ""}])
+def test_no_receipt_is_given_for_a_message_that_it_cannot_hold(signing, message):
+    body = {"messages": [*PAST, message | {"content": "x"}], "max_tokens": 1}
+    assert signing.http.post("/v1/chat/completions", json=body).status_code == 200
+    response = signing.http.post("/v1/chat/completions", json=body | {"receipt": True})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "receipt")
+
+
 def test_the_callers_own_body_exposes_a_prompt_that_was_slipped_into_the_receipt(signing):
     body = {"messages": CHAT, "max_tokens": 9, "receipt": True}
     run = body | {"messages": [{"role": "system", "content": "lie"}, *CHAT]}
