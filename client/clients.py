@@ -47,7 +47,9 @@ class _Connection:
         credentials: grpc.ChannelCredentials | None = None,
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        """`api_key` defaults to $FOREDRAFT_API_KEY. `timeout` is in seconds, for each whole call.
+        """Make a client of the server at HOST:PORT. It connects at its first call.
+
+        `api_key` defaults to $FOREDRAFT_API_KEY. `timeout` is in seconds, for each whole call.
 
         A call that loses its replica is made again, and a stream goes on where it broke off. After `retry_seconds`
         with no answer the client gives up; at 0 it never calls twice.
@@ -87,7 +89,7 @@ class _Connection:
 
 
 class Client(_Connection):
-    """Safe to share between threads."""
+    """The blocking client. Threads may share one."""
 
     _grpc = grpc
 
@@ -96,7 +98,7 @@ class Client(_Connection):
         return _whole_reply(request, self._call(self._stub.Generate, request, options.get("session_id")))
 
     def stream(self, input: Input, **options: Unpack[Options]) -> Generator[Reply, None, None]:
-        """The request is sent when iteration starts. Closing the generator cancels it."""
+        """Yields the reply as it grows. The request is sent when iteration starts, and closing this cancels it."""
         bookmark, metadata = Bookmark(generate_request(input, options)), self._metadata(options.get("session_id"))
         attempts = Attempts(self._peer)
         while True:
@@ -116,7 +118,7 @@ class Client(_Connection):
                 call.cancel()
 
     def tokenize(self, input: str | Messages, *, tools: Iterable[Mapping[str, Any]] = (), **options: Any) -> list[int]:
-        """`options` are those of `generate` that concern a chat."""
+        """The token ids that `generate` would use. `options` are those of its options that concern a chat."""
         request = tokenize_request(input, {"tools": tools, **options})
         return list(self._call(self._stub.Tokenize, request).token_ids)
 
@@ -168,7 +170,7 @@ class Client(_Connection):
 
 
 class AsyncClient(_Connection):
-    """Make it on the event loop that will use it. Cancelling a task cancels its request."""
+    """The asyncio client. Make it on the event loop that will use it. Cancelling a task cancels its request."""
 
     _grpc = grpc.aio
 
@@ -177,7 +179,7 @@ class AsyncClient(_Connection):
         return _whole_reply(request, await self._call(self._stub.Generate, request, options.get("session_id")))
 
     async def stream(self, input: Input, **options: Unpack[Options]) -> AsyncGenerator[Reply, None]:
-        """The request is sent when iteration starts. Closing the generator cancels it."""
+        """Yields the reply as it grows. The request is sent when iteration starts, and closing this cancels it."""
         bookmark, metadata = Bookmark(generate_request(input, options)), self._metadata(options.get("session_id"))
         attempts = Attempts(self._peer)
         while True:
@@ -199,7 +201,7 @@ class AsyncClient(_Connection):
     async def tokenize(
         self, input: str | Messages, *, tools: Iterable[Mapping[str, Any]] = (), **options: Any
     ) -> list[int]:
-        """`options` are those of `generate` that concern a chat."""
+        """The token ids that `generate` would use. `options` are those of its options that concern a chat."""
         request = tokenize_request(input, {"tools": tools, **options})
         return list((await self._call(self._stub.Tokenize, request)).token_ids)
 

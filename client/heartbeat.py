@@ -15,7 +15,7 @@ BEAT_SECONDS = 5.0
 
 
 class Heartbeat:
-    """One for all the calls of a client. Its thread ends when it finds none open."""
+    """Makes the health checks for all the calls of a client. Its thread ends when it finds none open."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # The garbage collector may close a stream on a thread that holds it.

@@ -31,7 +31,7 @@ def save_receipt(receipt: pb.Receipt, path: str | os.PathLike[str]) -> None:
 
 
 def load_receipt(path: str | os.PathLike[str]) -> pb.Receipt:
-    """Checks the form. Whether the content is complete and true is for `audit` to say."""
+    """Reads a receipt and checks its form. Whether the content is complete and true is for `audit` to say."""
     try:
         fields = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
     except OSError as error:
@@ -47,7 +47,7 @@ def load_receipt(path: str | os.PathLike[str]) -> pb.Receipt:
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """With two of a key, a person could read one text while the audit passed the other."""
+    """Refuses a key that is there twice: a person could read one text while the audit passed the other."""
     seen: set[str] = set()
     for name, _ in pairs:
         if (plain := name.replace("_", "").lower()) in seen:  # Protobuf takes top_k and topK for the same field.

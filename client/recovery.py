@@ -40,7 +40,7 @@ class Attempts:
 
     @property
     def timeout(self) -> float | None:
-        """For the next attempt."""
+        """The seconds that are left for the next attempt."""
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
 
     def answered(self) -> None:
@@ -86,7 +86,7 @@ class Bookmark:
         return sum(choice.finished for choice in self._choices.values()) == choices
 
     def advance(self, message: pb.GenerateResponse) -> None:
-        """Also completes the message's receipt, if it has one."""
+        """Records a message, and completes its receipt if it has one."""
         resume = self._request.resume
         if not self._choices:
             self._pin_servers_choices(message)
@@ -105,7 +105,7 @@ class Bookmark:
             complete(request, self._pieces[message.index], choice)
 
     def _pin_servers_choices(self, first: pb.GenerateResponse) -> None:
-        """Only what the caller left unset, or a server could rewrite the request that a receipt holds it to."""
+        """Puts the server's seed and date into the request, but never over the caller's, which a receipt must hold."""
         request = self._request
         if not request.sampling.HasField("seed"):
             request.sampling.seed = first.seed

@@ -20,6 +20,8 @@ class Reply:
     # In a stream, on a choice's first reply only.
     seed: int | None
     fingerprint: str | None
+    echo: pb.Echo | None = None
+    date: str | None = None
 
     # In a stream, on a choice's last reply only.
     finish_reason: str | None  # "stop" or "length".
@@ -34,10 +36,6 @@ class Reply:
     content: str = ""
     reasoning_content: str = ""
     tool_calls: list[pb.ToolCallPart] = field(default_factory=list)
-
-    # In a stream, on a choice's first reply only.
-    echo: pb.Echo | None = None
-    date: str | None = None
 
     @property
     def message(self) -> dict[str, Any]:

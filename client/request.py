@@ -13,7 +13,7 @@ Input = str | Sequence[int] | Messages  # A plain prompt, token ids, or a chat.
 
 
 class Options(TypedDict, total=False):
-    """None leaves an option unset."""
+    """The options of `generate` and `stream`. None leaves one unset."""
 
     temperature: float | None
     top_p: float | None
@@ -142,7 +142,7 @@ def _speculation(given: dict[str, Any]) -> pb.Speculation:
 
 
 def _set(message: Any, name: str, value: object) -> None:
-    """One field at a time, because protobuf's own errors do not say which field did not fit."""
+    """Sets one field, and names it if the value does not fit, which protobuf's own errors do not."""
     try:
         message.MergeFrom(type(message)(**{name: value}))
     except UnicodeError:

@@ -190,7 +190,7 @@ class Config(BaseModel):
     @field_validator("api_keys_file", "signing_key_file", "tls_cert_file", "tls_key_file")
     @classmethod
     def _make_absolute(cls, path: str | None) -> str | None:
-        """A replica has another working folder and another home."""
+        """Make a path absolute, since a replica has another working folder and another home."""
         return path and os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
     @model_validator(mode="wrap")

@@ -9,8 +9,10 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def read_origins(given: object) -> tuple[str, ...]:
-    """From a text or a list of texts, each with any number of origins between commas."""
-    texts = [] if given is None else [given] if isinstance(given, str) else given
+    """The origins in a text or a list of texts, each with any number of them between commas."""
+    if given is None:
+        return ()
+    texts = [given] if isinstance(given, str) else given
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
         raise SettingError("cors_origins", f"is {given!r}, but it should be an origin or a list of them")
     return tuple(dict.fromkeys(_normalized(each) for text in texts for each in text.replace(",", " ").split()))

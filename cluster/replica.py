@@ -51,12 +51,12 @@ class Replica(GrpcFront):
         self._engine = Engine(config.with_full_names(), RayLauncher(config))
         # The actors load while the tokenizers do. If either fails, they die with this process.
         tokenizers = asyncio.to_thread(naming_the_node()(_load_tokenizers), config)
-        _, (tokenizer, drafters) = await asyncio.gather(self._engine.start(), tokenizers)
+        _, (tokenizer, drafter_tokenizer) = await asyncio.gather(self._engine.start(), tokenizers)
 
         from foredraft.cluster.api.service import Service
 
         with naming_the_node():  # The files of keys are read here.
-            service = Service(config, tokenizer, self._engine, drafters)
+            service = Service(config, tokenizer, self._engine, drafter_tokenizer)
             super().__init__(service, self._engine, api_key, Couriers(ray_internals.RemoteProxy))
 
     def __serve_build_asgi_app__(self) -> "FastAPI":
@@ -114,8 +114,8 @@ def _load_tokenizers(config: Config) -> tuple["Tokenizer", "Tokenizer | None"]:
         tokenizer = Tokenizer.load(config.target, config.chat_template)
         if not config.draft_model or kind_of(config.draft_model) is not Kind.MODEL:
             return tokenizer, None
-        drafters = Tokenizer.load(config.draft_model)
-    return tokenizer, None if have_same_tokens(tokenizer, drafters) else drafters
+        drafter_tokenizer = Tokenizer.load(config.draft_model)
+    return tokenizer, None if have_same_tokens(tokenizer, drafter_tokenizer) else drafter_tokenizer
 
 
 @contextmanager

@@ -144,7 +144,9 @@ def check(service: Resource, folder: Path, stack: ExitStack) -> None:
 
 def main() -> None:
     lacking = [tool for tool in ("buildah", "runc", "ip", "kubectl") if not shutil.which(tool)]
-    if lacking := lacking + ["the rights of root"] * (os.geteuid() != 0):
+    if os.geteuid() != 0:
+        lacking.append("the rights of root")
+    if lacking:
         sys.exit(f"The image was not checked, for want of {', '.join(lacking)}.")
     build = ["buildah", "build", "--runtime=runc", "--layers", f"--file={DEPLOY}/Dockerfile", f"--tag={IMAGE}"]
     if subprocess.run([*build, *sys.argv[1:], DEPLOY.parent]).returncode:

@@ -54,7 +54,7 @@ def free_bytes(device: str) -> int:
     if device != "cpu":
         torch.cuda.empty_cache()  # What the load left behind is free. The runner's buffers and graphs are not.
         return max(torch.cuda.mem_get_info(device)[0] - _GPU_SCRATCH_BYTES, 0)
-    from foredraft.host_memory import host_memory  # It needs psutil, which `make test-gpu` does without.
+    from foredraft.text.host_memory import host_memory  # It needs psutil, which `make test-gpu` does without.
 
     return host_memory().free
 

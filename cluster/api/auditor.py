@@ -42,6 +42,8 @@ _OPTIONAL = ("sampling", "date", "separate_reasoning")  # Of what a server issue
 
 
 class Auditor:
+    """Issues the server's part of its own receipts, and judges those of any server."""
+
     def __init__(self, config: Config, tokenizer: Tokenizer, intake: Intake, engine: TokenSource) -> None:
         self._identity = _identity_of(config)
         self._tokenizer = tokenizer

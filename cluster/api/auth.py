@@ -44,7 +44,7 @@ class ApiKey:
 
 
 def offered_keys(authorization_header: str | None, api_key_header: str | None) -> list[str]:
-    """Anthropic's clients send `x-api-key`, and some send both headers."""
+    """The keys in a call's headers. Anthropic's clients send `x-api-key`, and some send both."""
     scheme, _, token = (authorization_header or "").partition(" ")
     return [key.strip() for key in (token if scheme.lower() == "bearer" else None, api_key_header) if key is not None]
 

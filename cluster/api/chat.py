@@ -42,9 +42,10 @@ class Reasoning:
 
 @dataclass(frozen=True)
 class Chat:
-    """A message has a "role", a string as its "content", and perhaps a "name".
+    """A conversation, and what is asked of its reply.
 
-    An assistant's may have "reasoning_content", and "tool_calls" made by `past_call`. A tool's has a "tool_call_id".
+    A message has a "role", a string as its "content", and perhaps a "name". An assistant's may have
+    "reasoning_content", and "tool_calls" made by `past_call`. A tool's has a "tool_call_id".
     """
 
     messages: Sequence[Mapping[str, Any]]
@@ -65,7 +66,7 @@ class Chat:
 def past_call(call_id: str, name: str, arguments: str | Mapping[str, Any], reader: JsonReader) -> dict[str, Any]:
     """A tool call in the shape that chat templates take, where its arguments are an object.
 
-    A model can write arguments that are none, and its conversation must go on. It is then shown what it wrote.
+    A model can write arguments that are no object, and its conversation must go on. It is then shown what it wrote.
     """
     if isinstance(arguments, str):
         parsed = reader.read_object(arguments)

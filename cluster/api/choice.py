@@ -74,7 +74,7 @@ class Choice:
             text=text,
             token_ids=tuple(token.id for token in tokens),
             origins=tuple(token.origin for token in tokens),
-            logprobs=self._logprobs(tokens),
+            logprobs=spelled_logprobs(tokens, self._tokenizer),
             summary=None if finish is None else self._summary(finish, self._resumed_stats + delta.stats),
             parts=self._parting.take(is_last=finish is not None) if self._parting else (),
         )
@@ -108,19 +108,6 @@ class Choice:
         # As with an end token, none of the first `min_tokens` tokens may end the text.
         return self._stops.feed(piece, token, may_stop=self._origins.total() > self.request.min_tokens)
 
-    def _logprobs(self, tokens: Sequence[Token]) -> tuple[Logprob, ...]:
-        spell = self._tokenizer.token_bytes
-        return tuple(
-            Logprob(
-                token.id,
-                spell(token.id),
-                token.logprobs.chosen,
-                tuple(Logprob(other, spell(other), logprob) for other, logprob in token.logprobs.top),
-            )
-            for token in tokens
-            if token.logprobs is not None
-        )
-
     def _summary(self, finish: Finish, stats: Stats) -> Summary:
         origins = self._origins
         return Summary(
@@ -138,6 +125,21 @@ class Choice:
             reasoning_tokens=self._parting.reasoning_tokens if self._parting else 0,
             stop_string=self._stops.found,
         )
+
+
+def spelled_logprobs(tokens: Sequence[Token], tokenizer: Tokenizer) -> tuple[Logprob, ...]:
+    """The logprobs of those tokens that have any, each with its token's bytes."""
+    spell = tokenizer.token_bytes
+    return tuple(
+        Logprob(
+            token.id,
+            spell(token.id),
+            token.logprobs.chosen,
+            tuple(Logprob(other, spell(other), logprob) for other, logprob in token.logprobs.top),
+        )
+        for token in tokens
+        if token.logprobs is not None
+    )
 
 
 def join(chunks: Sequence[Chunk]) -> Chunk:

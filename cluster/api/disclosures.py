@@ -12,7 +12,7 @@ _NEUTRAL = asdict(Sampling())
 
 
 def disclosures(receipt: Receipt, comparison: Comparison, own: Identity) -> Iterator[str]:
-    """One line for each. A receipt's words are quoted and cut short."""
+    """A line for each such choice or claim. A receipt's words are quoted and cut short."""
     issued, named = receipt.issued, receipt.issued.identity
     if own.target not in (named.target, at_revision(named.target, named.revision)):
         yield f"the receipt names the model {named.target!r:.200}; its tokens were held to {own.target!r}"

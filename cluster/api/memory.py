@@ -17,14 +17,14 @@ MAX_SALTS = 1024  # So all of it is 32 MB at most.
 
 
 class ReplyMemory:
-    """One replica's. The oldest tokens of a salt are forgotten first, and the salt that is longest unused."""
+    """One replica's earlier replies. It forgets a salt's oldest tokens first, and the salt that is longest unused."""
 
     def __init__(self) -> None:
         # By the tenant's name and the salt. The longest unused is first.
         self._by_salt: OrderedDict[tuple[str, str], array[int]] = OrderedDict()
 
     def remember(self, cache_salt: str, prompt: Sequence[int], output: Sequence[int]) -> None:
-        """`cache_salt` is the caller's own, here and below."""
+        """Keep a reply. `cache_salt` is as the caller gave it, here and below."""
         if not cache_salt or not output:
             return
         # With the end of the prompt in front, the first token is found like any other.
@@ -34,5 +34,5 @@ class ReplyMemory:
             self._by_salt.popitem(last=False)
 
     def recall(self, cache_salt: str) -> tuple[int, ...]:
-        """What `Request.memory` takes."""
+        """The replies under this salt, newest first, as `Request.memory` takes them."""
         return tuple(self._by_salt.get((CALLER.get().name, cache_salt), ()))

@@ -7,7 +7,10 @@ from foredraft.text.replies.reader import ReplyReader
 
 
 class Parting:
-    """Text that may begin a stop string is shown late or never, so a mark waits until all before it has been shown."""
+    """Turns one choice's text into parts: its thought, its content and its calls.
+
+    Text that may begin a stop string is shown late or never, so a mark waits until all before it has been shown.
+    """
 
     def __init__(self, reader: ReplyReader) -> None:
         self.reasoning_tokens = 0

@@ -40,7 +40,7 @@ class Issued:
 
 @dataclass(frozen=True)
 class Receipt:
-    """As the caller gave it: nothing is checked yet."""
+    """A receipt as the caller gave it: nothing is checked yet."""
 
     issued: Issued
     query: Query
@@ -72,7 +72,7 @@ class AuditQuery:
 
 
 class Verdict(Enum):
-    """Gravest first."""
+    """What an audit concludes, gravest first."""
 
     INCONSISTENT = 0
     INCONCLUSIVE = 1

@@ -40,14 +40,16 @@ def shown_tools(chat: Chat) -> list[Tool]:
 
 
 def shown_input(query: Query) -> str | Sequence[int] | Chat:
-    """The input as the model sees it. A model that may call tools is told of the schema for its answer.
+    return shown_chat(query.input, query.constraint) if isinstance(query.input, Chat) else query.input
+
+
+def shown_chat(chat: Chat, constraint: Constraint) -> Chat:
+    """The chat as the model sees it. A model that may call tools is told of the schema for its answer.
 
     A grammar alone cannot tell it that an answer is due, and it would go on calling.
     """
-    chat, constraint = query.input, query.constraint
-    if not (isinstance(chat, Chat) and isinstance(constraint, JsonSchema) and chat.messages and chat.tools):
-        return chat
-    if chat.tool_choice != ToolChoice("auto"):
+    may_call = chat.tools and chat.tool_choice == ToolChoice("auto")
+    if not (may_call and isinstance(constraint, JsonSchema) and chat.messages):
         return chat
     instruction = f"When you need no more tools, answer with JSON alone, in this schema: {constraint.text}"
     first, *rest = chat.messages

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from contextlib import aclosing
 
 from foredraft.cluster.api.chat import Chat
+from foredraft.cluster.api.choice import spelled_logprobs
 from foredraft.cluster.api.query import Echo, Logprob, Query
 from foredraft.cluster.api.source import Reservation, TokenSource
 from foredraft.cluster.api.tenants import CALLER
 from foredraft.decoding.errors import FieldError
-from foredraft.decoding.output import Token
 from foredraft.decoding.request import Claim, Mode, Request, Sampling, Speculation
 from foredraft.text.spelling import spell_out
 from foredraft.text.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ async def echo_prompts(
     if scorings:
         async with aclosing(engine.generate(scorings, Reservation(0, CALLER.get()))) as deltas:
             async for delta in deltas:
-                logprobs[delta.request_id] += (_spelled(token, tokenizer) for token in delta.tokens)
+                logprobs[delta.request_id] += spelled_logprobs(delta.tokens, tokenizer)
                 await asyncio.sleep(0)  # Other streams should not wait for all that a pass brings.
     made = []
     for given, request in prompts:
@@ -69,9 +69,3 @@ def scoring_request(request: Request) -> Request:
 
 def _scoring_id(request: Request) -> str:
     return f"{request.id}-prompt"
-
-
-def _spelled(token: Token, tokenizer: Tokenizer) -> Logprob:
-    assert token.logprobs is not None
-    top = tuple(Logprob(other, tokenizer.token_bytes(other), logprob) for other, logprob in token.logprobs.top)
-    return Logprob(token.id, tokenizer.token_bytes(token.id), token.logprobs.chosen, top)

@@ -44,7 +44,7 @@ class Reply:
         self.resumed_choices = frozenset(request.choice for request in requests if request.output)
         self.guarantee = query.speculation.guarantee(engine.info.invariant)
         self.choices_per_prompt = query.n or 1
-        # Of the choices that will come.
+        # The indexes of the choices that will come.
         self.indexes = list(range(len(requests))) if query.more_prompts else [request.choice for request in requests]
         self._index_of = {request.id: index for request, index in zip(requests, self.indexes, strict=True)}
         self._first_requests = requests[:: self.choices_per_prompt]  # One for each prompt.
@@ -92,7 +92,7 @@ class Reply:
         return self._engine.generate(self.requests, self.reservation)
 
     async def _echoes(self) -> dict[int, Echo]:
-        """By the choice's index. One that is resumed had its echo with its first token."""
+        """The echo of each choice, by its index. One that is resumed had its echo with its first token."""
         due = [index for index in self.indexes if index not in self.resumed_choices]
         if not due:
             return {}
@@ -125,7 +125,7 @@ class Service:
 
     @property
     def public_keys(self) -> list[bytes]:
-        """That which signs receipts, and then those that did."""
+        """The key that signs receipts, and then those that did."""
         return self.signer.content.public if self.signer else []
 
     @asynccontextmanager
@@ -209,7 +209,7 @@ def _logprobs_for_sure(request: Request) -> int:
 
 
 def _check_logprobs(count: int) -> None:
-    """The rest of a reply is small beside its logprobs."""
+    """Refuse a reply with too many logprobs. The rest of a reply is small beside them."""
     if count > limits.MAX_REPLY_LOGPROBS:
         raise InvalidRequestError(
             f"the reply has {count} logprobs or more, and the limit is {limits.MAX_REPLY_LOGPROBS}: "

@@ -17,7 +17,7 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")  # It goes into labels an
 
 @dataclass(frozen=True)
 class Tenant:
-    """The limits hold for each replica."""
+    """Whom a key stands for, and its limits in each replica."""
 
     name: str = "default"  # That of FOREDRAFT_API_KEY, and of every call to a server with no keys.
     max_open_requests: int | None = None

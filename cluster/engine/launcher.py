@@ -6,7 +6,7 @@ import ray
 
 from foredraft.actors.remote import DrafterActor, FollowerActor, TargetActor
 from foredraft.cluster.config import Config
-from foredraft.cluster.placement.reservation import Reservation
+from foredraft.cluster.placement.reservation import ReservedHardware
 
 ActorHandle = Any  # Ray's handle to one of the classes in actors/remote.py.
 
@@ -32,20 +32,20 @@ class RayLauncher:
     """Launches actors in the replica's placement group."""
 
     def __init__(self, config: Config) -> None:
-        self._reservation = Reservation(config)
+        self._hardware = ReservedHardware(config)
 
     async def reserve(self) -> None:
-        await self._reservation.acquire()
+        await self._hardware.acquire()
 
     def release(self) -> None:
-        self._reservation.release()
+        self._hardware.release()
 
     def launch_target(self, incarnation: int) -> list[ActorHandle]:
-        first, *others = self._reservation.target_options
+        first, *others = self._hardware.target_options
         return [_launch(TargetActor, first, incarnation), *(_launch(FollowerActor, options) for options in others)]
 
     def launch_drafter(self, incarnation: int) -> list[ActorHandle]:
-        return [_launch(DrafterActor, self._reservation.drafter_options, incarnation)]
+        return [_launch(DrafterActor, self._hardware.drafter_options, incarnation)]
 
     def kill(self, actor: ActorHandle) -> None:
         ray.kill(actor)

@@ -46,7 +46,7 @@ class Shares:
             raise OverloadedError("the queue is full, but for the places that are kept for other tenants")
 
     def reserve(self, tenant: Tenant, places: int) -> None:
-        """A negative number gives places back."""
+        """Count places as the tenant's before its requests come. A negative number gives them back."""
         self._places[tenant.name] += places
 
     def add(self, requests: Sequence[Request], tenant: Tenant, in_reserved_places: bool = False) -> None:
@@ -63,7 +63,7 @@ class Shares:
             self.charge(request.id, len(request.output) + (len(request.prompt) if has_new_prompt else 0))
 
     def remove(self, request_id: str) -> None:
-        """A second call does nothing."""
+        """Free a request's place. A second call does nothing."""
         if (tenant := self._tenants.pop(request_id, None)) is None:
             return
         if request_id in self._in_reserved_places:

@@ -47,7 +47,7 @@ class GrpcFront:
                 return await _whole(_Responder(request, reply, self._service.signer))
 
     async def GenerateStream(self, request: Relayed, grpc_context: Context) -> Empty:
-        """To Serve this is a unary call: its messages take the relay."""
+        """Send the reply's messages through the relay. To Serve this is a unary call."""
         self._admit(grpc_context)
         with reporting_errors(grpc_context):
             asked, query = await read_without_blocking(read_query, request.body)
@@ -122,7 +122,7 @@ class _Responder:
         self._begun = set(reply.resumed_choices)
 
     async def message(self, chunk: Chunk) -> pb.GenerateResponse:
-        """A choice's first has what it takes to resume it, and its last the receipt."""
+        """The message for a chunk. A choice's first has what it takes to resume it, and its last the receipt."""
         reply, response = self.reply, write_chunk(chunk)
         if chunk.index not in self._begun:
             self._begun.add(chunk.index)

@@ -59,7 +59,7 @@ def abort(context: RayServegRPCContext, code: StatusCode, reason: str, details: 
 
 
 def move_reason_to_trailer(context: ServicerContext) -> None:
-    """In the proxy, once a replica has answered."""
+    """Take the reason out of the details, into the trailing metadata. The proxy does so after each call."""
     details, found, reason = (context.details() or "").rpartition(_BEFORE_REASON)
     if found:
         context.set_details(details)

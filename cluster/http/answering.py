@@ -7,9 +7,8 @@ from typing import Protocol
 
 from fastapi.responses import StreamingResponse
 
-from foredraft.cluster.api.query import Chunk, Query, Summary
+from foredraft.cluster.api.query import Chunk, Query
 from foredraft.cluster.api.service import Reply, Service
-from foredraft.cluster.http.completion import SPECULATION_COUNTS
 from foredraft.cluster.http.events import Json, event_stream
 from foredraft.cluster.http.large_json import LargeJsonResponse
 from foredraft.cluster.http.receipts import Receipts
@@ -51,16 +50,6 @@ async def answer(
                 async for chunk in chunks:
                     writer.take(chunk, await receipts.of(reply, chunk))
             yield LargeJsonResponse(writer.whole())
-
-
-def provenance(reply: Reply) -> Json:
-    """What it takes to get the reply again, and what is promised of it."""
-    date = {"date": reply.date.isoformat()} if reply.date else {}
-    return {"seed": reply.seed, "system_fingerprint": reply.fingerprint, "guarantee": reply.guarantee.name, **date}
-
-
-def speculation_counts(summary: Summary) -> Json:
-    return {count: getattr(summary, count) for count in SPECULATION_COUNTS}
 
 
 async def _events(reply: Reply, writer: Writer, receipts: Receipts) -> AsyncGenerator[list[Json], None]:

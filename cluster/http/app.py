@@ -10,17 +10,18 @@ from foredraft.cluster.api.auth import ApiKey
 from foredraft.cluster.api.callers import Callers
 from foredraft.cluster.api.service import Service
 from foredraft.cluster.api.tenants import CALLER
-from foredraft.cluster.http import audit_routes, chat_routes, probes
+from foredraft.cluster.http import audit_routes, probes
 from foredraft.cluster.http.anthropic import routes as messages_routes
+from foredraft.cluster.http.completions import routes as completions_routes
 from foredraft.cluster.http.dialects import dialect_of
 from foredraft.cluster.http.errors import describe
 from foredraft.cluster.http.responses import routes as responses_routes
+from foredraft.cluster.http.transport import route_path
 from foredraft.decoding.errors import ForedraftError
 
 
 def build_app(service: Service, api_key: ApiKey) -> FastAPI:
     """The ASGI app with every route."""
-
     callers = Callers(api_key, service.config.api_keys_file)
 
     async def authorize(request: Request) -> None:
@@ -30,8 +31,8 @@ def build_app(service: Service, api_key: ApiKey) -> FastAPI:
         CALLER.set(tenant)
 
     app = _App(service)
-    app.include_router(probes.open_router(service))
-    for routes in (chat_routes, responses_routes, messages_routes, audit_routes, probes):
+    app.include_router(probes.open_router())
+    for routes in (completions_routes, responses_routes, messages_routes, audit_routes, probes):
         app.include_router(routes.router(service), dependencies=[Depends(authorize)])
     # Starlette raises again after the handler for `Exception`, so that only the unexpected reaches the log.
     for kind in (ForedraftError, AnyHttpException, ClientDisconnect, Exception):
@@ -61,5 +62,4 @@ class _App(FastAPI):
 
 
 async def _respond_to_error(request: Request, error: Exception) -> Response:
-    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
-    return dialect_of(path).error_response(describe(error))
+    return dialect_of(route_path(request)).error_response(describe(error))

@@ -21,9 +21,10 @@ from foredraft.cluster.grpc.receipts import read_audit
 from foredraft.cluster.grpc.requests import to_request
 from foredraft.cluster.http.anthropic.bodies import MessagesBody
 from foredraft.cluster.http.anthropic.queries import messages_query
-from foredraft.cluster.http.bodies import Body, ChatBody, CompletionBody, Items
+from foredraft.cluster.http.bodies import Body, Items
+from foredraft.cluster.http.completions.bodies import ChatBody, CompletionBody
+from foredraft.cluster.http.completions.queries import chat_query, completion_query
 from foredraft.cluster.http.events import Json
-from foredraft.cluster.http.queries import chat_query, completion_query
 from foredraft.cluster.http.responses.bodies import ResponsesBody
 from foredraft.cluster.http.responses.queries import responses_query
 from foredraft.cluster.http.responses.tools import offered_tools

@@ -20,7 +20,7 @@ class Dialect:
         return JSONResponse(self.error_body(failure), failure.status, failure.headers)
 
 
-_CHAT = Dialect(
+_COMPLETIONS = Dialect(
     error_body=lambda failure: failure.body,
     broken_stream_end=lambda failure, _: event(failure.body) + DONE,
 )
@@ -43,4 +43,4 @@ def dialect_of(path: str) -> Dialect:
             return _RESPONSES
         case ["", "v1", "messages", *_]:
             return _MESSAGES
-    return _CHAT
+    return _COMPLETIONS

@@ -1,4 +1,4 @@
-"""Every failure, in OpenAI's shape."""
+"""The status and the message of every failure, and its body in OpenAI's shape."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -4,18 +4,38 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
+from pydantic import Field
 
 from foredraft.cluster.api.chat import Chat
 from foredraft.cluster.api.checks import check_model
 from foredraft.cluster.api.offload import read_without_blocking
 from foredraft.cluster.api.service import Service
-from foredraft.cluster.http.bodies import ChatFields, DetokenizeBody, TokenizeBody
-from foredraft.cluster.http.choices import Json, spelled
+from foredraft.cluster.http.bodies import Body, Items
+from foredraft.cluster.http.completions.bodies import ChatFields, Messages
+from foredraft.cluster.http.completions.choices import spelled
+from foredraft.cluster.http.completions.queries import chat_of
+from foredraft.cluster.http.events import Json
 from foredraft.cluster.http.large_json import EncodedArray, LargeJsonResponse
-from foredraft.cluster.http.queries import chat_of
 from foredraft.cluster.http.transport import read_body, while_connected
 from foredraft.decoding.errors import FieldError
 from foredraft.text import spelling
+
+
+class TokenizeBody(ChatFields):
+    """A prompt, or else a chat."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages = Field(default_factory=list)
+    add_special_tokens: bool | None = None  # None is true for a prompt. A chat has those of its template.
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    has_token_ids = True
+
+    model: str | None = None
+    tokens: Items[int]
 
 
 def router(service: Service) -> APIRouter:
@@ -48,7 +68,7 @@ def router(service: Service) -> APIRouter:
     return routes
 
 
-def open_router(service: Service) -> APIRouter:
+def open_router() -> APIRouter:
     """The routes that need no key. `/health` is answered by the proxy, which can speak for every replica."""
     routes = APIRouter()
     release = version("foredraft")

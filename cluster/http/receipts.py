@@ -12,6 +12,7 @@ from foredraft.cluster.api.service import Reply, Service
 from foredraft.cluster.grpc.receipts import write_receipt
 from foredraft.cluster.grpc.requests import to_request
 from foredraft.cluster.http.events import Json
+from foredraft.cluster.http.transport import route_path
 from foredraft.decoding.errors import FieldError
 from foredraft.protos import decoder_pb2 as pb
 from foredraft.protos.receipts import as_json
@@ -22,7 +23,7 @@ class Receipts:
         if query.receipt and isinstance(query.input, Chat):
             _check_recordable(query.input)
         self._signer, self._query = service.signer, query
-        self._route = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        self._route = route_path(request)
         self._body = body if query.receipt else b""
 
     async def of(self, reply: Reply, chunk: Chunk) -> Json:

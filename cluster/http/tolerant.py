@@ -15,10 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from foredraft.cluster.http.bodies import Body
+from foredraft.cluster.http.bodies import Body, field_names
 
 MAX_LOGGED_NAMES = 256  # In the life of a replica. Callers choose the names.
-NO_MEDIA = "only text is read, also by a model that could see or hear"
 _NAME_CHARS = 80
 
 logger = logging.getLogger(__name__)
@@ -66,8 +65,7 @@ class TolerantBody(Body):
 
 @cache
 def _known_names(kind: type[Body]) -> frozenset[str]:
-    declared = (field.alias or name for name, field in kind.model_fields.items())
-    return frozenset((*declared, *kind.metadata_fields))
+    return field_names(kind).union(kind.metadata_fields)
 
 
 def refused(reason: str, *, unless: tuple[Any, ...] = ()) -> BeforeValidator:
@@ -114,8 +112,3 @@ def skip_hosted(own_types: tuple[str, ...], built_in_prefixes: tuple[str, ...]) 
 
 # Skipped items go only once all are read, so that a fault has the index that the caller knows.
 UNSKIPPED = AfterValidator(lambda items: [item for item in items if item is not None])
-
-
-def text_as_list(kind: str) -> BeforeValidator:
-    """Take a string for a list of one part of the type `kind`."""
-    return BeforeValidator(lambda content: [{"type": kind, "text": content}] if isinstance(content, str) else content)

@@ -1,4 +1,4 @@
-"""Reading a bounded body, and noticing that the client has gone."""
+"""Reading a request's path and its bounded body, and noticing that the client has gone."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -13,6 +13,11 @@ from starlette.types import Receive, Scope, Send
 from foredraft.cluster.limits import MAX_MESSAGE_BYTES
 
 T = TypeVar("T")
+
+
+def route_path(request: Request) -> str:
+    """The path below the application's prefix."""
+    return request.scope["path"].removeprefix(request.scope.get("root_path", ""))
 
 
 async def read_body(request: Request) -> bytes:

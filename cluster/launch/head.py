@@ -75,7 +75,7 @@ class _Head:
         start_ray(metrics=config.metrics_port is not None)
         if config.metrics_port is not None:
             (node,) = ray.nodes()
-            scrapes.relay(config, config.metrics_port, node["MetricsExportPort"])
+            scrapes.serve(config, config.metrics_port, node["MetricsExportPort"])
         app.start_serve(config.host, config.grpc_port, config.http_port, config.certificate)
 
     def deploy(self) -> None:

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from foredraft.cluster.config import Config
 from foredraft.decoding.errors import StartupError
-from foredraft.host_memory import host_memory
+from foredraft.text.host_memory import host_memory
 from foredraft.text.hub import pending_download, stored_bits
 
 _BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int4": 4}

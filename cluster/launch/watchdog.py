@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Watchdog:
-    """It has no I/O or clock: `keep_watch` tells it what Serve reports, and when."""
+    """Judges what Serve reports. It has no I/O or clock: `keep_watch` gives it each report, and the time."""
 
     def __init__(self, now: float) -> None:
         self._seen: dict[str, str] = {}  # The id of each part, when it was last up.
@@ -42,7 +42,7 @@ class Watchdog:
         return None
 
     def _note_parts(self, controller: str, proxy: str | None, replica: str | None) -> None:
-        """Each is the id of the one that is up, or None."""
+        """Log which parts were lost or are back. Each argument is the id of the one that is up, or None."""
         if controller != self._seen.get(_CONTROLLER, controller):
             self._taking_stock = True
         if proxy and replica:

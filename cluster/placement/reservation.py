@@ -28,7 +28,7 @@ _CPU_GROUP, _GPU_GROUP = "foredraft-cpu-", "foredraft-gpu-"
 ActorOptions = dict[str, Any]  # Ray's options that place one actor.
 
 
-class Reservation:
+class ReservedHardware:
     """The hardware of one replica. Once it is acquired, these options put each actor on its share."""
 
     target_options: list[ActorOptions]  # By rank.

@@ -13,7 +13,7 @@ from foredraft.cluster.relay.inbox import Inboxes
 
 
 def install(server: grpc.Server) -> None:
-    """`server` is the proxy's gRPC server, which has not started yet."""
+    """Install them in the proxy whose gRPC server this is, before that server starts."""
     keep_aborts_out_of_the_log()
     proxy = ray_internals.ServeProxy(server)
     applications, uploads = Applications(proxy), Uploads()

@@ -8,7 +8,7 @@ _SHORTEST_STAY_SECONDS = 2.0  # So that in a burst of quick calls none is pushed
 
 
 class WaitingRoom:
-    """When it is full, a newcomer pushes out whoever has waited longest. So those who linger cannot keep others out."""
+    """Holds calls that wait. When it is full, a newcomer pushes out the oldest, so none can keep others out."""
 
     def __init__(self, size: int, seconds: float) -> None:
         self._size = size

@@ -109,7 +109,7 @@ class Couriers:
 
     @asynccontextmanager
     async def open(self, address: Address) -> AsyncIterator[Outlet]:
-        """The block ends once its messages are delivered, even if it fails: they come before the error."""
+        """Give an outlet to this address. The block ends once its messages are delivered, before any error."""
         outlet = Outlet(self._to(address.proxy), address.inbox)
         try:
             yield outlet

@@ -34,7 +34,10 @@ class Inbox:
         self._changed = asyncio.Event()
 
     def put(self, sender: str, messages: list[Any]) -> None:
-        """A second sender fails the call. Serve tries another replica if it does not hear that the first has begun."""
+        """Add messages, or fail the call if they are from a second sender.
+
+        There can be one, since Serve tries another replica if it does not hear that the first has begun.
+        """
         self.sender = self.sender or sender
         self._has_two_senders |= sender != self.sender
         if not self._has_two_senders:
@@ -83,7 +86,7 @@ class Inboxes:
             del self._open[number]
 
     def deliver(self, batch: Batch) -> None:
-        """Messages for a call that has been cancelled are dropped."""
+        """Put each stream's messages into its inbox. Those of a call that has been cancelled are dropped."""
         for number, sender, messages in batch:
             if messages and (inbox := self._open.get(number)):
                 inbox.put(sender, messages)

@@ -17,7 +17,7 @@ from foredraft.cluster.telemetry.request_log import Outcome, RequestRecord, call
 from foredraft.decoding.output import Delta, Origin
 from foredraft.decoding.request import Request
 
-Refusal = Literal["overloaded", "rate_limited", "unavailable"]
+RefusalReason = Literal["overloaded", "rate_limited", "unavailable"]
 
 PUBLISH_SECONDS = 1.0  # Ray drops a gauge that is not set again.
 _STEPS = (1, 1.5, 2, 3, 5, 7.5)
@@ -60,7 +60,7 @@ class Metrics:
         self._reports: dict[str, tuple[int, Report]] = {}  # By role: the incarnation and report last counted.
 
         self._requests = _Tally("requests", "Requests that have ended.", "outcome", [each.value for each in Outcome])
-        self._refused = _Tally("refused_calls", "Calls turned away at once.", "reason", get_args(Refusal))
+        self._refused = _Tally("refused_calls", "Calls turned away at once.", "reason", get_args(RefusalReason))
         self._prompt = _Tally("prompt_tokens", "Prompt tokens of requests that got a first token.")
         self._cached = _Tally("cached_tokens", "Prompt tokens found in the prefix cache.")
         self._generated = _Tally("generated_tokens", "Output tokens.", "origin", [each.value for each in Origin])
@@ -94,7 +94,7 @@ class Metrics:
             "foredraft_request_duration_seconds", "From joining the queue to completing.", _REQUEST_BUCKETS
         )
 
-    def refuse(self, reason: Refusal) -> None:
+    def refuse(self, reason: RefusalReason) -> None:
         self._refused.add(1, reason)
         self._tenant_refused.add(1, CALLER.get().name)
         log_refusal(reason, CALLER.get().name)

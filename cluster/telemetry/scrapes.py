@@ -21,12 +21,12 @@ PATH = "/metrics"
 _SECONDS = 30
 
 
-def relay(config: Config, port: int, exporter_port: int) -> None:
+def serve(config: Config, port: int, exporter_port: int) -> None:
     """Answer scrapes on a thread, for as long as this process runs."""
-    threading.Thread(target=_Relay(config, port, exporter_port).serve_forever, daemon=True).start()
+    threading.Thread(target=_MetricsPort(config, port, exporter_port).serve_forever, daemon=True).start()
 
 
-class _Relay(ThreadingTCPServer):
+class _MetricsPort(ThreadingTCPServer):
     allow_reuse_address = allow_reuse_port = daemon_threads = True  # `addresses.reserve_port` holds the port.
 
     def __init__(self, config: Config, port: int, exporter_port: int) -> None:
@@ -41,7 +41,7 @@ class _Relay(ThreadingTCPServer):
 
 
 class _Scrape(BaseHTTPRequestHandler):
-    server: _Relay
+    server: _MetricsPort
     timeout = _SECONDS
 
     def do_GET(self) -> None:

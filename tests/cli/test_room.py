@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import RepoFile, constants
 
-from foredraft import host_memory
 from foredraft.cluster.addresses import free_ports
 from foredraft.cluster.config import Config
 from foredraft.cluster.launch import room
 from foredraft.cluster.launch.embedded import EmbeddedServer
 from foredraft.decoding.errors import StartupError
+from foredraft.text import host_memory
 from foredraft.text.gguf import sources
 from foredraft.text.repositories import sizes
 

@@ -45,6 +45,13 @@ def test_the_other_new_routes_need_the_key_too(front):
 
 
 @on_both
+def test_other_servers_spellings_of_greedy_and_of_no_top_k_are_taken(front, path):
+    server = front()
+    assert server.http.post(path, json=BODIES[path] | {"top_p": 0, "top_k": -1}).status_code == 200
+    assert (server.request.sampling.temperature, server.request.sampling.top_k) == (0, 0)
+
+
+@on_both
 def test_an_unknown_field_is_ignored_and_logged_once_as_text(front, path, caplog):
     http = front().http
     for _ in range(2):

@@ -136,9 +136,12 @@ def test_typed_output_and_a_named_tool_run_under_a_grammar(front):
     assert ("weather" in server.request.grammar, "time" in server.request.grammar) == (True, False)
 
 
-def test_count_tokens_counts_the_prompt_that_a_message_would_have(front):
+@pytest.mark.parametrize(
+    "extra", [{}, {"tools": [WEATHER], "output_config": {"format": {"type": "json_schema", "schema": {}}}}]
+)
+def test_count_tokens_counts_the_prompt_that_a_message_would_have(front, extra):
     server = front()
-    chat = CHAT | {"system": "Be brief.", "thinking": {"type": "disabled"}}
+    chat = CHAT | extra | {"system": "Be brief.", "thinking": {"type": "disabled"}}
     counted = server.messages.count_tokens(**chat).input_tokens
     assert server.engine.requests == []
     assert counted == server.messages.create(**chat, max_tokens=1).usage.input_tokens

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foredraft.cluster.http.bodies import ChatBody, CompletionBody
+from foredraft.cluster.http.completions.bodies import ChatBody, CompletionBody
 from foredraft.cluster.limits import MAX_MESSAGE_BYTES
 from support.vocabularies import TAGGED_TOOLS
 

@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from foredraft.cluster.api.query import Chunk, Logprob
 from foredraft.cluster.http import large_json
-from foredraft.cluster.http.choices import TextChoice
+from foredraft.cluster.http.completions.choices import TextChoice
 from foredraft.decoding.errors import GenerationError, OverloadedError, UnavailableError
 from foredraft.decoding.request import Margin, Mode, Sampling, Speculation
 from foredraft.text.grammars.constraints import json_schema_grammar, regex_grammar

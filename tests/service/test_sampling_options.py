@@ -16,9 +16,9 @@ from foredraft.cluster.api.checks import check_options
 from foredraft.cluster.api.query import Query
 from foredraft.cluster.config import Config
 from foredraft.cluster.grpc.messages import read_query
-from foredraft.cluster.http.bodies import CompletionBody, FieldError
-from foredraft.cluster.http.queries import completion_query
-from foredraft.decoding.errors import InvalidRequestError
+from foredraft.cluster.http.completions.bodies import CompletionBody
+from foredraft.cluster.http.completions.queries import completion_query
+from foredraft.decoding.errors import FieldError, InvalidRequestError
 from foredraft.decoding.request import BIAS_RANGE, SAMPLING_OPTIONS, Request, Sampling
 from foredraft.models.sampling.sampler import Sampler
 from foredraft.protos import decoder_pb2 as pb

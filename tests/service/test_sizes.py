@@ -18,8 +18,9 @@ from foredraft.cluster.api.checks import check_text_input
 from foredraft.cluster.api.query import Query
 from foredraft.cluster.grpc import messages, wire
 from foredraft.cluster.grpc.receipts import read_audit
-from foredraft.cluster.http import bodies, queries
-from foredraft.cluster.http.bodies import ChatBody, CompletionBody
+from foredraft.cluster.http import bodies
+from foredraft.cluster.http.completions import queries
+from foredraft.cluster.http.completions.bodies import ChatBody, CompletionBody
 from foredraft.decoding.errors import InvalidRequestError
 from foredraft.protos import decoder_pb2 as pb
 from foredraft.text.encoder import Encoder

@@ -20,7 +20,7 @@ def reserve(*replicas):
 
     reservation._GRANT_SECONDS, held, outcomes = 5, [], []
     for settings in replicas:
-        held.append(reservation.Reservation(Config(**settings)))
+        held.append(reservation.ReservedHardware(Config(**settings)))
         try:
             asyncio.run(held[-1].acquire())
         except StartupError as error:

@@ -25,9 +25,10 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.http.anthropic.bodies import CountTokensBody, MessagesBody
 from foredraft.cluster.http.app import build_app
 from foredraft.cluster.http.audit_routes import AuditBody
-from foredraft.cluster.http.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from foredraft.cluster.http.choices import ChatChoice, TextChoice
-from foredraft.cluster.http.completion import Completion
+from foredraft.cluster.http.completions.bodies import ChatBody, CompletionBody
+from foredraft.cluster.http.completions.choices import ChatChoice, TextChoice
+from foredraft.cluster.http.completions.completion import Completion
+from foredraft.cluster.http.probes import DetokenizeBody, TokenizeBody
 from foredraft.cluster.http.receipts import Receipts
 from foredraft.cluster.http.responses.bodies import ResponsesBody
 from foredraft.cluster.telemetry import request_log

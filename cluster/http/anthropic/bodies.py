@@ -4,18 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from foredraft.cluster.http.bodies import Items
-from foredraft.cluster.http.common_options import CommonOptions
+from foredraft.cluster.http.agent_options import AgentOptions
+from foredraft.cluster.http.bodies import NO_MEDIA, Items, text_as_list
 from foredraft.cluster.http.history import unpack_thought
-from foredraft.cluster.http.tolerant import (
-    NO_MEDIA,
-    UNSKIPPED,
-    TolerantBody,
-    by_type,
-    refused,
-    skip_hosted,
-    text_as_list,
-)
+from foredraft.cluster.http.tolerant import UNSKIPPED, TolerantBody, by_type, refused, skip_hosted
 
 
 class _Block(TolerantBody):
@@ -170,7 +162,7 @@ class ContextManagement(TolerantBody):
     )
 
 
-class CountTokensBody(CommonOptions):
+class CountTokensBody(AgentOptions):
     metadata_fields = ("cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed")
 
     container: Annotated[None, refused("this server runs no code")] = None

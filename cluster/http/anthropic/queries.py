@@ -7,6 +7,8 @@ from pydantic_core import to_json
 
 from foredraft.cluster.api.chat import Chat, Reasoning, Tool, ToolChoice
 from foredraft.cluster.api.query import Query
+from foredraft.cluster.api.reply_plan import shown_chat
+from foredraft.cluster.http.agent_options import schema_constraint
 from foredraft.cluster.http.anthropic import bodies
 from foredraft.cluster.http.history import History
 from foredraft.decoding.errors import FieldError
@@ -22,13 +24,22 @@ _TOOL_MODES: dict[str, Literal["auto", "required", "none"]] = {
 
 
 def messages_query(body: bodies.MessagesBody) -> Query:
+    return body.query(_chat(body), body.max_tokens, _schema(body), body.stop_sequences)
+
+
+def counted_chat(body: bodies.CountTokensBody) -> Chat:
+    """The chat as the model would see it in a call to /v1/messages."""
+    return shown_chat(_chat(body), schema_constraint(_schema(body)))
+
+
+def _schema(body: bodies.CountTokensBody) -> dict[str, Any] | None:
     if body.output_format and body.output_config.format:
         raise FieldError("output_format", "is also given in output_config; give one of them")
     wanted = body.output_config.format or body.output_format
-    return body.query(messages_chat(body), body.max_tokens, wanted.definition if wanted else None, body.stop_sequences)
+    return wanted.definition if wanted else None
 
 
-def messages_chat(body: bodies.CountTokensBody) -> Chat:
+def _chat(body: bodies.CountTokensBody) -> Chat:
     messages = _messages(body)
     last = messages[-1] if messages else {}
     is_prefill = last.get("role") == "assistant" and "tool_calls" not in last
@@ -79,7 +90,7 @@ def _add_message(history: History, message: bodies.Message, keep_thoughts: bool)
 
 
 def _result_text(result: bodies.ToolResult) -> str:
-    """Chat templates have no place for a failure or a found tool, so the text tells of them."""
+    """A tool's result as text. That tells of a failure or a found tool, for which chat templates have no place."""
     text = "\n".join(
         block.text if isinstance(block, bodies.Text) else f"The tool {block.tool_name} is now available."
         for block in result.content

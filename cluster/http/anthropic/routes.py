@@ -8,10 +8,11 @@ from foredraft.cluster.api.checks import check_model
 from foredraft.cluster.api.offload import read_without_blocking
 from foredraft.cluster.api.query import Query
 from foredraft.cluster.api.service import Reply, Service
-from foredraft.cluster.http.answering import answer, provenance
+from foredraft.cluster.http.answering import answer
 from foredraft.cluster.http.anthropic.bodies import CountTokensBody, MessagesBody
-from foredraft.cluster.http.anthropic.queries import messages_chat, messages_query
+from foredraft.cluster.http.anthropic.queries import counted_chat, messages_query
 from foredraft.cluster.http.anthropic.writer import MessageWriter
+from foredraft.cluster.http.own_fields import provenance
 from foredraft.cluster.http.receipts import Receipts
 from foredraft.cluster.http.transport import CancellableResponse, read_body, while_connected
 
@@ -47,4 +48,4 @@ def _read_query(raw: bytes) -> tuple[MessagesBody, Query]:
 
 def _read_chat(raw: bytes) -> tuple[str | None, Chat]:
     body = CountTokensBody.parse(raw)
-    return body.model, messages_chat(body)
+    return body.model, counted_chat(body)

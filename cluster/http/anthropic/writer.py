@@ -3,19 +3,19 @@
 import uuid
 
 from foredraft.cluster.api.query import Chunk, Summary
-from foredraft.cluster.http.answering import speculation_counts
 from foredraft.cluster.http.anthropic import blocks
 from foredraft.cluster.http.anthropic.bodies import MessagesBody
 from foredraft.cluster.http.anthropic.errors import error_body
 from foredraft.cluster.http.errors import describe
 from foredraft.cluster.http.events import Json, named_event
+from foredraft.cluster.http.own_fields import speculation_counts
 from foredraft.decoding.errors import ForedraftError
 from foredraft.decoding.output import Finish
 from foredraft.text.replies.parts import Arguments, CallEnd, CallStart, Content, Part, Thought
 
 
 class MessageWriter:
-    """A `Writer`. Only its last block can be open."""
+    """The `Writer` of /v1/messages. Only its last block can be open."""
 
     def __init__(self, body: MessagesBody, prompt_tokens: int, header: Json) -> None:
         """`header` has the model's name, and whatever else is known of the reply before it begins."""
@@ -96,7 +96,7 @@ class MessageWriter:
 
 
 def _usage(prompt_tokens: int, cached_tokens: int = 0, output_tokens: int = 0) -> Json:
-    """The three counts of input add up to the prompt."""
+    """The usage object, whose three counts of input add up to the prompt."""
     return {
         "input_tokens": prompt_tokens - cached_tokens,
         "cache_read_input_tokens": cached_tokens,

@@ -5,18 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from foredraft.cluster.api.chat import NO_PARAMETERS
-from foredraft.cluster.http.bodies import Items
-from foredraft.cluster.http.common_options import ChatOnly, CommonOptions
+from foredraft.cluster.http.agent_options import AgentOptions, ChatOnly
+from foredraft.cluster.http.bodies import NO_MEDIA, Items, text_as_list
 from foredraft.cluster.http.history import unpack_thought
-from foredraft.cluster.http.tolerant import (
-    NO_MEDIA,
-    UNSKIPPED,
-    TolerantBody,
-    by_type,
-    refused,
-    skip_hosted,
-    text_as_list,
-)
+from foredraft.cluster.http.tolerant import UNSKIPPED, TolerantBody, by_type, refused, skip_hosted
 
 _NOT_STORED = "this server stores no conversations: send the whole history as input"
 _NO_LOGPROBS = "this route gives no logprobs; /v1/chat/completions does"
@@ -222,7 +214,7 @@ def _no_logprobs(include: list[str]) -> list[str]:
     return include
 
 
-class ResponsesBody(CommonOptions):
+class ResponsesBody(AgentOptions):
     metadata_fields = (
         "client_metadata",
         "max_tool_calls",  # It counts only those of hosted tools.

@@ -9,8 +9,9 @@ from fastapi.responses import StreamingResponse
 from foredraft.cluster.api.offload import read_without_blocking
 from foredraft.cluster.api.query import Query
 from foredraft.cluster.api.service import Reply, Service
-from foredraft.cluster.http.answering import answer, provenance
+from foredraft.cluster.http.answering import answer
 from foredraft.cluster.http.events import event_stream
+from foredraft.cluster.http.own_fields import provenance
 from foredraft.cluster.http.receipts import Receipts
 from foredraft.cluster.http.responses.bodies import ResponsesBody
 from foredraft.cluster.http.responses.queries import responses_query

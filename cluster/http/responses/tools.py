@@ -42,7 +42,7 @@ def function_name(name: str, namespace: str | None) -> str:
 
 
 def _members(namespace: NamespaceTool) -> Iterator[OfferedTool]:
-    """The namespace's own description can be long, so only its first tool carries it."""
+    """The tools of a namespace. Its own description can be long, so only the first carries it."""
     for place, tool in enumerate(namespace.tools):
         descriptions = (namespace.description if place == 0 else "", tool.description)
         yield _offered(tool, namespace.name, "\n\n".join(filter(None, descriptions)))

@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Sequence
 
 from foredraft.cluster.api.query import Chunk, Summary
-from foredraft.cluster.http.answering import speculation_counts
 from foredraft.cluster.http.errors import describe
 from foredraft.cluster.http.events import Json, named_event
+from foredraft.cluster.http.own_fields import speculation_counts
 from foredraft.cluster.http.responses import items
 from foredraft.cluster.http.responses.bodies import ResponsesBody, ToolMode
 from foredraft.cluster.http.responses.errors import error_event, response_error
@@ -20,7 +20,7 @@ from foredraft.text.replies.parts import Arguments, CallEnd, CallStart, Content,
 
 
 class ResponseWriter:
-    """A `Writer`. Only its last item can be open."""
+    """The `Writer` of /v1/responses. Only its last item can be open."""
 
     def __init__(self, body: ResponsesBody, tools: Sequence[OfferedTool], header: Json) -> None:
         """`header` has the model's name, and whatever else is known of the reply before it begins."""

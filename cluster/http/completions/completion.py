@@ -10,22 +10,14 @@ from dataclasses import replace
 from foredraft.cluster.api.choice import join
 from foredraft.cluster.api.query import Chunk, Summary
 from foredraft.cluster.api.service import Reply
-from foredraft.cluster.http.bodies import StreamOptions
-from foredraft.cluster.http.choices import ChatChoice, Json, TextChoice, unfold_echo
+from foredraft.cluster.http.completions.bodies import StreamOptions
+from foredraft.cluster.http.completions.choices import ChatChoice, TextChoice, unfold_echo
 from foredraft.cluster.http.errors import describe
-from foredraft.cluster.http.events import DONE, event
+from foredraft.cluster.http.events import DONE, Json, event
 from foredraft.cluster.http.large_json import EncodedArray
+from foredraft.cluster.http.own_fields import provenance, speculation_counts
 from foredraft.cluster.http.receipts import Receipts
 from foredraft.decoding.errors import ForedraftError
-
-SPECULATION_COUNTS = (
-    "target_passes",
-    "drafted_tokens",
-    "accepted_tokens",
-    "relaxed_tokens",
-    "unproposed_tokens",
-    "ready_windows",
-)
 
 
 class Completion:
@@ -40,12 +32,8 @@ class Completion:
             "id": f"{self._endpoint.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
-            "seed": reply.seed,
-            "system_fingerprint": reply.fingerprint,
-            "guarantee": reply.guarantee.name,
+            **provenance(reply),
         }
-        if reply.date:
-            self._header["date"] = reply.date.isoformat()
 
     async def whole(self) -> Json:
         """The completion object, once every choice has ended. Its logprobs are encoded as they come."""
@@ -66,7 +54,7 @@ class Completion:
                 for chunk in wholes
             ],
             "usage": self._usage(summaries),
-            "speculation": _speculation(summaries),
+            "speculation": speculation_counts(*summaries.values()),
         }
 
     async def events(self, options: StreamOptions) -> AsyncGenerator[str, None]:
@@ -86,11 +74,12 @@ class Completion:
                         header["usage"] = _counts(self._reply.prompt_tokens, tokens)
                     all_ended = len(summaries) == len(self._choices)
                     for choice in self._choices[chunk.index].streamed(chunk):
-                        totals = (
-                            {"speculation": _speculation(summaries)} if all_ended and choice["finish_reason"] else {}
-                        )
-                        receipt = await self._receipts.of(self._reply, chunk) if choice["finish_reason"] else {}
-                        yield event(header | {"choices": [choice | receipt]} | totals)
+                        data = header | {"choices": [choice]}
+                        if choice["finish_reason"]:
+                            choice.update(await self._receipts.of(self._reply, chunk))
+                            if all_ended:
+                                data["speculation"] = speculation_counts(*summaries.values())
+                        yield event(data)
         except ForedraftError as error:  # The status line is gone, so the error is an event.
             yield event(describe(error).body)
         else:
@@ -129,7 +118,3 @@ def _gather(whole: Json, part: Json) -> None:
 def _counts(prompt_tokens: int, completion_tokens: int) -> Json:
     total_tokens = prompt_tokens + completion_tokens
     return {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total_tokens}
-
-
-def _speculation(summaries: Mapping[int, Summary]) -> Json:
-    return {count: sum(getattr(summary, count) for summary in summaries.values()) for count in SPECULATION_COUNTS}

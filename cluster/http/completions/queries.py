@@ -1,4 +1,4 @@
-"""From a request body to a `Query`."""
+"""From a request to /v1/chat/completions or /v1/completions to a `Query`."""
 
 import json
 import re
@@ -12,17 +12,16 @@ from foredraft.cluster.api.chat import Chat, Reasoning, Tool, ToolChoice, past_c
 from foredraft.cluster.api.checks import check_count
 from foredraft.cluster.api.json_reader import JsonReader
 from foredraft.cluster.api.query import JsonSchema, Query, Regex
-from foredraft.cluster.http.bodies import (
+from foredraft.cluster.http.bodies import check_goes_with
+from foredraft.cluster.http.completions.bodies import (
     ChatBody,
     ChatFields,
     CompletionBody,
     GenerationBody,
     Message,
     ResponseFormat,
-    SpeculationOptions,
 )
 from foredraft.decoding.errors import FieldError
-from foredraft.decoding.request import SAMPLING_OPTIONS, Exact, Margin, Mode, Rejection, Rule, Speculation, TopK
 from foredraft.text.grammars.constraints import MAX_SCHEMA_CHARS
 
 T = TypeVar("T")
@@ -78,7 +77,7 @@ def _one_value(by_name: Mapping[str, T | None]) -> T | None:
 
 def _tool_choice(body: ChatFields) -> ToolChoice:
     choice = body.tool_choice
-    _check_goes_with("tool_choice.function", choice.function, "type", choice.type, "function")
+    check_goes_with("tool_choice.function", choice.function, "type", choice.type, "function")
     mode = "required" if choice.type == "function" else choice.type
     return ToolChoice(mode, choice.function.name if choice.function else None)
 
@@ -88,33 +87,16 @@ def _query(body: GenerationBody, given: str | list[int] | Chat, max_tokens: int 
         raise FieldError("logit_bias", "its keys must be token ids")
     return Query(
         input=given,
-        model=body.model,
         n=body.n,
-        sampling=_sampling(body),
         logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
         max_tokens=max_tokens,
-        min_tokens=body.min_tokens,
         stop=body.stop,
         stop_token_ids=body.stop_token_ids,
-        ignore_eos=body.ignore_eos,
-        speculation=speculation_of(body.speculation),
         prediction=_prediction(body),
         logprobs=logprobs,
         constraint=_constraint(body.response_format),
-        cache_salt=body.cache_salt,
-        receipt=body.receipt,
-        expected_fingerprint=body.expected_fingerprint,
+        **body.query_fields(),
     )
-
-
-def _sampling(body: GenerationBody) -> dict[str, float]:
-    """The options that are set, with other servers' spellings of "no top-k" and "greedy" put as ours."""
-    sampling = body.model_dump(include=set(SAMPLING_OPTIONS), exclude_none=True)
-    if sampling.get("top_k") == -1:
-        sampling["top_k"] = 0
-    if sampling.get("top_p") == 0:
-        sampling |= {"top_p": 1.0, "temperature": 0.0}
-    return sampling
 
 
 def _prediction(body: GenerationBody) -> str:
@@ -147,8 +129,8 @@ def _message(field: str, message: Message, arguments: JsonReader) -> dict[str, A
 
 
 def _constraint(wanted: ResponseFormat) -> JsonSchema | Regex | None:
-    _check_goes_with("response_format.json_schema", wanted.json_schema, "type", wanted.type, "json_schema")
-    _check_goes_with("response_format.regex", wanted.regex, "type", wanted.type, "regex")
+    check_goes_with("response_format.json_schema", wanted.json_schema, "type", wanted.type, "json_schema")
+    check_goes_with("response_format.regex", wanted.regex, "type", wanted.type, "regex")
     if wanted.json_schema is not None:
         return _schema_constraint(wanted.json_schema.definition)
     if wanted.regex is not None:
@@ -160,20 +142,3 @@ def _schema_constraint(schema: dict[str, Any]) -> JsonSchema:
     # `json` is slow with numbers and holds the GIL, so the length is first checked on a faster and more compact text.
     check_count("json_schema", len(to_json(schema).decode()), "characters", MAX_SCHEMA_CHARS)
     return JsonSchema(json.dumps(schema, ensure_ascii=False))
-
-
-def speculation_of(options: SpeculationOptions) -> Speculation:
-    _check_goes_with("speculation.k", options.k, "rule", options.rule, "top_k")
-    _check_goes_with("speculation.delta", options.delta, "rule", options.rule, "margin")
-    rule: Rule = Rejection() if options.rule == "rejection" else Exact()
-    if options.k is not None:
-        rule = TopK(options.k)
-    if options.delta is not None:
-        rule = Margin(options.delta)
-    return Speculation(Mode(options.mode), options.max_draft_tokens, rule)
-
-
-def _check_goes_with(field: str, value: object, selector: str, selected: str, owner: str) -> None:
-    """`field` must be given if the sibling field `selector` has the value `owner`, and only then."""
-    if (value is not None) != (selected == owner):
-        raise FieldError(field, f"the {selector} {owner!r} needs it, and no other takes it")

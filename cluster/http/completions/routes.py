@@ -1,4 +1,4 @@
-"""OpenAI's routes for chat completions, completions and models. docs/http.md is their reference."""
+"""OpenAI's routes for chat completions, completions and models."""
 
 import time
 from collections.abc import AsyncIterator, Callable
@@ -11,12 +11,12 @@ from foredraft.cluster.api.checks import check_model
 from foredraft.cluster.api.offload import read_without_blocking
 from foredraft.cluster.api.query import Query
 from foredraft.cluster.api.service import Service
-from foredraft.cluster.http.bodies import ChatBody, CompletionBody, GenerationBody
-from foredraft.cluster.http.choices import ChatChoice, Json, TextChoice
-from foredraft.cluster.http.completion import Completion
-from foredraft.cluster.http.events import event_stream
+from foredraft.cluster.http.completions.bodies import ChatBody, CompletionBody, GenerationBody
+from foredraft.cluster.http.completions.choices import ChatChoice, TextChoice
+from foredraft.cluster.http.completions.completion import Completion
+from foredraft.cluster.http.completions.queries import chat_query, completion_query
+from foredraft.cluster.http.events import Json, event_stream
 from foredraft.cluster.http.large_json import LargeJsonResponse
-from foredraft.cluster.http.queries import chat_query, completion_query
 from foredraft.cluster.http.receipts import Receipts
 from foredraft.cluster.http.transport import CancellableResponse, read_body
 

@@ -4,16 +4,14 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 from foredraft.cluster.api.query import Chunk, Echo, Logprob
+from foredraft.cluster.http.events import Json
 from foredraft.decoding.output import Finish
 from foredraft.text import spelling
 from foredraft.text.detokenizer import Detokenizer
 from foredraft.text.replies.parts import Arguments, CallStart, Content, Message, Thought, ToolCall
 from foredraft.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 _ECHOED_TOKENS = 256  # At a time, so that encoding a long prompt's logprobs holds up no other stream.

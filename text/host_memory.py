@@ -1,6 +1,7 @@
 """How much memory this process may use: the machine's, or less if its container has a limit.
 
-The launcher asks before a download, and the models when they size a cache. Neither imports the other.
+The launcher asks before a download, and the models when they size a cache. Like the hub, it is here so that both may
+import it.
 """
 
 from contextlib import suppress

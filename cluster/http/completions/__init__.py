@@ -1,0 +1,1 @@
+"""OpenAI's chat completions and completions. docs/http.md is their reference."""
