@@ -10,8 +10,8 @@ from replay import VOCAB_SIZE, ReplayRunner
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment
 from foredraft.decoding.drafter.block_planner import BlockShape
+from foredraft.models.families.blocks import CANDIDATES
 from foredraft.models.families.d3d import BLOCK_ROWS
-from foredraft.models.families.dflash_config import CANDIDATES
 from foredraft.models.runner import Batch, Result
 
 BLOCK = BlockShape(BLOCK_ROWS, BLOCK_ROWS - 1, mask=0)

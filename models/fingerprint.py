@@ -45,7 +45,7 @@ class Identity:
     def of(
         cls, checkpoint: Checkpoint, config: Config, runner: Runner, precision: str, device: str, group: Group | None
     ) -> "Identity":
-        """With a `group`, every rank makes this call at once."""
+        """The identity of a model that `runner` serves. With a `group`, every rank makes this call at once."""
         variant: list[object] = [group.size] if group else []
         if takes_long_factors(config.get_text_config(), runner.shape.context_length):
             variant.append("long factors")
@@ -53,7 +53,10 @@ class Identity:
         return cls(digest, precision, device, runner.kernels, tuple(variant), probe.tobytes())
 
     def fingerprint(self, *tables: str) -> str:
-        """It takes the digests of the `tables`, and leaves out a CPU's instruction set: all give the same bits."""
+        """The hash of this identity and of the `tables`, which are those of `table_digests`.
+
+        It leaves out a CPU's instruction set, since all give the same bits.
+        """
         instruction_set, dash, arithmetic = self.kernels.partition("-")
         return self._hash(f"cpu{dash}{arithmetic}" if instruction_set in machine.REGISTERS else self.kernels, *tables)
 

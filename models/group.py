@@ -8,9 +8,10 @@ _PROBLEM_BYTES = 400
 
 
 class Group(ABC):
-    """Each rank holds some of the attention heads, of the MLP's units and of the head's outputs.
+    """The ranks, as one of them sees them.
 
-    All ranks run the same passes, and so make these calls in the same order. Each gets the very same bits back.
+    Each rank holds some of the attention heads, of the MLP's units and of the head's outputs. All ranks run the same
+    passes, and so make these calls in the same order. Each gets the very same bits back.
     """
 
     rank: int

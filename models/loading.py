@@ -28,6 +28,7 @@ from foredraft.models.reference import Reference, load_transformers_model
 from foredraft.models.runner import BackendRunner, Runner
 from foredraft.models.trial import first_that_passes, try_checked, try_unchecked
 from foredraft.models.weights.checkpoint import Checkpoint
+from foredraft.models.weights.names import type_name
 from foredraft.models.weights.tensors import Tensors
 from foredraft.text.configs import generic, mtp, supported
 
@@ -91,7 +92,7 @@ def load_target(
             tensors.quantize(quantization)
         program = build_program(config, tensors, context_length)
         tables = table_digests(program, config.get_text_config().max_position_embeddings)
-        is_old = is_of_first_release(config, tensors) and not checkpoint.adapter
+        is_first_release = is_of_first_release(config, tensors) and not checkpoint.adapter
         if group:
             program = shard(name, program, group.rank, group.size)
         if taps:
@@ -101,20 +102,16 @@ def load_target(
         folder = checkpoint.folder if transformers_can_read else None
         attempt = _checker(folder, config, tensors, program, device, group)
         runner, backend, problem = first_that_passes(name, backends, attempt, allow_fallback)
-        dtype, precision = (str(kind).removeprefix("torch.") for kind in (tensors.dtype, tensors.precision))
-        advice = faster_settings(program, kernels) if device == "cpu" and not tensors.is_quantized else None
-        if tensors.is_quantized:
-            dtype = "quantized" if quantization == "none" else quantization
-            precision += f", {dtype} in version {QUANTIZED_VERSION}"
-        if checkpoint.adapter:
-            precision += f", merged in {tensors.dtype}"
+        dtype, precision = _describe_types(tensors, quantization, is_adapted=bool(checkpoint.adapter))
+        can_advise = device == "cpu" and not tensors.is_quantized and not problem
+        advice = faster_settings(program, kernels) if can_advise else None
         feature_width = program.features.width if program.features else 0
         has_head = mtp.has_head(checkpoint.settings, checkpoint.tensor_names())
         del program, tensors, attempt  # They keep the files mapped.
         identity = Identity.of(checkpoint, config, runner, precision, device, group)
-        fingerprint, former = identity.fingerprint(*tables), identity.former_fingerprints() if is_old else ()
+        fingerprint = identity.fingerprint(*tables)
+        former = identity.former_fingerprints() if is_first_release else ()
     warning = f"{problem}: decoding is slower and not repeatable" if problem else runner.warning
-    advice = None if problem else advice
     return Target(runner, dtype, backend.invariant, fingerprint, warning, advice, feature_width, has_head, former)
 
 
@@ -139,11 +136,22 @@ def choose_unchecked(name: str, program: Program, backends: Sequence[Backend]) -
     return runner
 
 
+def _describe_types(tensors: Tensors, quantization: str, is_adapted: bool) -> tuple[str, str]:
+    """The type that a target reports, and its `Identity.precision`, whose every letter goes into the fingerprint."""
+    dtype, precision = type_name(tensors.dtype), type_name(tensors.precision)
+    if tensors.is_quantized:
+        dtype = "quantized" if quantization == "none" else quantization
+        precision += f", {dtype} in version {QUANTIZED_VERSION}"
+    if is_adapted:
+        precision += f", merged in {tensors.dtype}"
+    return dtype, precision
+
+
 def _generic_target(checkpoint: Checkpoint, device: str, dtype: str, context_length: int | None) -> Target:
     """A target on transformers' layers. Their code and torch's decide its bits, so the fingerprint names both."""
     config = read_generic_config(checkpoint)
     served = checkpoint.tensors().dtype if dtype == "auto" else getattr(torch, dtype)
-    runner, dtype = load_generic(checkpoint, config, served, device, context_length), str(served).removeprefix("torch.")
+    runner, dtype = load_generic(checkpoint, config, served, device, context_length), type_name(served)
     precision = f"{dtype} in transformers {transformers.__version__} and torch {torch.__version__}"
     fingerprint = Identity.of(checkpoint, config, runner, precision, device, None).fingerprint()
     meaning = "decoding is slower, and replies promise SAME_DISTRIBUTION, so a seed may not repeat its text"

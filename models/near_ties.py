@@ -17,10 +17,10 @@ _ROWS_PER_TIE = 16  # A wrong rule changes most rows. So few changed ones cannot
 
 
 class NearTies(TorchFunctionMode):
-    """While it is active, routers choose as ever for an exact copy of a text, and are overturned for a rounded one.
+    """Has routers choose as ever for an exact copy of a text, and overturns their near ties for a rounded copy.
 
-    In the few rows where the exact copy's last choice is closest to its runner-up, and within `reach`, the rounded
-    copy gets that runner-up. The exact copy comes first: in the same batch, or in a pass of its own.
+    In the few rows where the exact copy's last choice is closest to its runner-up, and within `reach`, the rounded copy
+    gets that runner-up. The exact copy comes first: in the same batch, or in a pass of its own.
     """
 
     def __init__(self, length: int, reach: float) -> None:

@@ -47,9 +47,10 @@ class Reference(NamedTuple):
         int8_inputs: bool = False,
         float16_cache: bool = False,
     ) -> "Reference":
-        """For matrices that are served in `dtype`, by kernels that round their activations to it if `rounds`.
+        """Runs transformers' `model` on the probe `tokens`.
 
-        The last two arguments are the roundings of `Substitution`.
+        Its matrices are served in `dtype`, by kernels that round their activations to it if `rounds`. The last two
+        arguments are the roundings of `Substitution`.
         """
         has_routers = any(map(holds_experts, model.modules()))
         is_narrow = rounds and dtype != torch.float32  # That is coarser than a cache in float16.

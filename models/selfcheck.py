@@ -105,7 +105,7 @@ class _Row(NamedTuple):
         return row._replace(logprobs=self.alternatives) if row else None
 
     def agrees_with(self, output: Output) -> bool:
-        """A device may leave any row to the host."""
+        """Whether the device's output is the host's. A device may leave any row to the host."""
         top = output.output if isinstance(output, Summarized) else output
         if not isinstance(top, TopTokens):
             return True

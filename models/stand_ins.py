@@ -106,14 +106,17 @@ def _expert_matrices(tensors: Tensors, path: str, stack: str, expert: int, is_tr
 
 
 def _has_integer_levels(matrix: Matrix) -> bool:
-    """FP8 weights multiply their inputs as they are, like unquantised ones."""
+    """Whether the CPU's kernels round this matrix's inputs to 8 bits. They do not for floats, FP8 included."""
     return isinstance(matrix, QuantizedMatrix) and not matrix.rows(range(1)).read().codebook.is_e4m3
 
 
 def _round_second_half(
     x: torch.Tensor, rounding: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """If `x` is not the whole batch, `rows` says which of its rows are of the second half."""
+    """Rounds the rows of the batch's second half.
+
+    If `x` is not the whole batch, `rows` says which of its rows are of the second half.
+    """
     if rows is not None:
         return torch.where(rows[:, None], rounding(x), x)
     first, second = x.chunk(2)

@@ -38,7 +38,7 @@ def first_that_passes(
     attempt: Callable[[Backend], BackendRunner | str],
     allow_fallback: bool = True,
 ) -> Chosen:
-    """`attempt` returns a back end's runner, or why it cannot be trusted."""
+    """The best back end whose `attempt` returns a runner, rather than why it cannot be trusted."""
     problems: list[str] = []
     for backend in backends:
         outcome = attempt(backend)
@@ -52,7 +52,10 @@ def first_that_passes(
 
 
 def try_unchecked(backend: Backend, program: Program) -> BackendRunner | str:
-    """For a drafter, whose logits cannot change the text. Its one pass compiles the kernels."""
+    """A drafter's runner, or why the back end cannot run it.
+
+    Its logits cannot change the text, so it needs no check. Its one pass compiles the kernels.
+    """
     try:
         runner = backend.build(program, None)
         selfcheck.probe_logits(runner, length=1)
@@ -71,9 +74,10 @@ def try_checked(
     group: Group | None,
     narrowing: int = 0,
 ) -> BackendRunner | str:
-    """For a target, with a probe of `length` tokens. All ranks get the same logits, so one needs a `reference`.
+    """A target's runner once it has passed the checks on a probe of `length` tokens, or else why it has not.
 
-    During the checks each sliding window has `narrowing` positions fewer, as it must have had for the reference.
+    All ranks get the same logits, so only one needs a `reference`. During the checks each sliding window has
+    `narrowing` positions fewer, as it must have had for the reference.
     """
 
     def check(runner: Runner, expected: Reference | None) -> str | None:

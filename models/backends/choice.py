@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import torch
 
 from foredraft.decoding.errors import StartupError
+from foredraft.models.backends.activations import Activation
 from foredraft.models.backends.cpu import machine
 from foredraft.models.backends.cpu.packing import Arithmetic
 from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.backends.errors import UnsupportedError
 from foredraft.models.backends.torch.runner import TorchRunner
 from foredraft.models.group import Group
-from foredraft.models.program.operations import OTHER_ACTIVATIONS, SLOPE_AND_CURVE, Activate, Conv, Experts, Gate
+from foredraft.models.program.operations import Activate, Conv, Experts, Gate
 from foredraft.models.program.program import Program
 from foredraft.models.runner import BackendRunner
 
@@ -34,7 +35,7 @@ class Backend:
 def target_backends(
     device: str, kernels: str, dtype: torch.dtype, threads: int, quantized: bool = False, kv_cache_dtype: str = "auto"
 ) -> list[Backend]:
-    """`kernels` and `kv_cache_dtype` are the server's settings."""
+    """The back ends that a target tries. `kernels` and `kv_cache_dtype` are the server's settings."""
     if kernels == "bfloat16" and quantized:
         raise StartupError("kernels is 'bfloat16', but the weights are quantised, and have kernels of their own")
     if kernels == "bfloat16" and dtype != torch.bfloat16:
@@ -51,7 +52,10 @@ def target_backends(
 
 
 def drafter_backends(device: str, threads: int) -> list[Backend]:
-    """A drafter's logits need not be faithful, so on a CPU its weights are quantised."""
+    """The back ends that a drafter tries.
+
+    A drafter's logits need not be faithful, so on a CPU its weights are quantised.
+    """
     tuned = gpu_backend(device) if _takes_triton(device) else cpu_backend(threads, Arithmetic.INT8, float16_cache=True)
     return [tuned, torch_backend(device)]
 
@@ -74,7 +78,7 @@ def cpu_backend(threads: int, arithmetic: Arithmetic, float16_cache: bool = Fals
 
 
 def gpu_backend(device: str, vendor: bool = False) -> Backend:
-    """With `vendor`, the matrix products are cuBLAS's."""
+    """The Triton kernels. With `vendor`, the matrix products are cuBLAS's."""
 
     def build(program: Program, group: Group | None) -> BackendRunner:
         from foredraft.models.backends.gpu.runner import GpuRunner  # Triton comes only with torch's CUDA builds.
@@ -96,6 +100,7 @@ def _takes_triton(device: str) -> bool:
 
 
 def _check_activations(program: Program) -> None:
-    for function in (op.function for op in program.operations if isinstance(op, Activate | Gate | Experts | Conv)):
-        if isinstance(function, str) and function not in (*SLOPE_AND_CURVE, *OTHER_ACTIVATIONS):
-            raise UnsupportedError(f"they lack the activation {function!r}")
+    """Declines a program whose activation the kernels lack, before the time is spent to pack its weights."""
+    for op in program.operations:
+        if isinstance(op, Activate | Gate | Experts | Conv):
+            Activation.of(op.function)

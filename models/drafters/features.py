@@ -27,7 +27,7 @@ def without_exponents(rows: np.ndarray) -> np.ndarray:
 
 
 class FeatureStore(Wrapper):
-    """Around the runner of a tapped program. The features are kept in the host's memory."""
+    """The runner of a tapped program, which keeps each row's feature in the host's memory."""
 
     def __init__(self, inner: Runner, width: int, any_range: bool = False) -> None:
         """Features of `any_range` are kept and read `with_exponents`."""

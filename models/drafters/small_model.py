@@ -8,6 +8,7 @@ from foredraft.decoding.control.costs import CostTable
 from foredraft.decoding.drafter.planner import Planner, Step
 from foredraft.decoding.drafter.translating import TranslatingPlanner
 from foredraft.decoding.errors import StartupError
+from foredraft.decoding.pages import PagePool
 from foredraft.decoding.protocol import DrafterCosts
 from foredraft.models.drafters.source import DraftSource, Setting, reserve_cache
 from foredraft.models.drafters.translated import propose_translated
@@ -35,32 +36,34 @@ def open_drafter(name: str, target: str, device: str, threads: int) -> DraftSour
 
 
 class SmallModel:
+    """A model with the target's tokenizer."""
+
     def __init__(self, runner: Runner, device: str) -> None:
         self._runner, self._device = runner, device
         self.page_bytes = runner.page_bytes
 
     def start(self, setting: Setting) -> Planner:
-        runner, self._vocab_size = self._runner, setting.vocab_size
-        costs = DrafterCosts.of(CostTable(time_passes(runner)))
-        pool = reserve_cache(runner, self._device, setting)
-        return Planner(pool, costs, runner.shape.context_length, setting.make_sampler, setting.incarnation)
+        self._vocab_size = setting.vocab_size
+        costs = DrafterCosts.of(CostTable(time_passes(self._runner)))
+        return self._planner(reserve_cache(self._runner, self._device, setting), costs, setting)
 
     def propose(self, step: Step, background: bool, meanwhile: Callable[[], None]) -> list[Any]:
         return propose(self._runner, step, self._vocab_size, background, meanwhile)
 
+    def _planner(self, pool: PagePool, costs: DrafterCosts, setting: Setting) -> Planner:
+        return Planner(pool, costs, self._runner.shape.context_length, setting.make_sampler, setting.incarnation)
 
-class TranslatedModel:
+
+class TranslatedModel(SmallModel):
+    """A model with another tokenizer."""
+
     def __init__(self, runner: Runner, device: str, translation: Translation) -> None:
-        self._runner, self._device, self._translation = runner, device, translation
-        self.page_bytes = runner.page_bytes
-
-    def start(self, setting: Setting) -> Planner:
-        runner, self._vocab_size = self._runner, setting.vocab_size
-        costs = DrafterCosts.of(CostTable(time_passes(runner)))
-        pool, context_length = reserve_cache(runner, self._device, setting), runner.shape.context_length
-        return TranslatingPlanner(
-            pool, costs, self._translation, context_length, setting.make_sampler, setting.incarnation
-        )
+        super().__init__(runner, device)
+        self._translation = translation
 
     def propose(self, step: Step, background: bool, meanwhile: Callable[[], None]) -> list[Any]:
         return propose_translated(self._runner, self._translation, step, self._vocab_size, background, meanwhile)
+
+    def _planner(self, pool: PagePool, costs: DrafterCosts, setting: Setting) -> Planner:
+        translation, context_length = self._translation, self._runner.shape.context_length
+        return TranslatingPlanner(pool, costs, translation, context_length, setting.make_sampler, setting.incarnation)

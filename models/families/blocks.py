@@ -14,6 +14,8 @@ Family = Callable[[Builder, Config, Weights], None]
 # From a layer's number, the weights of its attention or MLP, and their normed input, to what they add to the stream.
 Sublayer = Callable[[int, Weights, Operation], Operation]
 
+CANDIDATES = 64  # How many tokens a block drafter or a head offers for each position. Only these leave the device.
+
 
 def embedding_and_head(c: Config, embedding: Weights, head: Weights) -> tuple[Matrix, Matrix]:
     """The two tables. Where they are tied and hold the same values, they are one object, which is stored once.
@@ -45,7 +47,7 @@ def self_attention(
     queries, keys = heads.queries * heads.size, heads.kv * heads.size
     qkv = b.linear(x, (w.q_proj, queries), (w.k_proj, keys), (w.v_proj, keys), bias=bias)
     attended = b.attention(qkv, heads, **options)
-    return b.linear(attended, (w.o_proj, x.width), bias=bias if output_bias is None else output_bias)
+    return b.linear(attended, (w.o_proj, c.hidden_size), bias=bias if output_bias is None else output_bias)
 
 
 def head_norms(c: Config, w: Weights, offset: float = 0.0) -> HeadNorms:

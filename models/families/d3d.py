@@ -9,8 +9,7 @@ import transformers
 
 from foredraft.decoding.drafter.block_planner import BlockShape
 from foredraft.decoding.errors import StartupError
-from foredraft.models.families.blocks import Config, head_norms, self_attention
-from foredraft.models.families.dflash_config import CANDIDATES
+from foredraft.models.families.blocks import CANDIDATES, Config, head_norms, self_attention
 from foredraft.models.families.llama import llama_decoder
 from foredraft.models.families.rope import rope_table
 from foredraft.models.program.builder import Builder
@@ -40,7 +39,10 @@ def read_config(name: str, settings: dict[str, Any]) -> D3dConfig:
 
 
 def d3d(b: Builder, config: D3dConfig, w: Weights) -> None:
-    """The output of a slot is [its candidates' logits | their tokens], for the token at the slot's own position."""
+    """Drafts blocks.
+
+    The output of a slot is [its candidates' logits | their tokens], for the token at the slot's own position.
+    """
     c, rope = config.layer, rope_table(b, config.layer)
 
     def attend(_layer: int, attention: Weights, x: Operation) -> Operation:

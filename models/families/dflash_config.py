@@ -7,12 +7,12 @@ import transformers
 
 from foredraft.decoding.drafter.block_planner import BlockShape
 from foredraft.decoding.errors import StartupError
+from foredraft.models.families.blocks import CANDIDATES, Config
 from foredraft.models.runner import Shape
 from foredraft.text.configs.drafters import DEEP_SPEC, check_dspark
 from foredraft.text.configs.supported import check_options
 
-CANDIDATES = 64  # For each slot, where no selector names a number. Only these leave the device.
-MARKOV_CANDIDATES = 256  # More, since DSpark's head is trained to lift tokens from anywhere in the vocabulary.
+MARKOV_CANDIDATES = 256  # DSpark needs more, since its head is trained to lift tokens from anywhere in the vocabulary.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Markov:
 
 @dataclass(frozen=True)
 class BlockConfig:
-    layer: Any  # transformers' config of the drafter's own layers.
+    layer: Config  # transformers' config of the drafter's own layers.
     block: BlockShape
     taps: tuple[int, ...]  # The target's layers whose outputs are read, from 0.
     causal: tuple[bool, ...]  # For each of its own layers, as are the windows.
@@ -69,6 +69,7 @@ class BlockConfig:
 
 
 def read_config(name: str, settings: dict[str, Any]) -> BlockConfig:
+    """The drafter's settings, from whichever format its config.json has."""
     check_dspark(name, settings)
     try:
         if "speculators_model_type" in settings:
@@ -83,8 +84,8 @@ def read_config(name: str, settings: dict[str, Any]) -> BlockConfig:
     return config
 
 
-def check_fit(name: str, config: BlockConfig, target: Any) -> None:
-    """`target` is transformers' config of the target."""
+def check_fit(name: str, config: BlockConfig, target: Config) -> None:
+    """Refuses a drafter that does not fit `target`, which is transformers' config of the target's text part."""
     layer, layers = config.layer, target.num_hidden_layers
     if layer.hidden_size != target.hidden_size:
         reason = f"it reads hidden states of width {layer.hidden_size}, and the target's have {target.hidden_size}"
@@ -102,18 +103,18 @@ def check_fit(name: str, config: BlockConfig, target: Any) -> None:
 
 
 def _z_lab(settings: dict[str, Any]) -> BlockConfig:
-    """Its own keys stand in `dflash_config`, or in older checkpoints beside those of the layers."""
+    """z-lab's format. Its own keys stand in `dflash_config`, or in older checkpoints beside those of the layers."""
     own = _without_nulls(settings | (settings.get("dflash_config") or {}))
     layer = transformers.Qwen3Config.from_dict({key: settings[key] for key in settings.keys() - {"is_causal"}})
     sliding, rows = _sliding(layer), own.get("block_size", 16)
-    second = "conv_kernel_size" in own or "DFlash2DraftModel" in own.get("architectures", ())
+    is_dflash2 = "conv_kernel_size" in own or "DFlash2DraftModel" in own.get("architectures", ())
     return BlockConfig(
         layer,
-        BlockShape(rows, rows - 1, own["mask_token_id"]),
+        _block(rows, own["mask_token_id"], anchor_guesses=False),
         taps=tuple(own.get("target_layer_ids") or _spread(len(sliding), own["num_target_layers"])),
         causal=tuple(slides if settings.get("is_causal") is None else settings["is_causal"] for slides in sliding),
         windows=tuple(layer.sliding_window if slides else None for slides in sliding),
-        refinements=_refinements(own) if second else None,
+        refinements=_refinements(own) if is_dflash2 else None,
         draft_vocab_size=layer.vocab_size,
         target_layers=own.get("num_target_layers"),
         embedding_scale=own.get("input_embedding_scale", 1.0),
@@ -125,8 +126,7 @@ def _z_lab(settings: dict[str, Any]) -> BlockConfig:
 def _deep_spec(settings: dict[str, Any]) -> BlockConfig:
     """DSpark as its makers save it: z-lab's older layout, but the anchor's row guesses too."""
     own, config = _without_nulls(settings | (settings.get("dflash_config") or {})), _z_lab(settings)
-    rows = own["block_size"]
-    block = config.block._replace(slots=rows - (not own.get("sample_from_anchor", True)))
+    block = _block(own["block_size"], config.block.mask, own.get("sample_from_anchor", True))
     return replace(config, block=block, markov=_markov(own["markov_rank"], own))
 
 
@@ -138,7 +138,7 @@ def _speculators(settings: dict[str, Any]) -> BlockConfig:
     both_ways = own.get("sliding_window_non_causal", kind == "dflash2")
     return BlockConfig(
         layer,
-        BlockShape(rows, rows - (not own.get("sample_from_anchor", kind == "dspark")), own["mask_token_id"]),
+        _block(rows, own["mask_token_id"], own.get("sample_from_anchor", kind == "dspark")),
         taps=tuple(number - 1 for number in own["aux_hidden_state_layer_ids"]),  # There, 0 is the embedding.
         causal=tuple(slides and not both_ways for slides in sliding),
         windows=tuple(layer.sliding_window if slides else None for slides in sliding),
@@ -146,6 +146,11 @@ def _speculators(settings: dict[str, Any]) -> BlockConfig:
         draft_vocab_size=own.get("draft_vocab_size", layer.vocab_size),
         markov=_markov(own.get("markov_rank", 256), own) if kind == "dspark" else None,
     )
+
+
+def _block(rows: int, mask: int, anchor_guesses: bool) -> BlockShape:
+    """Every row after the anchor's is a slot, and that one too if it guesses."""
+    return BlockShape(rows, rows if anchor_guesses else rows - 1, mask)
 
 
 def _markov(rank: int, own: dict[str, Any]) -> Markov | None:
@@ -160,7 +165,7 @@ def _refinements(own: dict[str, Any]) -> Refinements:
     return Refinements(own["conv_kernel_size"], own["conv_group_size"], own["selector_rank"], own["selector_top_k"])
 
 
-def _sliding(layer: Any) -> list[bool]:
+def _sliding(layer: Config) -> list[bool]:
     kinds = getattr(layer, "layer_types", None) or [None] * layer.num_hidden_layers
     return [kind == "sliding_attention" for kind in kinds]
 

@@ -28,7 +28,10 @@ class Eagle3Config:
 
 
 def read_config(name: str, settings: dict[str, Any], target: Config) -> Eagle3Config:
-    """Refuses a head that does not fit `target`, which is transformers' config of the target's text part."""
+    """The head's settings.
+
+    Refuses a head that does not fit `target`, which is transformers' config of the target's text part.
+    """
     own = {key: value for key, value in (settings | (settings.get("eagle_config") or {})).items() if value is not None}
     is_speculators = "speculators_model_type" in own
     if is_speculators and "transformer_layer_config" not in own:
@@ -69,10 +72,11 @@ def _layer(name: str, settings: dict[str, Any]) -> Config:
 
 
 def _taps(own: dict[str, Any], layers: int, is_speculators: bool) -> tuple[int, ...]:
-    """A config counts the embedding as 0, and so names the layer whose input is read.
+    """The target's layers whose outputs are read, from 0.
 
-    Some trainers of the original layout name the layer whose output is read, and nothing says which. Their default
-    begins at 1 and the others' at 2, by which SGLang tells them apart too.
+    A config counts the embedding as 0, and so names the layer whose input is read. Some trainers of the original layout
+    name the layer whose output is read, and nothing says which. Their default begins at 1 and the others' at 2, by
+    which SGLang tells them apart too.
     """
     if not (named := own.get(_TAPS)):
         return 1, layers // 2 - 1, layers - 4

@@ -23,7 +23,7 @@ def gemma2(b: Builder, c: Config, w: Weights) -> None:
 
 
 def gemma3(b: Builder, c: Config, w: Weights) -> None:
-    """It norms each head where Gemma 2 caps the scores, and its sliding layers have a RoPE of their own."""
+    """Gemma 3 norms each head where Gemma 2 caps the scores, and its sliding layers have a RoPE of their own."""
     ropes = {layer_type: rope_table(b, c, layer_type) for layer_type in set(c.layer_types)}
 
     def options(layer: int, attention: Weights) -> dict[str, Any]:

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from foredraft.models.families.blocks import CANDIDATES
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.operations import Operation
 from foredraft.models.weights.matrix import Matrix
 from foredraft.models.weights.tensors import Weights
-
-CANDIDATES = 64  # For each guess. Only these leave the device.
 
 
 class MtpModules(NamedTuple):

@@ -55,10 +55,10 @@ def build_program(config: Config, tensors: Tensors, context_length: int | None =
     """Records the model's program, for at most `context_length` positions. The matrices stay unread."""
     text = config.get_text_config()
     shape = Shape(text.vocab_size, served_context(tensors.model_name, text, context_length))
-    is_old = is_of_first_release(config, tensors)
-    builder = Builder(shape, tensors.dtype, portable=not is_old)
+    is_first_release = is_of_first_release(config, tensors)
+    builder = Builder(shape, tensors.dtype, portable=not is_first_release)
     FAMILIES[text.model_type](builder, text, Weights(tensors))
-    if not is_old:
+    if not is_first_release:
         refuse_unread(tensors)
     elif unread := tensors.unread:
         logger.warning("%s has %d weights that are not used, such as %s", tensors.model_name, len(unread), unread[0])
@@ -80,9 +80,7 @@ def build_mtp_program(config: Config, tensors: Tensors) -> Program:
     builder = Builder(Shape(text.vocab_size, text.max_position_embeddings), tensors.dtype)
     MTP_FAMILIES[text.model_type](builder, text, Weights(tensors))
     of_a_head = ("mtp.", f"layers.{text.num_hidden_layers}.", f"blk.{text.num_hidden_layers}.")
-    if unread := [name for name in tensors.unread if name.startswith(of_a_head)]:
-        count = f"{len(unread)} weights that are not supported"
-        raise StartupError(f"the MTP head of {tensors.model_name} has {count}, such as {unread[0]}")
+    _refuse(f"the MTP head of {tensors.model_name}", [name for name in tensors.unread if name.startswith(of_a_head)])
     return _with_possible_settings(tensors.model_name, builder.finish())
 
 
@@ -125,6 +123,9 @@ def served_context(name: str, text: Config, context_length: int | None) -> int:
 
 def refuse_unread(tensors: Tensors, spare: Collection[str] = ()) -> None:
     """Refuses a variant with parts that its family does not compute, apart from the modules that are `spare`."""
-    if unread := [name for name in tensors.unread if name.partition(".")[0] not in spare]:
-        count = f"{len(unread)} weights that are not supported"
-        raise StartupError(f"{tensors.model_name} has {count}, such as {unread[0]}")
+    _refuse(tensors.model_name, [name for name in tensors.unread if name.partition(".")[0] not in spare])
+
+
+def _refuse(owner: str, unread: list[str]) -> None:
+    if unread:
+        raise StartupError(f"{owner} has {len(unread)} weights that are not supported, such as {unread[0]}")

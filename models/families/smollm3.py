@@ -1,10 +1,6 @@
 """SmolLM3: Llama, with some layers that have no positions at all."""
 
-from foredraft.models.families.blocks import (
-    Config,
-    self_attention,
-    sliding_window,
-)
+from foredraft.models.families.blocks import Config, self_attention, sliding_window
 from foredraft.models.families.llama import llama_decoder
 from foredraft.models.families.rope import rope_table
 from foredraft.models.program.builder import Builder

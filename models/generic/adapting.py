@@ -10,7 +10,10 @@ from foredraft.models.weights.names import short_name
 
 
 def merge_adapter(model_name: str, model: PreTrainedModel, adapter: Adapter) -> None:
-    """Each module that changes gets a parameter of its own, so a tied table changes only where the adapter says."""
+    """Merges in place.
+
+    Each module that changes gets a parameter of its own, so a tied table changes only where the adapter says.
+    """
     paths = {short_name(path): path for path, _ in model.named_parameters(remove_duplicate=False)}
     adapter.check_names(model_name, {name: model.get_parameter(path).shape for name, path in paths.items()})
     for name in filter(adapter.changes, paths):

@@ -53,7 +53,7 @@ def load_generic(
 
 
 def _read_model(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> PreTrainedModel:
-    """Refuses a checkpoint that lacks a weight, which transformers would fill with noise."""
+    """Reads the weights. Refuses a checkpoint that lacks a weight, which transformers would fill with noise."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model, report = auto_class(config).from_pretrained(

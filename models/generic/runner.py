@@ -19,7 +19,10 @@ from foredraft.models.runner import NO_SLIDING, Batch, PackedRows, Result, Shape
 
 
 class GenericRunner:
-    """`rope_anchor` is a position that every pass has a spare row at, for RoPE that goes by the largest one."""
+    """Runs a model of transformers over a paged KV cache.
+
+    `rope_anchor` is a position that every pass has a spare row at, for RoPE that goes by the largest one.
+    """
 
     kernels = "transformers"
     state_bytes = NO_STATE

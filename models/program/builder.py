@@ -17,7 +17,7 @@ Projection = tuple[Weights, int]  # A module with a `weight`, and how many outpu
 
 
 class Builder:
-    """Each method records an operation and returns it, to be the input of later ones. Nothing is computed."""
+    """Records a program. Each method adds an operation and returns it, to be the input of later ones."""
 
     def __init__(self, shape: Shape, dtype: torch.dtype, portable: bool = True) -> None:
         """Unless it is `portable`, the RoPE tables are left to torch's math library."""
@@ -87,7 +87,7 @@ class Builder:
         return x if (factors == 1).all() else self._record(ops.Scale((x,), x.width, factors))
 
     def soft_cap(self, x: Operation, cap: float | None) -> Operation:
-        """With no cap it records nothing."""
+        """cap * tanh(x / cap). With no cap it records nothing."""
         return self._record(ops.SoftCap((x,), x.width, cap)) if cap else x
 
     def slice(self, x: Operation, start: int, width: int) -> Operation:
@@ -97,6 +97,7 @@ class Builder:
         return self._record(ops.Concat(parts, sum(part.width for part in parts)))
 
     def wanted(self, x: Operation) -> Operation:
+        """Narrows to the rows whose logits the batch asks for."""
         return self._record(ops.Wanted((x,), x.width))
 
     def attention(
@@ -139,7 +140,7 @@ class Builder:
     def conv(
         self, x: Operation, weight: torch.Tensor, bias: torch.Tensor | None, function: str = "linear"
     ) -> Operation:
-        """`weight` is [width, taps], as torch's Conv1d has it."""
+        """A causal convolution of each column. `weight` is [width, taps], as torch's Conv1d has it."""
         return self._record(ops.Conv((x,), x.width, self._next_state_plane(), weight.T.contiguous(), bias, function))
 
     def scan(

@@ -46,7 +46,7 @@ class Program:
 
     @property
     def input_width(self) -> int:
-        """Of the features that a batch may bring, or 0."""
+        """The width of the features that a batch may bring, or 0."""
         return next((op.width for op in (*self.ingest, *self.operations) if isinstance(op, Input)), 0)
 
     @property
@@ -66,11 +66,12 @@ class Program:
 
     @property
     def page_bytes(self) -> int:
-        """With keys and values in `dtype`, as for `sliding`."""
+        """The size of one page in all planes, with keys and values in `dtype`."""
         return sum(plane.values_per_page for plane in self.planes) * self.dtype.itemsize
 
     @property
     def sliding(self) -> Sliding:
+        """The sliding planes' window, and their part of `page_bytes`."""
         values = sum(plane.values_per_page for plane in self.planes if plane.slides)
         return Sliding(self.window, values * self.dtype.itemsize)
 

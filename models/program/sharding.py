@@ -136,13 +136,13 @@ def _cut_outputs(linear: Linear, kept: Columns) -> Linear:
 
 
 def _cut_inputs(linear: Linear, kept: range, keeps_bias: bool) -> Linear:
-    """The bias must count once in the sum over the ranks."""
+    """The product with only the inputs `kept`. The bias must count once in the sum over the ranks."""
     matrices = tuple(matrix.columns(kept) for matrix in linear.matrices)
     return replace(linear, matrices=matrices, bias=linear.bias if keeps_bias else None)
 
 
 def _cut_head(linear: Linear, rank: int, ranks: int) -> Linear:
-    """Every rank's part has the same width, so the last is filled up with zeros."""
+    """A rank's rows of the head. Every rank's part has the same width, so the last is filled up with zeros."""
     width = math.ceil(linear.width / ranks)
     part, whole = _cut_outputs(linear, [range(rank * width, (rank + 1) * width)]), linear.matrices[0]
     padding = FloatMatrix(torch.zeros(width - part.width, whole.inputs), whole.dtype)

@@ -23,7 +23,10 @@ _LENGTH_BYTES = 8
 
 
 class Ranks(Group):
-    """Every rank makes one at the same time. `addresses` are those that the ranks listen on, in their order."""
+    """One rank's connection to the others.
+
+    Every rank makes one at the same time. `addresses` are those that the ranks listen on, in their order.
+    """
 
     def __init__(self, store: dist.Store, rank: int, addresses: Sequence[str], device: str) -> None:
         size, address = len(addresses), addresses[rank]
@@ -32,7 +35,7 @@ class Ranks(Group):
         self._nccl = _connect_nccl(dist.PrefixStore("nccl", store), rank, size, address) if device == "cuda" else None
 
     def gather(self, part: torch.Tensor) -> torch.Tensor:
-        """On a GPU only the stream waits, not the host, so a CUDA graph can capture it."""
+        """As `Group.gather`. On a GPU only the stream waits, not the host, so a CUDA graph can capture it."""
         parts = part.new_empty((self.size, *part.shape))
         if part.numel():
             backend: Any = self._nccl if part.is_cuda else self._gloo
@@ -59,7 +62,10 @@ class Ranks(Group):
 
 
 def _connect_gloo(store: dist.Store, rank: int, size: int, address: str) -> Any:
-    """init_process_group cannot be told an address, and would listen on whatever the host's name resolves to."""
+    """A Gloo group that listens on `address`.
+
+    init_process_group cannot be told an address, and would listen on whatever the host's name resolves to.
+    """
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._threads, options._timeout = [gloo.create_device(hostname=address)], 1, CONNECT_TIMEOUT

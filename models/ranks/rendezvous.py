@@ -14,9 +14,10 @@ Venue = str | tuple[str, int]  # A file, or a host and a port.
 
 
 def open_store(address: str, folder: str | None = None) -> tuple[dist.Store, Venue]:
-    """For rank 0. With a loopback `address` all ranks are on this machine, and meet in a file in `folder`.
+    """Opens rank 0's store, and returns it with where the others find it.
 
-    A file needs no port, and a TCPStore would ask the DNS for the name of even a loopback address.
+    With a loopback `address` all ranks are on this machine, and meet in a file in `folder`. A file needs no port, and a
+    TCPStore would ask the DNS for the name of even a loopback address.
     """
     if ipaddress.ip_address(address).is_loopback:
         descriptor, path = tempfile.mkstemp(prefix="ranks-", dir=folder)

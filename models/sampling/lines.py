@@ -23,9 +23,10 @@ class Line(NamedTuple):
 
 
 def draw_line(tokens: np.ndarray, logits: np.ndarray, request: Request, history: int) -> Line:
-    """For a request that edits no logits. `history` is the hash of the text before the first slot.
+    """Draws the proposal of each slot in turn, for a request that edits no logits.
 
-    `tokens` is int32 [slots, candidates], and `logits` float32 of that shape, with the highest first in each slot.
+    `history` is the hash of the text before the first slot. `tokens` is int32 [slots, candidates], and `logits` float32
+    of that shape, with the highest first in each slot.
     """
     s = request.sampling
     top, beliefs = np.zeros((len(tokens), MAX_TOP_TOKENS), np.int64), np.zeros((len(tokens), MAX_TOP_TOKENS))

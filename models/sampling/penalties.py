@@ -67,7 +67,7 @@ def _penalize(
     frequency: float,
     scratch: np.ndarray,
 ) -> None:
-    """A token of both the prompt and the output is penalised once, as one of the output."""
+    """Applies all three in place. A token of both the prompt and the output is penalised once, as one of the output."""
     for place, token in enumerate(output_tokens):
         scratch[place] = _repeated(logits, token, repetition) - (presence + frequency * counts[place])
     for token in prompt_tokens:

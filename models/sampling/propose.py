@@ -48,7 +48,10 @@ def propose(
 
 
 def _try_row_sampling(expansion: Expansion) -> RowSampling | None:
-    """The runner asks for this in mid-pass. A sampler that fails is left to fail again on the host, after the pass."""
+    """As `row_sampling_for`, but None if the sampler raises.
+
+    The runner asks in mid-pass, so the sampler is left to fail again on the host, after the pass.
+    """
     try:
         return row_sampling_for(expansion)
     except Exception:
@@ -98,7 +101,7 @@ def guess_among(expansion: Expansion, tokens: np.ndarray, logits: np.ndarray, vo
 
 
 def without_unknown_tokens(segment: Segment, vocab_size: int) -> Segment:
-    """Token 0 stands in for those that the drafter has no embedding for, which can only make its guesses worse."""
+    """The segment, with 0 for each token that the drafter has no embedding for. That only worsens its guesses."""
     return replace(segment, tokens=[token if token < vocab_size else 0 for token in segment.tokens])
 
 

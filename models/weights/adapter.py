@@ -20,7 +20,7 @@ _FACTOR = re.compile(r"(?P<module>.+)\.(lora_[AB]\.weight|(?P<of_table>lora_embe
 
 @dataclass(frozen=True)
 class Adapter:
-    """Both of its mappings are by a weight's short name. A weight that is in both is first replaced."""
+    """An adapter's changes, by each weight's short name. A weight in both mappings is first replaced."""
 
     name: str
     file: Path
@@ -60,7 +60,7 @@ class Adapter:
 
 
 def _read_tensors(name: str, file: Path) -> dict[str, torch.Tensor]:
-    """By transformers' names, less those for images and sound."""
+    """The adapter's tensors by transformers' names, less those for images and sound."""
     with reading_weights(file):
         stored = {key.removeprefix("base_model.model."): tensor for key, tensor in load_file(file).items()}
     stored = {key: tensor for key, tensor in stored.items() if not NOT_FOR_TEXT.search(short_name(key))}

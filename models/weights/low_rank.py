@@ -23,7 +23,7 @@ class LowRank:
         return self.up.shape[0], self.down.shape[1]
 
     def dense(self) -> torch.Tensor:
-        """In float64.
+        """The product in float64.
 
         A math library sums in an order of its own. So each row of `up` and each column of `down` is first rounded to
         whole units, of so few bits that every sum is exact: 24 at rank 16, and 22 at rank 256.
@@ -42,7 +42,10 @@ def _in_whole_units(factor: torch.Tensor, dimension: int, bits: int) -> torch.Te
 
 @dataclass(frozen=True, eq=False)
 class AdaptedMatrix(Matrix):
-    """The sum is made as rows are read, so a rank makes only its own part, and no copy of the model is held."""
+    """A stored matrix plus an adapter's update.
+
+    The sum is made as rows are read, so a rank makes only its own part, and no copy of the model is held.
+    """
 
     stored: torch.Tensor  # [outputs, inputs], a view into the mapped file.
     update: LowRank

@@ -24,7 +24,7 @@ class Matrix(ABC):
 
     @abstractmethod
     def rows(self, kept: range) -> Self:
-        """Rows past the end are left out."""
+        """The matrix with only the rows `kept`. Those past the end are left out."""
 
     @abstractmethod
     def columns(self, kept: range) -> Self: ...
@@ -83,7 +83,7 @@ class FloatMatrix(Matrix):
 
 @dataclass(frozen=True, eq=False)
 class QuantizedMatrix(Matrix):
-    """A format's reader makes one with `QuantizedMatrix.of`."""
+    """A matrix of codes and scales, which are read on demand. A format's reader makes one with `QuantizedMatrix.of`."""
 
     read_rows: Callable[[range], Quantized]  # Any rows within the matrix. All have the same spans, types and sources.
     kept_rows: range

@@ -1,6 +1,8 @@
-"""What a tensor's name says: the name that a family knows it by, and what kind of weight it is."""
+"""The names of tensors and of their types: what a family knows a weight by, and what kind of weight it is."""
 
 import re
+
+import torch
 
 # A name may begin with those of the classes around the decoder, which differ by how the model was saved.
 _WRAPPERS = re.compile(r"^(model\.|transformer\.|language_model\.|backbone\.)+")
@@ -43,3 +45,8 @@ def short_name(name: str) -> str:
     for old, new in _RENAMED.items():
         name = old.sub(new, name)
     return name
+
+
+def type_name(dtype: torch.dtype) -> str:
+    """A type as the settings and messages spell it, such as `bfloat16`."""
+    return str(dtype).removeprefix("torch.")

@@ -121,7 +121,8 @@ class Quantized:
             codes = self.codes[:, kept.start : kept.stop]
             return Quantized(self.codebook, codes, tuple(map(cut, self.scales)), tuple(map(cut, self.offsets)))
         sources = torch.arange(self.codes.shape[1]) if self.sources is None else self.sources
-        return self._regrouped(torch.where((sources >= kept.start) & (sources < kept.stop), sources - kept.start, -1))
+        is_kept = (sources >= kept.start) & (sources < kept.stop)
+        return self._regrouped(torch.where(is_kept, sources - kept.start, NO_SOURCE))
 
     def _regrouped(self, sources: torch.Tensor) -> "Quantized":
         """Only the columns that have one of these new `sources`, in as few groups as their scales allow."""

@@ -10,7 +10,7 @@ from foredraft.models.weights.quantized import GROUP, INT4, INT8, Factor, Quanti
 
 
 def to_int8(weights: torch.Tensor) -> Quantized:
-    """Each group's largest magnitude becomes 127, and halves are rounded away from zero."""
+    """Rounds to Q8_0. Each group's largest magnitude becomes 127, and halves are rounded away from zero."""
     groups = _groups(weights)
     scales = torch.maximum(groups.amax(2), -groups.amin(2)).abs_() / 127
     # With n = trunc(2x), x rounds to floor((n + (n > 0)) / 2). Adding a half to x itself could round on the way.
@@ -20,7 +20,10 @@ def to_int8(weights: torch.Tensor) -> Quantized:
 
 
 def to_int4(weights: torch.Tensor) -> Quantized:
-    """Each group's weight of the largest magnitude becomes -8, so that the level with no opposite is used."""
+    """Rounds to Q4_0.
+
+    Each group's weight of the largest magnitude becomes -8, so that the level with no opposite is used.
+    """
     groups = _groups(weights)
     scales = groups.gather(2, groups.abs().argmax(2, keepdim=True))[..., 0] / -8
     codes = groups.mul_(_inverse(scales)).add_(INT4.zero + 0.5).clamp_(0, 15)
@@ -43,7 +46,7 @@ def _groups(weights: torch.Tensor) -> torch.Tensor:
 
 
 def _inverse(scales: torch.Tensor) -> torch.Tensor:
-    """Zero for a scale that float16 cannot tell from zero, whose inverse might overflow."""
+    """1 / scales, or zero for a scale that float16 cannot tell from zero, whose inverse might overflow."""
     return torch.where(scales.abs() < 1e-30, 0, 1 / scales)[..., None]
 
 

@@ -35,7 +35,7 @@ class Tensors:
 
     def __init__(self, model_name: str, stored: Mapping[str, Stored], dtype: torch.dtype | None) -> None:
         self.model_name = model_name
-        # Of two names that differ only in that, the fuller one is the model's, as in transformers.
+        # Of two tensors with one short name, that with the longer full name is the model's, as in transformers.
         self._stored = {short_name(name): stored[name] for name in sorted(stored, key=len)}
         self._read: set[str] = set()
         self._skipped: list[str] = []  # Beginnings of names.
@@ -90,7 +90,10 @@ class Tensors:
         return AdaptedMatrix(stored.dense() if isinstance(stored, Matrix) else stored, update, torch.float32)
 
     def matrix(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
-        """A `transposed` one is stored as [inputs, outputs], unless it is quantised."""
+        """The matrix `name`, as it is served.
+
+        A `transposed` one is stored as [inputs, outputs], unless it is quantised.
+        """
         is_flipped = transposed and not isinstance(self._stored.get(name), Matrix)
         found = self._take(name, (inputs, outputs) if is_flipped else (outputs, inputs))
         if isinstance(found, Matrix):

@@ -10,11 +10,15 @@ import pytest
 import torch
 
 from foredraft.decoding.batch import Segment
+from foredraft.decoding.drafter.block_planner import BlockPlanner
 from foredraft.decoding.errors import StartupError
 from foredraft.models.backends.cpu.packing import Arithmetic
 from foredraft.models.backends.cpu.runner import CpuRunner
 from foredraft.models.backends.torch.runner import TorchRunner
+from foredraft.models.drafters.block.drafter import Blocks
+from foredraft.models.drafters.source import Setting
 from foredraft.models.runner import forward
+from foredraft.models.sampling.sampler import Sampler
 from foredraft.text.configs.drafters import Kind
 from foredraft.text.hub import kind_of
 from support import blocks, gguf_converter, gguf_files, tiny
@@ -175,3 +179,26 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_the_reason(change, reaso
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(StartupError, match=reason):
         blocks.load(name, target)
+
+
+@pytest.mark.parametrize("shift", [-6, tiny.VOCAB_SIZE], ids=["below", "beyond"])
+def test_a_map_to_tokens_that_the_target_lacks_is_refused(shift, target, tmp_path):
+    weights = {"lm_head.weight": torch.ones(100, 64), "d2t": torch.full([100], shift)}
+    source = blocks.save(blocks.reference(), tmp_path / "a")
+    name = blocks.as_speculators(source, tmp_path / "b", weights, draft_vocab_size=100)
+    with pytest.raises(StartupError, match="d2t does not lead to distinct tokens of the target"):
+        blocks.load(name, target)
+
+
+def test_the_target_names_a_drafter_whose_config_it_cannot_read(target, tmp_path):
+    name = blocks.save(blocks.reference(), tmp_path)
+    path = Path(name, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"block_size": "six"}))
+    with pytest.raises(StartupError, match=name):
+        blocks.taps_of(name, target)
+
+
+def test_a_drafter_with_a_short_context_starts(target, tmp_path):
+    name = blocks.save(blocks.reference(max_position_embeddings=48), tmp_path)
+    planner = Blocks(blocks.load(name, target), "cpu").start(Setting(tiny.VOCAB_SIZE, 4, Sampler, 0))
+    assert isinstance(planner, BlockPlanner)

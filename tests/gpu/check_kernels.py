@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from rig import DEVICE, DTYPES, NARROW, ON_CARD, assert_close, noise, sized
 
 from foredraft.decoding.batch import PAGE_SIZE, Segment, pages_for
-from foredraft.models.backends.gpu.activations import Activation
+from foredraft.models.backends.activations import Activation
 from foredraft.models.backends.gpu.attention import attend, rows_per_run
 from foredraft.models.backends.gpu.cache import copy_forks, store
 from foredraft.models.backends.gpu.layout import Layout, bucket

@@ -10,8 +10,8 @@ from gpu_shapes import random_model
 from rig import DEVICE, NARROW, ON_CARD, assert_close, draw, noise, sized
 
 from foredraft.models import selfcheck
+from foredraft.models.backends.activations import Activation
 from foredraft.models.backends.gpu import placement
-from foredraft.models.backends.gpu.activations import Activation
 from foredraft.models.backends.gpu.embedding import look_up
 from foredraft.models.backends.gpu.linear import LinearWeights, count_parts, linear_parts
 from foredraft.models.backends.gpu.placement import Placement

@@ -5,20 +5,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foredraft.models.backends.activations import Activation
 from foredraft.models.backends.cpu.rowwise import exp, f32
 from foredraft.models.jit import kernel
-from foredraft.models.program.operations import SLOPE_AND_CURVE, Clamp
+from foredraft.models.program.operations import Clamp
 
 
 class Form(IntEnum):
+    """The number by which a record names each `Activation.form`."""
+
     LINEAR = 0
     SIGMOID = 1
     RELU2 = 2
-    SELF_GATED = 3  # x · sigmoid(slope · x + curve · x³), which is SiLU or the tanh form of GELU.
-    CLAMPED = 4  # See `Clamp`.
+    SMOOTH = 3
+    CLAMP = 4
 
 
 class PackedActivation(NamedTuple):
+    """An `Activation` as a record."""
+
     form: int = Form.LINEAR
     slope: float = 0.0
     curve: float = 0.0
@@ -26,24 +31,21 @@ class PackedActivation(NamedTuple):
 
     @classmethod
     def of(cls, function: str | Clamp) -> "PackedActivation":
-        if isinstance(function, Clamp):
-            return cls(Form.CLAMPED, function.slope, limit=function.limit)
-        if function in SLOPE_AND_CURVE:
-            return cls(Form.SELF_GATED, *SLOPE_AND_CURVE[function])
-        return cls(Form[function.upper()])
+        activation = Activation.of(function)
+        return cls(Form[activation.form.upper()], activation.slope, activation.curve, activation.limit)
 
 
 @kernel
 def activate(a: PackedActivation, out: np.ndarray, gate: np.ndarray, up: np.ndarray) -> None:
     """out = function(gate), times `up` unless that is empty. One gate may stand for all of `up`. NaN stays NaN."""
     slope, curve, limit = f32(a.slope), f32(a.curve), f32(a.limit)
-    if a.form == Form.CLAMPED:
+    if a.form == Form.CLAMP:
         for i in range(gate.size):
             x = limit if gate[i] > limit else gate[i]
             held = np.copysign(limit, up[i]) if abs(up[i]) > limit else up[i]
             out[i] = x / (f32(1) + exp(-x * slope)) * (held + f32(1))
         return
-    if a.form == Form.SELF_GATED:
+    if a.form == Form.SMOOTH:
         for i in range(gate.size):
             x = gate[i]
             out[i] = x / (f32(1) + exp(-x * (slope + curve * x * x)))

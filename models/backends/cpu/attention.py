@@ -62,7 +62,7 @@ class Rows(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """Each is float32 [threads, queries of a task, ...]."""
+    """Each thread's room for one task. Each is float32 [threads, queries of a task, ...]."""
 
     queries: np.ndarray  # the largest head size
     scores: np.ndarray  # the longest context, in whole pages

@@ -13,7 +13,10 @@ from foredraft.models.runner import NO_SLIDING, PackedRows, Sliding
 
 
 class Cache:
-    """The sliding planes lie in memory of their own, since a text may hold fewer of their pages."""
+    """A program's keys and values.
+
+    The sliding planes lie in memory of their own, since a text may hold fewer of their pages.
+    """
 
     def __init__(self, program: Program, threads: int, float16: bool) -> None:
         self.value_bytes = 2 if float16 else 4
@@ -49,7 +52,10 @@ class Cache:
         return rows, self._locate([segment.in_sliding_layers() for segment in segments], packed, len(self.sliding_kv))
 
     def _locate(self, segments: Sequence[Segment], packed: PackedRows, reserved: int) -> Rows:
-        """The kernels check no bounds, so everything that they will index by is checked here."""
+        """The places of the rows among so many `reserved` pages.
+
+        The kernels check no bounds, so everything that they will index by is checked here.
+        """
         runs: list[tuple[int, int, int, int, int]] = []
         pages: list[int] = []
         row = 0

@@ -34,7 +34,7 @@ _READ_OTHER_ROWS = (Opcode.GATHER, Opcode.SEGMENT_CONV, Opcode.VISIT, Opcode.COM
 
 
 class Buffer(NamedTuple):
-    """Only results of one width share a buffer, so the padding after them stays zero."""
+    """The shape of a buffer. Only results of one width share a buffer, so the padding after them stays zero."""
 
     width: int
     wanted_only: bool
@@ -161,7 +161,7 @@ class Lowering:
         return len(table) - 1
 
     def _enter_product(self, panels: Panels, bias: torch.Tensor | None, start: int) -> ExpertProduct:
-        """For the part of a product that begins at the output `start`."""
+        """Enters the record for the part of a product that begins at the output `start`."""
         own_bias = self._settings.keep(None if bias is None else bias[start : start + panels.outputs])
         record = panels.record._replace(bias=own_bias)
         return ExpertProduct(isinstance(record, PackedQuantized), self._enter(record))
@@ -205,7 +205,10 @@ class Lowering:
             start += part[0].outputs
 
     def _add_row_operation(self, operation: RowOperation) -> None:
-        """One that reads other rows than its own is a step by itself, since other threads write those rows."""
+        """Adds it to the last step if it can, and else to a new one.
+
+        One that reads other rows than its own is a step by itself, since other threads write those rows.
+        """
         reads_other_rows, entry = operation.opcode in _READ_OTHER_ROWS, self._enter(operation)
         if reads_other_rows or not self._can_join_step:
             self._add_step(Kind.ROWS, entry)

@@ -17,7 +17,7 @@ from foredraft.models.backends.cpu.tile import LINE, STRANDS, Format
 from foredraft.models.weights.matrix import Matrix
 
 _STORED_FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
-_STAGGER_BYTES = 17 * LINE  # Strands that lay whole pages apart would all compete for the same sets of the caches.
+_STAGGER_BYTES = 17 * LINE  # Strands that lie whole pages apart would all compete for the same sets of the caches.
 
 
 class Arithmetic(Enum):

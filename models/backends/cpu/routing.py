@@ -60,7 +60,7 @@ def route(r: PackedRouting, out: np.ndarray, logits: np.ndarray, merits: np.ndar
 
 @kernel
 def _drop_worst_group(merits: np.ndarray, size: int) -> None:
-    """Of two that are worth the same, the later one goes."""
+    """Marks the experts of the worst group that is left. Of two that are worth the same, the later one goes."""
     worst, least_worth = 0, f32(np.inf)
     for start in range(0, merits.size, size):
         first = second = _LEAST

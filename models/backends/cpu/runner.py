@@ -1,5 +1,7 @@
 """The runner for the compiled CPU kernels."""
 
+from functools import partial
+
 import numpy as np
 
 from foredraft.decoding.batch import ONE_STATE, StateSizes
@@ -21,7 +23,10 @@ from foredraft.models.runner import Batch, PackedRows, Result
 
 
 class CpuRunner:
-    """It has its own copy of the weights, and keeps no reference to `program`."""
+    """Runs a program on the tuned CPU kernels.
+
+    It has its own copy of the weights, and keeps no reference to `program`.
+    """
 
     warning = None
 
@@ -41,9 +46,9 @@ class CpuRunner:
         self.sliding = self._cache.sliding
         weights = PackedWeights(program, arithmetic)
         self._weights = weights.memory
-        settings = (weights, Settings(self._cache, self._states), group)
-        self._pass = _Pass(Lowering(*settings).lower(program.operations, [program.output, program.features]))
-        self._ingest = _Pass(Lowering(*settings).lower(program.ingest)) if program.ingest else None
+        lowering = partial(Lowering, weights, Settings(self._cache, self._states), group)
+        self._pass = _Pass(lowering().lower(program.operations, [program.output, program.features]))
+        self._ingest = _Pass(lowering().lower(program.ingest)) if program.ingest else None
         self._windows = [attention.window for attention in program.attentions]
 
     def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:

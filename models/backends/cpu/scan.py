@@ -149,7 +149,7 @@ def _walk(
 def scan(
     member: Member, s: PackedScan, w: Walks, qkv: np.ndarray, raw: np.ndarray, entries: np.ndarray, out: np.ndarray
 ) -> None:
-    """`entries` is room for that of each row."""
+    """Takes every segment's steps. `entries` is room for the entry of each row."""
     for row in share(member, len(qkv)):
         _prepare(s, qkv[row], raw[row], entries[row])
         if w.logged[row] != NONE:

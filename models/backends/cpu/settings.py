@@ -17,7 +17,7 @@ NO_WINDOW = 2**40
 
 
 class Settings:
-    """A record is valid for as long as `constants` lives."""
+    """Makes the records of operations. A record is valid for as long as `constants` lives."""
 
     def __init__(self, cache: Cache, states: States) -> None:
         self._cache, self._states = cache, states

@@ -34,6 +34,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from foredraft.models.backends.cpu.machine import HAS_BFLOAT16_DOTS, INSTRUCTION_SET, LANES, REGISTERS, Registers
+from foredraft.models.backends.cpu.vectors import F16, F32, I8, I16, I32, I64
 
 
 class Format(IntEnum):
@@ -72,8 +73,6 @@ _INPUTS_PER_LINE = dict.fromkeys(Format, 2) | {Format.FLOAT32: 1, Format.INT8: 4
 
 # DOTS is inline assembly, which even a process that found the tiles in the cache assembles into each new kernel.
 binding.initialize_native_asmparser()
-
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
 class _Emitter:
@@ -124,7 +123,7 @@ class _Emitter:
     def widen(self, line: ir.Value, part: int, lane: int) -> ir.Value:
         b, lanes = self.builder, self.registers.lanes
         if self.format in (Format.FLOAT16, Format.KV16):
-            return b.fpext(self.load(line, ir.VectorType(ir.HalfType(), lanes), 32 * part + 2 * lane), self.floats)
+            return b.fpext(self.load(line, ir.VectorType(F16, lanes), 32 * part + 2 * lane), self.floats)
         if self.format == Format.INT8:
             wide = ir.VectorType(I32, 2 * lanes)
             return b.sext(self.load(line, ir.VectorType(I8, 2 * lanes), 32 * part + 2 * lane), wide)
@@ -224,7 +223,7 @@ def emit_tiles(builder: ir.IRBuilder, registers: Registers, shape: Sequence[ir.V
 
 @intrinsic
 def run_tile(_typing: Any, format: Any, height: Any, width: Any, operands: Any) -> Any:
-    """`width` is 1 or `WIDTHS[height - 1]`."""
+    """Computes one tile. `width` is 1 or `WIDTHS[height - 1]`."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         fields = zip(cgutils.unpack_tuple(builder, arguments[3]), operands, strict=True)

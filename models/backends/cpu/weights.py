@@ -26,7 +26,10 @@ class _Part(NamedTuple):
 
 
 class PackedWeights:
-    """They share one block of memory, so that small ones get huge pages too. It lives as long as `memory` does."""
+    """The panels of every matrix in a program.
+
+    They share one block of memory, so that small ones get huge pages too. It lives as long as `memory` does.
+    """
 
     def __init__(self, program: Program, arithmetic: Arithmetic) -> None:
         self._dtype, self._arithmetic = program.dtype, arithmetic

@@ -1,30 +1,7 @@
-"""The activation functions, which kernels take as constants."""
-
-from dataclasses import dataclass
+"""The activation functions. A kernel takes its `Activation` as a constant."""
 
 import triton
 import triton.language as tl
-
-from foredraft.models.backends.errors import UnsupportedError
-from foredraft.models.program.operations import OTHER_ACTIVATIONS, SLOPE_AND_CURVE, Clamp
-
-
-@dataclass(frozen=True)
-class Activation:
-    form: str  # "smooth" for those of SLOPE_AND_CURVE, "clamp", or one of OTHER_ACTIVATIONS.
-    slope: float = 0.0
-    curve: float = 0.0
-    limit: float = 0.0
-
-    @classmethod
-    def of(cls, function: str | Clamp) -> "Activation":
-        if isinstance(function, Clamp):
-            return cls("clamp", float(function.slope), limit=float(function.limit))
-        if function in SLOPE_AND_CURVE:
-            return cls("smooth", *SLOPE_AND_CURVE[function])
-        if function in OTHER_ACTIVATIONS:
-            return cls(function)
-        raise UnsupportedError(f"they lack the activation {function!r}")
 
 
 @triton.jit

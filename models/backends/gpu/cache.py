@@ -14,7 +14,7 @@ _VALUES = 512  # Of each half of its rows' heads, for one program.
 
 
 def copy_forks(cache: torch.Tensor, layout: Layout) -> None:
-    """Once before a pass, for all layers."""
+    """Fills each fork's page from its source, in all layers. It runs once, before a pass."""
     layers, _, pages, kv_heads, _, size = cache.shape
     values = PAGE_SIZE * size
     _copy_forks[(2 * layers, kv_heads)](

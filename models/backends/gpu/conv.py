@@ -9,7 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from foredraft.models.backends.gpu.activations import Activation, activate
+from foredraft.models.backends.activations import Activation
+from foredraft.models.backends.gpu.activations import activate
 from foredraft.models.backends.gpu.early_launch import await_previous_kernel, early_launch
 from foredraft.models.backends.gpu.rowwise import load_sum, tiling
 from foredraft.models.backends.gpu.walks import PHASES, Walks, entry_of, load_walk

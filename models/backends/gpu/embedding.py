@@ -7,6 +7,7 @@ import triton.language as tl
 from foredraft.models.backends.gpu.packing import MOST_DEPTH
 from foredraft.models.backends.gpu.placement import Stack
 from foredraft.models.backends.gpu.unpacking import dequantize
+from foredraft.models.weights.names import type_name
 
 _ROWS = 16
 
@@ -17,7 +18,7 @@ def look_up(table: Stack, indices: torch.Tensor, width: int) -> torch.Tensor:
         return table.values.index_select(0, indices).float()
     out = table.values.new_empty((len(indices), width), dtype=torch.float32)
     grid = (triton.cdiv(len(indices), _ROWS), triton.cdiv(table.stored_inputs, MOST_DEPTH))
-    rounded_to = getattr(tl, str(table.dtype).removeprefix("torch."))
+    rounded_to = getattr(tl, type_name(table.dtype))
     _look_up[grid](
         table.values, table.sources, indices, out, len(indices), width, table.format, rounded_to, _ROWS, MOST_DEPTH,
         enable_fp_fusion=False,

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from foredraft.models.backends.gpu.activations import Activation
+from foredraft.models.backends.activations import Activation
 from foredraft.models.backends.gpu.early_launch import await_previous_kernel
 from foredraft.models.backends.gpu.linear import LinearWeights, add_bias, choose_tile, multiply_tile, store_tile
 from foredraft.models.backends.gpu.placement import Placement

@@ -36,7 +36,10 @@ def pieces(segments: Sequence[Segment], most: int = MAX_ROWS) -> Iterator[list[S
 
 
 def upload(destination: torch.Tensor, values: np.ndarray) -> None:
-    """Does not wait. torch keeps a pinned block from reuse until its copy is over, so the host may run ahead."""
+    """Copies `values` to the device, and does not wait.
+
+    torch keeps a pinned block from reuse until its copy is over, so the host may run ahead.
+    """
     source = torch.from_numpy(values)
     destination.copy_(source.pin_memory() if destination.is_cuda else source, non_blocking=True)
 
@@ -47,9 +50,10 @@ def fetch(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Layout:
-    """A row of padding is token 0 at position 0. It has no slot and is in no run, so it never touches the cache.
+    """The tables that describe a pass.
 
-    Some kernels leave it unwritten, so it may hold NaN from there on, which no other row ever reads.
+    A row of padding is token 0 at position 0. It has no slot and is in no run, so it never touches the cache. Some
+    kernels leave it unwritten, so it may hold NaN from there on, which no other row ever reads.
     """
 
     def __init__(self, device: torch.device, context_length: int, rows_per_run: int) -> None:
@@ -114,9 +118,10 @@ class Layout:
 
 
 def _with_inherited(slots: list[int], forks: list[tuple[int, int]]) -> tuple[Sequence[int], list[int]]:
-    """Pages are copied before the pass, so a row that a fork inherits from this very pass is stored in both pages.
+    """The bounds and the slots of `Layout`, for a pass with forks.
 
-    `forks` has the first row of each, and the page that it comes from. Returns the slots' bounds, and the slots.
+    Pages are copied before the pass, so a row that a fork inherits from this very pass is stored in both pages. `forks`
+    has the first row of each, and the page that it comes from.
     """
     places = [[slot] for slot in slots]
     writers: dict[int, int] = {}

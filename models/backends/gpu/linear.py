@@ -13,7 +13,8 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from foredraft.models.backends.gpu.activations import Activation, activate, activate_gated
+from foredraft.models.backends.activations import Activation
+from foredraft.models.backends.gpu.activations import activate, activate_gated
 from foredraft.models.backends.gpu.early_launch import await_previous_kernel, early_launch, is_hopper_or_later
 from foredraft.models.backends.gpu.packing import PackedFormat
 from foredraft.models.backends.gpu.placement import Stack
@@ -110,7 +111,7 @@ def choose_tile(rows: int, stacks: Sequence[Stack]) -> tuple[Tile, dict[str, Any
 
 
 def vendor_parts(x: torch.Tensor, layer: LinearWeights) -> torch.Tensor:
-    """The same from cuBLAS, which picks its kernel by the number of rows. The weights must be dense."""
+    """As `linear_parts`, by cuBLAS, which picks its kernel by the number of rows. The weights must be dense."""
     (stack,) = layer.stacks
     out = F.linear(x.to(stack.dtype), stack.values, layer.bias)
     if layer.activation:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from foredraft.models.backends.gpu.activations import Activation
+from foredraft.models.backends.activations import Activation
 from foredraft.models.backends.gpu.attention import attend
 from foredraft.models.backends.gpu.cache import store
 from foredraft.models.backends.gpu.conv import ConvWeights, conv

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from foredraft.models.weights.names import type_name
 from foredraft.models.weights.quantized import Factor, Quantized
 
 MOST_DEPTH = 128  # The inputs that a kernel unpacks at once are a power of two from 32 to this.
@@ -57,7 +58,7 @@ class PackedFormat:
             # A span such as 96 would end inside a kernel's step, so its numbers are repeated.
             span = math.gcd(factor.span, MOST_DEPTH) if factor.span % MOST_DEPTH else factor.span
             dtype = factor.values.dtype
-            return next_plane(8 * dtype.itemsize, span, str(dtype).removeprefix("torch."), factor.divides)
+            return next_plane(8 * dtype.itemsize, span, type_name(dtype), factor.divides)
 
         codes = tuple(map(next_plane, _CODE_PLANES[book.bits]))
         scales, offsets = tuple(map(factor_plane, rows.scales)), tuple(map(factor_plane, rows.offsets))

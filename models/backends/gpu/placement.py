@@ -42,7 +42,7 @@ class _Storage(NamedTuple):
 
 
 class Placement:
-    """Without `keeps_packed`, it makes quantised matrices dense."""
+    """Puts matrices on one device. Without `keeps_packed`, it makes quantised matrices dense."""
 
     def __init__(self, device: torch.device, keeps_packed: bool = True) -> None:
         self._device, self._keeps_packed = device, keeps_packed
@@ -83,7 +83,10 @@ class Placement:
         )
 
     def _expert_stack(self, experts: Sequence[Sequence[Matrix]], storages: Sequence[_Storage], fill: _Fill) -> Stack:
-        """Each expert may have its own order of inputs, but one kernel reads them all, so they need one format."""
+        """One stack of all experts.
+
+        Each expert may have its own order of inputs, but one kernel reads them all, so they need one format.
+        """
         packed, *others = {storage.format for storage in storages}
         if others:
             raise UnsupportedError(_UNLIKE_EXPERTS)

@@ -9,7 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from foredraft.models.backends.gpu.activations import Activation, activate, activate_gated, soft_cap
+from foredraft.models.backends.activations import Activation
+from foredraft.models.backends.gpu.activations import activate, activate_gated, soft_cap
 from foredraft.models.backends.gpu.early_launch import await_previous_kernel, early_launch
 
 _VALUES = 2048  # How many a program takes, unless one row is wider and has to be summed.

@@ -20,7 +20,10 @@ from foredraft.models.runner import Batch, Output, Result, RowSampling
 
 
 class GpuRunner:
-    """It keeps no reference to `program`. On a CPU it runs in Triton's interpreter, with the same buffers."""
+    """Runs a program on the Triton kernels.
+
+    It keeps no reference to `program`. On a CPU it runs in Triton's interpreter, with the same buffers.
+    """
 
     def __init__(
         self, program: Program, device: str, group: Group | None = None, vendor: bool = False, use_graphs: bool = True
@@ -48,7 +51,7 @@ class GpuRunner:
         return self._recorder.warning
 
     def reserve(self, pages: int, states: StateSizes = ONE_STATE, sliding_pages: int | None = None) -> None:
-        """Graphs hold the addresses of the cache and the state, so this records them anew, on all ranks together."""
+        """Replaces the cache and the state. Graphs hold their addresses, so all ranks record them anew, together."""
         self._replays = graphs.eager(self._recorded)
         self._stages.reserve(0)  # Never two caches at once.
         with self._on_card():
@@ -60,7 +63,7 @@ class GpuRunner:
                 self._replays = self._recorder.capture(self._recorded, self._stream)
 
     def narrow_windows(self, by: int) -> None:
-        """Graphs hold the windows too, so passes run without them until the next `reserve`."""
+        """Narrows the sliding windows. Graphs hold them, so passes run without graphs until the next `reserve`."""
         self._stages.narrowing = by
         self._replays = graphs.eager(self._recorded)
 
@@ -120,7 +123,7 @@ class GpuRunner:
         self._replays[stage, bucket(rows)]()
 
     def _on_card(self) -> AbstractContextManager[Any]:
-        """Triton launches on the current device, which each thread has its own of."""
+        """Makes the card this thread's current device, on which Triton launches."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     def _wait(self) -> None:

@@ -19,7 +19,10 @@ from foredraft.models.program.program import Plane, Program
 
 
 class Stages:
-    """The layers run on a bucket of all rows, and the head on a bucket of the wanted ones."""
+    """A program's stages and their memory.
+
+    The layers run on a bucket of all rows, and the head on a bucket of the wanted ones.
+    """
 
     def __init__(self, program: Program, device: torch.device, multiply: Multiply, group: Group | None) -> None:
         def buffer(width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

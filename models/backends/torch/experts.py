@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from foredraft.models.backends.torch.functions import Activation, linear
+from foredraft.models.backends.torch.functions import TensorFunction, linear
 from foredraft.models.program.operations import Clamp, Routing
 
 
@@ -40,8 +40,13 @@ def _best_first(values: torch.Tensor) -> torch.Tensor:
     return values.argsort(dim=1, descending=True, stable=True)
 
 
-def mix(x: torch.Tensor, routes: torch.Tensor, experts: Sequence[PlacedExpert], activate: Activation) -> torch.Tensor:
-    """`activate` leads from an expert's first product to the input of its second."""
+def mix(
+    x: torch.Tensor, routes: torch.Tensor, experts: Sequence[PlacedExpert], activate: TensorFunction
+) -> torch.Tensor:
+    """The weighted sum of each row's experts.
+
+    `activate` leads from an expert's first product to the input of its second.
+    """
     chosen, weights = routes.chunk(2, 1)
     mixed = x.new_zeros(len(x), len(experts[0].down))
     for number in chosen.unique().long().tolist():

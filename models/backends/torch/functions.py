@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from foredraft.decoding.batch import PAGE_SIZE
 from foredraft.models.program.operations import Attention
 
-Activation = Callable[[torch.Tensor], torch.Tensor]
+TensorFunction = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Span(NamedTuple):
@@ -38,13 +38,13 @@ def linear(x: torch.Tensor, weights: Sequence[torch.Tensor], bias: torch.Tensor 
     return product if bias is None else product + bias
 
 
-def activation(name: str) -> Activation:
-    from transformers.activations import ACT2FN  # It takes seconds to import, and only this back end needs it.
+def activation(name: str) -> TensorFunction:
+    from transformers.activations import ACT2FN  # It takes seconds to import.
 
     return ACT2FN[name]
 
 
-def activate(x: torch.Tensor, function: Activation, gated: bool) -> torch.Tensor:
+def activate(x: torch.Tensor, function: TensorFunction, gated: bool) -> torch.Tensor:
     if not gated:
         return function(x)
     gate, up = x.chunk(2, 1)
@@ -65,7 +65,7 @@ def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
 def attention(
     qkv: torch.Tensor, op: Attention, positions: torch.Tensor, spans: Sequence[Span], plane: torch.Tensor
 ) -> torch.Tensor:
-    """`plane` is [key or value, KV heads, slots, head size]."""
+    """What `Attention` computes. `plane` is [key or value, KV heads, slots, head size]."""
     by_head = qkv.unflatten(1, (-1, op.heads.size)).transpose(0, 1)
     kv_heads = 0 if op.shares else op.heads.kv
     queries, keys, values = by_head.split([op.heads.queries, kv_heads, kv_heads])
@@ -96,7 +96,10 @@ def _store(new: torch.Tensor, spans: Sequence[Span], plane: torch.Tensor) -> Non
 def _attend(
     op: Attention, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, *, causal: bool
 ) -> torch.Tensor:
-    """Each tensor is [heads, positions, head size]. The queries are those of the last positions."""
+    """One segment's attention.
+
+    Each tensor is [heads, positions, head size]. The queries are those of the last positions.
+    """
     positions = torch.arange(keys.shape[1], device=keys.device)
     behind = positions[keys.shape[1] - queries.shape[1] :, None] - positions
     visible = behind.abs() < (op.window or len(positions))
@@ -114,7 +117,7 @@ def _attend(
 
 
 def segment_conv(x: torch.Tensor, adjustments: torch.Tensor, base: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    """`offsets` is each row's place in its segment."""
+    """What `SegmentConv` computes. `offsets` is each row's place in its segment."""
     taps, groups = len(base), adjustments.shape[1] // len(base)
     weights = (base.view(taps, groups, -1) + adjustments.view(-1, taps, groups, 1)).flatten(2)  # [rows, taps, width]
     mixed = weights[:, 0] * x

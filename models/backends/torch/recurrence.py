@@ -51,7 +51,7 @@ def recur(entries: torch.Tensor, walks: Sequence[Walk], plane: StatePlane, step:
 def conv(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, walks: Sequence[Walk], plane: StatePlane
 ) -> torch.Tensor:
-    """Without the activation."""
+    """What `Conv` computes, without the activation."""
 
     def step(state: torch.Tensor, entry: torch.Tensor) -> torch.Tensor:
         return torch.cat([state, entry])[len(entry) :]

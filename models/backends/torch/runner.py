@@ -109,7 +109,10 @@ def locate(segments: Sequence[Segment], device: torch.device) -> list[functions.
 
 
 def _dense_on(device: torch.device, matrix: Matrix) -> torch.Tensor:
-    """On a CPU, floats may stay a view into their file. Codes are made dense in pieces, never all in float32."""
+    """The matrix's values on the device.
+
+    On a CPU, floats may stay a view into their file. Codes are made dense in pieces, never all in float32.
+    """
     return matrix.dense().to(device) if isinstance(matrix, FloatMatrix) else matrix.copy_to(device)
 
 

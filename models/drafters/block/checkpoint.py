@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from foredraft.models.drafters.block.successors import Successors, gated_markov, markov, recurrent_markov, selector
+from foredraft.models.drafters.checkpoints import read_target_ids
 from foredraft.models.families import dflash_config, registry
 from foredraft.models.families.blocks import borrowed_tables
 from foredraft.models.families.dflash import dflash, dflash_ingest, markov_projection
@@ -23,7 +24,7 @@ _HOST = torch.device("cpu")
 
 
 class BlockCheckpoint:
-    """Its weights are served in the type of the target's."""
+    """A block drafter that fits its target. Its weights are served in the type of the target's."""
 
     def __init__(self, name: str, target: str) -> None:
         own, borrowed = Checkpoint(name), Checkpoint(target)
@@ -52,8 +53,7 @@ class BlockCheckpoint:
 
     def target_ids(self) -> np.ndarray:
         """The target's token for each row of the head."""
-        rows = np.arange(self.config.draft_vocab_size)
-        return rows + self._tensors.read("d2t", len(rows)).numpy() if self.config.has_own_head else rows
+        return read_target_ids(self._tensors, self.config.draft_vocab_size, self.config.layer.vocab_size)
 
     def successors(self) -> Successors | None:
         """The host's part of DFlash2's selector, or of DSpark's Markov head."""

@@ -21,11 +21,7 @@ class Slots(NamedTuple):
 
 class BlockModel:
     def __init__(
-        self,
-        config: BlockConfig,
-        runner: Runner,
-        target_ids: np.ndarray,
-        successors: Successors | None,
+        self, config: BlockConfig, runner: Runner, target_ids: np.ndarray, successors: Successors | None
     ) -> None:
         self.config, self.runner = config, runner
         self._target_ids, self._successors = target_ids, successors

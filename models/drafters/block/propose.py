@@ -29,13 +29,17 @@ def propose_blocks(model: BlockModel, step: Step) -> list[Block | None]:
 
 
 def _guess_slot(model: BlockModel, expansion: Expansion, slots: Slots, first: int, path: Path) -> list[Guess]:
-    """The slot's candidates pass through the request's own sampler, as any drafter's logits do."""
+    """The guesses after `path`.
+
+    The slot's candidates pass through the request's own sampler, as any drafter's logits do.
+    """
     slot, preceding = first + len(path), [expansion.tree.tokens[-1], *(node.token for node in path)]
     tokens, scores = slots.tokens[slot], model.scores(slots, slot, preceding)
     return guess_among(expansion._replace(path=path), tokens, scores, model.config.shape.vocab_size)
 
 
 def passes(expansions: list[Expansion]) -> Iterator[list[Expansion]]:
+    """The expansions in their order, in batches of at most `PASS_ROWS` rows."""
     batch: list[Expansion] = []
     rows = 0
     for expansion in expansions:

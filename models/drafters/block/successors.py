@@ -23,13 +23,13 @@ class Successors(NamedTuple):
     latent: Latent
 
     def bias(self, candidates: np.ndarray, preceding: Sequence[int], queries: np.ndarray) -> np.ndarray:
-        """`preceding` begins with the anchor, and has a token for each row of `queries`."""
+        """What each candidate gains. `preceding` begins with the anchor, and has a token for each row of `queries`."""
         latent = self.latent(self.before[list(preceding)].float(), torch.from_numpy(queries))
         return (self.after[torch.from_numpy(candidates)].float() @ latent).numpy()
 
 
 def selector(before: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
-    """DFlash2's."""
+    """DFlash2's selector."""
     return before[-1] * queries[-1]
 
 

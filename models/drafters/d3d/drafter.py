@@ -13,12 +13,13 @@ from foredraft.decoding.drafter.planner import Planner, Step
 from foredraft.decoding.errors import StartupError
 from foredraft.decoding.protocol import DrafterCosts
 from foredraft.models.backends.choice import Backend, drafter_backends
-from foredraft.models.drafters.block.loading import fastest
+from foredraft.models.drafters.checkpoints import loading_drafter
+from foredraft.models.drafters.costs import TIMED_TOKENS, time_steps
 from foredraft.models.drafters.d3d.propose import propose_ahead
 from foredraft.models.drafters.source import DraftSource, Setting, reserve_cache
 from foredraft.models.families.d3d import d3d, read_config
 from foredraft.models.families.registry import refuse_unread
-from foredraft.models.loading import choose_unchecked, loading
+from foredraft.models.loading import choose_unchecked
 from foredraft.models.program.builder import Builder
 from foredraft.models.runner import Runner, Shape, forward
 from foredraft.models.sampling.lines import warm_up
@@ -26,7 +27,7 @@ from foredraft.models.weights.checkpoint import Checkpoint
 from foredraft.models.weights.tensors import Weights
 from foredraft.text.tokenizer import Tokenizer
 
-_TIMED_BLOCKS, _TIMED_TOKENS = 4, 64
+_TIMED_BLOCKS = 4
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def open_drafter(name: str, target: str, device: str, threads: int) -> DraftSour
 
 
 def load_d3d(name: str, backends: Sequence[Backend], dtype: torch.dtype | None = None) -> tuple[Runner, BlockShape]:
-    with loading(name, 1):  # torch's threads would spin between its small operations, against those of the kernels.
+    with loading_drafter(name):
         checkpoint = Checkpoint(name)
         config, tensors = read_config(name, checkpoint.settings), checkpoint.tensors(dtype)
         builder = Builder(Shape(config.layer.vocab_size, config.layer.max_position_embeddings), tensors.dtype)
@@ -68,18 +69,16 @@ class D3d:
     def _time_steps(self) -> DrafterCosts:
         """What a block and a token of a prompt cost. Empties the KV cache."""
         runner, shape = self._runner, self._block
-        tokens = min(_TIMED_TOKENS, runner.shape.context_length)
+        tokens = min(TIMED_TOKENS, runner.shape.context_length)
         pages = range(pages_for(max(shape.rows, tokens)))
         runner.reserve(len(pages))
         block = Segment([shape.mask] * shape.rows, 0, pages, shape.slots)
         text = Segment([0] * tokens, 0, pages, 0, causal=True)
 
-        def seconds(*segments: Segment) -> float:
-            return fastest(lambda: forward(runner, segments))
+        def draft(blocks: int) -> None:
+            forward(runner, [block] * blocks)
 
-        one = seconds(block)
-        per_block = max(seconds(*[block] * _TIMED_BLOCKS) - one, 0) / (_TIMED_BLOCKS - 1)
-        return DrafterCosts(max(one - per_block, 0), per_block, max(seconds(text, block) - one, 0) / tokens)
+        return time_steps(draft, _TIMED_BLOCKS, lambda: forward(runner, [text, block]), tokens)
 
 
 def _check_tokens(name: str, target: str, mask: int) -> None:

@@ -20,7 +20,10 @@ def propose_ahead(
     background: bool = False,
     meanwhile: Callable[[], None] = lambda: None,
 ) -> list["Block | Exception | None"]:
-    """`vocab_size` is the target's. The two models may pad one tokenizer to different widths."""
+    """Runs the step, and returns each expansion's block, or None for one that only reads.
+
+    `vocab_size` is the target's. The two models may pad one tokenizer to different widths.
+    """
     results: list[Block | Exception | None] = []
     for expansions in passes(step.expansions):
         segments = [expansion.segment for expansion in expansions]
@@ -48,7 +51,7 @@ class Block:
         is_plain = not (tree.request.speculation.needs_proposals or tree.sampler.edits_logits(tree.tokens, path))
         if is_plain and tokens.size:
             self._line = draw_line(tokens, logits, tree.request, tree.sampler.history(tree.tokens, path))
-        self._proposals = [tokens[0] for tokens in self._line.tokens]
+        self._proposals = [top[0] for top in self._line.tokens]
         self.sketch = _sketch(self._line)
 
     def guess(self, path: Path, chance: float) -> list[Guess]:
@@ -67,6 +70,7 @@ class Block:
 
 
 def _sketch(line: Line) -> tuple[PackedGuess, ...]:
+    """The line as the guesses of a message: each proposal has the next slot's guesses as its children."""
     guesses: tuple[PackedGuess, ...] = ()
     for tokens, beliefs in zip(reversed(line.tokens), reversed(line.beliefs), strict=True):
         siblings: list[PackedGuess] = [(tokens[0], beliefs[0], guesses, None)]

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from foredraft.decoding.errors import StartupError
 from foredraft.models.backends.choice import Backend, drafter_backends
+from foredraft.models.drafters.checkpoints import loading_drafter, read_target_ids
 from foredraft.models.drafters.heads.drafter import Head
 from foredraft.models.drafters.heads.model import HeadModel
 from foredraft.models.drafters.source import DraftSource
 from foredraft.models.families import eagle3_config, registry
 from foredraft.models.families.blocks import borrowed_tables
 from foredraft.models.families.eagle3 import eagle3
-from foredraft.models.loading import choose_unchecked, loading
+from foredraft.models.loading import choose_unchecked
 from foredraft.models.program.builder import Builder
 from foredraft.models.program.program import Program
 from foredraft.models.program.taps import InputNorm, Taps
@@ -32,12 +32,12 @@ def open_drafter(name: str, target: str, device: str, threads: int) -> DraftSour
 
 
 def taps(name: str, target: str) -> Taps:
-    with loading(name, 1):
+    with loading_drafter(name):
         return Eagle3Checkpoint(name, target).taps()
 
 
 def load_eagle3(name: str, target: str, backends: Sequence[Backend]) -> HeadModel:
-    with loading(name, 1):  # torch's threads would spin between its small operations, against those of the kernels.
+    with loading_drafter(name):
         checkpoint = Eagle3Checkpoint(name, target)
         program, target_ids = checkpoint.program(), checkpoint.target_ids()
         model = HeadModel(choose_unchecked(name, program, backends), checkpoint.config.layer.hidden_size, target_ids)
@@ -46,14 +46,14 @@ def load_eagle3(name: str, target: str, backends: Sequence[Backend]) -> HeadMode
 
 
 class Eagle3Checkpoint:
-    """Its weights are served in their own type."""
+    """An EAGLE-3 head that fits its target. Its weights are served in their own type."""
 
     def __init__(self, name: str, target: str) -> None:
         own, self._target = Checkpoint(name), Checkpoint(target)
         check_tappable(target, self._target.settings)
         self._target_config = registry.read_config(self._target).get_text_config()
         self.config = eagle3_config.read_config(name, own.settings, self._target_config)
-        self._name, self._tensors = name, own.tensors()
+        self._tensors = own.tensors()
         self._weights = Weights(self._tensors)
 
     def taps(self) -> Taps:
@@ -71,23 +71,17 @@ class Eagle3Checkpoint:
         return Taps(config.taps, projection, input_norm=norm, final_norm=False)
 
     def program(self) -> Program:
-        """It follows the target to the end of its context. A head's config often gives only the length in training."""
+        """The head's program, for the target's whole context. A head's config often gives only its training length."""
         target = self._target_config
         builder = Builder(Shape(target.vocab_size, target.max_position_embeddings), self._tensors.dtype)
         eagle3(builder, self.config, self._weights, *self._tables())
-        self.taps()  # Which reads the rest.
+        self.taps()  # Its weights run on the target, and must not count as unread.
         registry.refuse_unread(self._tensors, spare=_SPARE)
         return builder.finish()
 
-    def target_ids(self) -> np.ndarray | None:
-        """The target's token for each row of `lm_head`, if it has a smaller vocabulary."""
-        count, vocab_size = self.config.draft_vocab_size, self.config.layer.vocab_size
-        if count == vocab_size:
-            return None
-        ids = np.arange(count) + self._tensors.read("d2t", count).long().numpy()
-        if ids.min() < 0 or ids.max() >= vocab_size or len(np.unique(ids)) < count:
-            raise StartupError(f"{self._name} is damaged: its d2t does not lead to distinct tokens of the target")
-        return ids
+    def target_ids(self) -> np.ndarray:
+        """The target's token for each row of `lm_head`."""
+        return read_target_ids(self._tensors, self.config.draft_vocab_size, self.config.layer.vocab_size)
 
     def _tables(self) -> tuple[Matrix, Matrix]:
         """Its embedding and its head. One that it lacks is the target's, if that has the shape."""

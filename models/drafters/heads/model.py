@@ -29,7 +29,10 @@ class HeadModel:
         background: bool = False,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> HeadRows:
-        """`features` has a row for each token of the segments. The last two arguments are those of a `Batch`."""
+        """Runs a pass.
+
+        `features` has a row for each token of the segments. The last two arguments are those of a `Batch`.
+        """
         outputs = self.runner.run(
             Batch(segments, features=features, background=background, meanwhile=meanwhile)
         ).outputs

@@ -40,7 +40,7 @@ def _matrix(module: Module, scheme: Scheme, codes: CodesOfRows, outputs: int, in
 
 
 def _take_zero_points(module: Module, scheme: Scheme, outputs: int, inputs: int) -> CodesOfRows:
-    """They are signed bytes, or packed like the codes but along the rows."""
+    """The zero points, which are stored as signed bytes, or packed like the codes but along the rows."""
     if module.type_of(_ZERO_POINT) == torch.int8:
         signed = module.take_factor(_ZERO_POINT, [torch.int8], scheme, outputs, inputs)
         return lambda kept: _unsigned(signed(kept).values, scheme.bits)

@@ -35,13 +35,13 @@ def read_mxfp4_experts(module: Module) -> dict[str, QuantizedMatrix]:
 
 
 def read_nvfp4(module: Module, scheme: Scheme) -> QuantizedMatrix:
-    """As compressed-tensors stores it, with a second scale for the whole matrix that divides."""
+    """NVFP4 as compressed-tensors stores it, with a second scale for the whole matrix that divides."""
     whole = module.take("weight_global_scale", FLOATS, (1,), ())
     return _read(module, scheme, "weight_packed", [torch.float8_e4m3fn], Factor(whole, WHOLE_ROW, divides=True))
 
 
 def read_modelopt_nvfp4(module: Module, scheme: Scheme) -> QuantizedMatrix:
-    """The same bytes under other names, and the second scale multiplies."""
+    """NVFP4 as ModelOpt stores it: the same bytes under other names, and the second scale multiplies."""
     whole = module.take("weight_scale_2", FLOATS, (), (1,))
     return _read(module, scheme, "weight", [torch.float8_e4m3fn], Factor(whole, WHOLE_ROW))
 

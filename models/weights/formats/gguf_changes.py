@@ -31,7 +31,7 @@ def _cut_fused_experts(layer: Layer, _settings: Settings) -> None:
 
 
 def _unpair_rows(layer: Layer, settings: Settings) -> None:
-    """The converter makes neighbours of the two rows that RoPE turns together. They were half a head apart."""
+    """Moves the two rows that RoPE turns together half a head apart again. The converter makes them neighbours."""
     head_size = settings["head_dim"]
     for name in layer.keys() & {"attn_q.weight", "attn_q.bias", "attn_k.weight", "attn_k.bias"}:
         if (rows := layer[name].shape[0]) % head_size or head_size % 2:
@@ -40,21 +40,21 @@ def _unpair_rows(layer: Layer, settings: Settings) -> None:
 
 
 def _subtract_one_from_norms(layer: Layer, _settings: Settings) -> None:
-    """Gated DeltaNet's norm never had 1 added, neither by the model nor by the converter."""
+    """Takes off the 1 that the converter folds into norms. Gated DeltaNet's norm never had it."""
     for name in layer:
         if name.endswith("norm.weight") and name != "ssm_norm.weight":
             layer[name] = _floats(layer[name]) - 1
 
 
 def _transpose_products(layer: Layer, _settings: Settings) -> None:
-    """GPT-2's. A quantised matrix is read with its inputs along the rows in any format."""
+    """Transposes GPT-2's float matrices back. A quantised one is read as [outputs, inputs] in any format."""
     for name in layer.keys() & {"attn_qkv.weight", "attn_output.weight", "ffn_up.weight", "ffn_down.weight"}:
         if isinstance(matrix := layer[name], torch.Tensor):
             layer[name] = matrix.T
 
 
 def _interleave_expert_biases(layer: Layer, _settings: Settings) -> None:
-    """In gpt-oss, the outputs of gate and up take turns."""
+    """Joins gpt-oss's biases of gate and up, whose outputs take turns."""
     names = "ffn_gate_exps.bias", "ffn_up_exps.bias"
     if layer.keys() >= set(names):
         gates, ups = (_floats(layer.pop(name)) for name in names)
@@ -77,13 +77,13 @@ def _restore_recurrence(layer: Layer, _settings: Settings) -> None:
 
 
 def _restore_shared_gate(layer: Layer, _settings: Settings) -> None:
-    """It is a matrix of one row, which some files store as a vector."""
+    """Makes the shared expert's gate a matrix of one row, where a file stores it as a vector."""
     if (gate := layer.get("ffn_gate_inp_shexp.weight")) is not None and len(gate.shape) == 1:
         layer["ffn_gate_inp_shexp.weight"] = _floats(gate)[None]
 
 
 def _cut_qwen3_5_projections(layer: Layer, settings: Settings) -> None:
-    """Newer files join the projections of Gated DeltaNet in pairs."""
+    """Takes apart the projections of Gated DeltaNet, which newer files join in pairs."""
     _, key_width, heads, head_size = _delta_net_sizes(settings)
     _cut(layer, "attn_qkv_gate", attn_qkv=2 * key_width + heads * head_size, attn_gate=heads * head_size)
     _cut(layer, "ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
@@ -100,7 +100,10 @@ def _cut_qwen3_next_projections(layer: Layer, settings: Settings) -> None:
 
 
 def _untile_value_heads(layer: Layer, settings: Settings) -> None:
-    """In the file, value head j reads key head j % keys. In transformers, those of one key head are neighbours."""
+    """Puts the value heads back in transformers' order, where those of one key head are neighbours.
+
+    In the file, value head j reads key head j % keys.
+    """
     groups, key_width, heads, head_size = _delta_net_sizes(settings)
     if groups == heads:
         return

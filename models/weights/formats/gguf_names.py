@@ -48,7 +48,10 @@ def _experts(module: str, router: str = "gate") -> Table:
 
 
 def _granite_mlp(suffix: str) -> Table:
-    """The converter cuts `input_linear` into its halves, and each may then be quantised in another way."""
+    """The names in Granite's shared MLP.
+
+    The converter cuts `input_linear` into its halves, and each may then be quantised in another way.
+    """
     halves = {f"ffn_gate{suffix}.weight": "input_linear.weight.0", f"ffn_up{suffix}.weight": "input_linear.weight.1"}
     return _under("shared_mlp", halves | {f"ffn_down{suffix}": "output_linear"})
 

@@ -16,7 +16,10 @@ _ONE_IN_EACH_CODE = {4: 0x11111111, 8: 0x01010101}
 
 
 def read_gptq(module: Module, scheme: Scheme) -> QuantizedMatrix:
-    """A word of `qweight` holds neighbouring inputs, and one of `qzeros` neighbouring outputs."""
+    """Both of GPTQ's formats.
+
+    A word of `qweight` holds neighbouring inputs, and one of `qzeros` neighbouring outputs.
+    """
     words = module.take("qweight", [torch.int32]).T
     outputs, inputs = len(words), words.shape[1] * 32 // scheme.bits
     scale = _take_scales(module, scheme, outputs, inputs)

@@ -20,7 +20,10 @@ def integer_matrix(
     zero_points: CodesOfRows | None,
     sources: torch.Tensor | None,
 ) -> QuantizedMatrix:
-    """`zero_points` has one code for each scale. Without it, the zero point is the middle code."""
+    """The matrix of such codes.
+
+    `zero_points` has one code for each scale. Without it, the zero point is the middle code.
+    """
     common = _common_zero_point(zero_points, shape[0]) if zero_points else 2 ** (bits - 1)
     if common is not None and (bits == 4 or common == INT8.zero):  # Every level must fit a signed byte.
         codebook, zero_points = Codebook(bits, zero=common), None

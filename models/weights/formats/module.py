@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from foredraft.decoding.errors import StartupError
+from foredraft.models.weights.names import type_name
 from foredraft.models.weights.quantized import WHOLE_ROW, Factor
 from foredraft.text.configs.quantization import Scheme
 
@@ -15,7 +16,7 @@ FactorOfRows = Callable[[range], Factor]
 
 
 class Module:
-    """Takes tensors out of `tensors`, so that what no reader wants is left there."""
+    """One quantised module. Takes tensors out of `tensors`, so that what no reader wants is left there."""
 
     def __init__(self, model_name: str, path: str, tensors: dict[str, torch.Tensor]) -> None:
         self._model_name, self._path, self._tensors = model_name, path, tensors
@@ -57,7 +58,7 @@ class Module:
 
 
 def factor_of_rows(grid: torch.Tensor, span: int, block_rows: int = 1) -> FactorOfRows:
-    """`grid` has one number for each `block_rows` rows and `span` inputs."""
+    """What reads the factor of some rows. `grid` has one number for each `block_rows` rows and `span` inputs."""
     values = grid.view(torch.float8_e8m0fnu) if grid.dtype == torch.uint8 else grid
 
     def read(kept: range) -> Factor:
@@ -71,7 +72,3 @@ def factor_of_rows(grid: torch.Tensor, span: int, block_rows: int = 1) -> Factor
 def count_of(total: int, size: int) -> int:
     """How many parts of `size` hold `total`. The last may be short."""
     return -(-total // size)
-
-
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -7,8 +7,9 @@ import torch
 
 from foredraft.decoding.errors import StartupError
 from foredraft.models.weights.formats import compressed_integers, fp4, fp8, gptq_awq
-from foredraft.models.weights.formats.module import Module, type_name
+from foredraft.models.weights.formats.module import Module
 from foredraft.models.weights.matrix import QuantizedMatrix
+from foredraft.models.weights.names import type_name
 from foredraft.models.weights.quantized import Quantized
 from foredraft.models.weights.tensors import Stored
 from foredraft.text.configs.quantization import Layout, Scheme, Schemes
@@ -78,7 +79,7 @@ def _holds_codes(name: str, tensor: torch.Tensor) -> bool:
 
 
 def _refuse_left_over(model_name: str, rest: Mapping[str, torch.Tensor], matrices: Mapping[str, Stored]) -> None:
-    """Whatever else a quantised module holds, but for its bias, may change what its codes mean."""
+    """Refuses any other tensor of a quantised module than its bias, since it may change what the codes mean."""
     for name in rest:
         parts = name.split(".")
         for depth in range(1, len(parts)):
