@@ -14,7 +14,7 @@ import httpx2
 import psutil
 from watching import FRONTS, MODELS
 
-from foredraft.client import AsyncClient
+from foredraft.client import AsyncClient, ClientError
 from support import tiny
 from support.server import Server
 
@@ -73,6 +73,10 @@ class Traffic:
                         break
         except TimeoutError:
             self.counts["hung"] += not cancelled
+        except ClientError as error:
+            print(f"a request failed: {error}", flush=True)
+            self.counts["failed"] += 1
+            return
         self.counts["cancelled" if cancelled else "finished"] += 1
         self.counts["wrong"] += received != (expected[: len(received)] if cancelled else expected)
 
@@ -89,7 +93,10 @@ class Traffic:
             response.raise_for_status()
             async for line in response.aiter_lines():
                 if line.startswith("data: {"):
-                    yield list(json.loads(line.removeprefix("data: "))["choices"][0]["text"])
+                    event = json.loads(line.removeprefix("data: "))
+                    if "error" in event:
+                        raise ClientError(event["error"]["message"])
+                    yield list(event["choices"][0]["text"])
 
     async def disturb(self, until: float, interval: float) -> None:
         """Suspends a model for up to 3 s, and at every other turn kills one.
@@ -110,20 +117,22 @@ class Traffic:
                 self.counts[f"{name} killed"] += 1
 
     async def report_memory(self, seconds: float) -> None:
-        """Prints the processes' private memory at each tenth of the run."""
+        """Prints the processes' memory at each tenth of the run."""
         print("| minute | requests | " + " | ".join((*FRONTS, *MODELS)) + " | all processes, MB |\n" + "|---" * 7 + "|")
         for tenth in range(1, 11):
             await asyncio.sleep(seconds / 10)
-            sizes = {process: _private_megabytes(process) for process in self.server.processes()}
+            sizes = {process: _anonymous_megabytes(process) for process in self.server.processes()}
             actors = [sizes.get(self.server.actor(name), 0) for name in (*FRONTS, *MODELS)]
             requests = self.counts["finished"] + self.counts["cancelled"]
             row = (f"{tenth * seconds / 600:g}", requests, *actors, sum(sizes.values()))
             print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
-def _private_megabytes(process: psutil.Process) -> int:
+def _anonymous_megabytes(process: psutil.Process) -> int:
+    """What no file backs. The unique set would jump by torch's libraries whenever the other model is down."""
     with suppress(psutil.NoSuchProcess):
-        return process.memory_full_info().uss >> 20
+        memory = process.memory_info()
+        return (memory.rss - memory.shared) >> 20
     return 0
 
 

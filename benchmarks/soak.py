@@ -35,10 +35,10 @@ def mixed(folder: str, arguments: argparse.Namespace) -> None:
         counts = asyncio.run(traffic)
         print(dict(counts))
         server.wait_for_load(**EMPTY)
-        load = server.client.info().load
+        load, said = server.client.info().load, server.output
     print(f"pages and slots are back to zero; restarts: {load.target_restarts + load.drafter_restarts}")
-    if counts["wrong"] or counts["hung"]:
-        raise SystemExit("the soak failed")
+    if counts["wrong"] or counts["hung"] or counts["failed"]:
+        raise SystemExit(f"the soak failed. The server said:\n{said}")
 
 
 def abandoned(folder: str, arguments: argparse.Namespace) -> None:
