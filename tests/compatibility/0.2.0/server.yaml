@@ -40,7 +40,7 @@ tls_key_file: /secrets/key.pem
 cors_origins: [https://app.example.com]
 allow_fallback: false
 quantization: int8
-kv_cache_dtype: bfloat16
+kv_cache_dtype: float16
 context_length: 8192
 separate_reasoning: true
 api_keys_file: /secrets/keys.yaml
