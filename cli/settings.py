@@ -61,7 +61,7 @@ def named_as_given(arguments: argparse.Namespace) -> Iterator[None]:
         yield
     except SettingError as error:
         if error.name in given(arguments) or not arguments.config:
-            raise UsageError(f"{' or '.join(_flags(error.name))} {error.problem}") from None
+            raise UsageError(str(SettingError(" or ".join(_flags(error.name)), error.problem))) from None
         raise StartupError(f"{arguments.config}: {error}") from None
 
 
