@@ -106,7 +106,8 @@ def test_a_drafters_damaged_weights_are_not_blamed_on_the_kernels(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fields", "told"), [({"request": {"\ud800": 1}}, "half of a surrogate pair"), ({"\x1b[2J": 1}, r'named "\?\[2J"')]
+    ("fields", "told"),
+    [({"request": {"\ud800": 1}}, "half of a surrogate pair"), ({"\x1b[2J": 1}, r'named "\\x1b\[2J"')],
 )
 def test_a_receipt_with_a_key_that_is_no_text_is_refused_in_print(tmp_path, fields, told):
     (file := tmp_path / "receipt.json").write_text(json.dumps({"format": "foredraft-receipt", "version": 1} | fields))
