@@ -24,6 +24,17 @@ INSTRUCTION_SET = _instruction_set()  # None: the kernels cannot run here.
 HAS_BFLOAT16_DOTS = INSTRUCTION_SET == "avx512" and "+avx512bf16" in FEATURES
 
 
+class Streams(NamedTuple):
+    """How a core reads quantised weights from memory fastest. It changes no bit."""
+
+    places: int  # From how many places, far apart, it reads at once.
+    ahead: int  # How many bytes beyond each it prefetches.
+
+
+# The second was tuned on a Zen 3. A Zen 5 reads about a quarter faster with the first.
+STREAMS = Streams(places=1, ahead=4096) if NAME == "znver5" else Streams(places=4, ahead=768)
+
+
 class Registers(NamedTuple):
     lanes: int  # How many float32 one holds.
     constraint: str  # How inline assembly asks for one.

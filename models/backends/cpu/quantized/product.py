@@ -10,13 +10,13 @@ from numba.extending import intrinsic
 
 from foredraft.models.backends.cpu import rowwise
 from foredraft.models.backends.cpu.linear import count_tasks, task_panels
-from foredraft.models.backends.cpu.machine import LANES
+from foredraft.models.backends.cpu.machine import LANES, STREAMS
 from foredraft.models.backends.cpu.records import Floats, address, floats
 from foredraft.models.backends.cpu.team import Member, share
 from foredraft.models.jit import kernel
 
-MAX_PANELS = 4  # Of a tile. They lie far apart, since a core reads memory faster from several places at once.
-MAX_ROWS = 64  # Their sums then take half of the first-level cache.
+MAX_PANELS = STREAMS.places  # Of a tile. They lie far apart, so that each is part of a long stream.
+MAX_ROWS = 64  # The sums of four panels then take half of the first-level cache.
 
 
 class PackedQuantized(NamedTuple):

@@ -11,7 +11,7 @@ from itertools import product
 
 from llvmlite import ir
 
-from foredraft.models.backends.cpu.machine import LANES
+from foredraft.models.backends.cpu.machine import LANES, STREAMS
 from foredraft.models.backends.cpu.quantized.dots import Dots
 from foredraft.models.backends.cpu.quantized.layout import QUADS, Layout
 from foredraft.models.backends.cpu.quantized.product import MAX_PANELS, MAX_ROWS
@@ -20,8 +20,6 @@ from foredraft.models.backends.cpu.quantized.unpack import Step
 from foredraft.models.backends.cpu.tile import LINE, emit_prefetch
 from foredraft.models.backends.cpu.vectors import F16, F32, I8, I32, I64, VectorBuilder, like
 from foredraft.models.weights.quantized import GROUP
-
-_PREFETCH_BYTES = 768
 
 Weights = Callable[[int, int], ir.Value]  # From the number of a unit of inputs and a first output, to a register.
 Sums = dict[tuple[ir.Value, int], ir.Value]  # By a row's record and a first output.
@@ -53,7 +51,7 @@ def multiply(
     with b.repeat(blocks) as block, b.repeat(steps) as step, b.repeat(panels) as panel:
         place = b.at(weights, (panel, panel_stride), (block, layout.block_bytes))
         for line in range(lines_per_step):
-            emit_prefetch(b, b.at(place, (step, lines_per_step * LINE), _PREFETCH_BYTES + line * LINE), level=2)
+            emit_prefetch(b, b.at(place, (step, lines_per_step * LINE), STREAMS.ahead + line * LINE), level=2)
         step_records = b.at(records, (b.add(b.mul(block, I64(steps)), step), step_stride))
         tiles.add_step(place, step, step_records, rows, b.at(totals, (panel, totals_stride)))
 
