@@ -83,12 +83,12 @@ class Quantized:
         """How many inputs the kernels sum before they scale."""
         return math.gcd(GROUP, *(factor.span for factor in (*self.scales, *self.offsets)))
 
-    def group_scales(self) -> torch.Tensor:
-        """float32 [rows, groups]."""
-        return self._product(self.scales, self.codebook.unit)
+    def group_scales(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """[rows, groups]."""
+        return self._product(self.scales, self.codebook.unit, dtype)
 
-    def group_offsets(self) -> torch.Tensor | None:
-        return self._product(self.offsets, 1.0) if self.offsets else None
+    def group_offsets(self, dtype: torch.dtype = torch.float32) -> torch.Tensor | None:
+        return self._product(self.offsets, 1.0, dtype) if self.offsets else None
 
     def dense(self) -> torch.Tensor:
         """The weights in float32, with the inputs in their own order."""
@@ -99,9 +99,9 @@ class Quantized:
         needs_double = any(factor.values.dtype == torch.float32 for factor in self.offsets)
         exact = torch.float64 if needs_double else torch.float32
         groups = self.codebook.levels(codes).to(exact).unflatten(1, (-1, self.group))
-        groups *= self._product(self.scales, self.codebook.unit, exact)[..., None]
-        if self.offsets:
-            groups -= self._product(self.offsets, 1.0, exact)[..., None]
+        groups *= self.group_scales(exact)[..., None]
+        if (offsets := self.group_offsets(exact)) is not None:
+            groups -= offsets[..., None]
         weights = groups.float().flatten(1)[:, :inputs]
         if self.sources is None:
             return weights
@@ -140,7 +140,7 @@ class Quantized:
         codes = take_columns(self.codes, columns.clamp(min=0))
         return replace(self, codes=codes, scales=scales, offsets=offsets, sources=sources)
 
-    def _product(self, factors: tuple[Factor, ...], start: float, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    def _product(self, factors: tuple[Factor, ...], start: float, dtype: torch.dtype) -> torch.Tensor:
         product = torch.tensor(start, dtype=dtype)
         for factor in factors:
             values = factor._replace(values=factor.values.to(dtype)).every(self.group, self.codes.shape[1]).values

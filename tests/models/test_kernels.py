@@ -15,7 +15,9 @@ from foredraft.models.backends.cpu import rowwise, tile
 from foredraft.models.backends.cpu.linear import multiply
 from foredraft.models.backends.cpu.machine import INSTRUCTION_SET, REGISTERS
 from foredraft.models.backends.cpu.packing import Arithmetic, FloatPanels
+from foredraft.models.backends.cpu.vectors import VectorBuilder
 from foredraft.models.weights.matrix import FloatMatrix
+from support.emulating import Emulating
 
 ARGUMENTS = 3 + len(tile.Operands._fields)
 
@@ -74,7 +76,7 @@ def compile_tiles(registers, triple, cpu):
     binding.initialize_all_asmprinters()
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [tile.I64] * ARGUMENTS), "tiles")
-    builder = ir.IRBuilder(function.append_basic_block())
+    builder = VectorBuilder(function.append_basic_block())
     tile.emit_tiles(builder, registers, function.args[:3], tile.Operands(*function.args[3:]))
     builder.ret_void()
 
@@ -88,7 +90,7 @@ def compile_tiles(registers, triple, cpu):
 
 @pytest.mark.parametrize("instruction_set", ["avx512", "neon"])
 def test_tiles_shaped_for_other_registers_give_the_same_bits_here(instruction_set, monkeypatch):
-    monkeypatch.setattr(tile._Emitter, "pin", lambda self, value: value)  # It names registers that are not here.
+    monkeypatch.setattr(VectorBuilder, "pin", Emulating.pin)
     registers = REGISTERS[instruction_set]._replace(is_arm=INSTRUCTION_SET == "neon")
     engine = binding.create_mcjit_compiler(
         *compile_tiles(registers, binding.get_process_triple(), binding.get_host_cpu_name())

@@ -25,8 +25,8 @@ def emulate():
     from foredraft.models.backends.cpu.quantized import dots, native
     from support.emulating import Emulating
 
-    tile._Emitter.pin = lambda self, value: value  # It names registers that are not here.
-    native.VectorBuilder, native.best_dots = Emulating, lambda features: dots.Avx512Vnni
+    tile.VectorBuilder = native.VectorBuilder = Emulating
+    native.best_dots = lambda features: dots.Avx512Vnni
 
 
 def compare():

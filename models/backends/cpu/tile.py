@@ -34,7 +34,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from foredraft.models.backends.cpu.machine import HAS_BFLOAT16_DOTS, INSTRUCTION_SET, LANES, REGISTERS, Registers
-from foredraft.models.backends.cpu.vectors import F16, F32, I8, I16, I32, I64
+from foredraft.models.backends.cpu.vectors import F16, F32, I8, I16, I32, I64, VectorBuilder, each
 
 
 class Format(IntEnum):
@@ -76,7 +76,7 @@ binding.initialize_native_asmparser()
 
 
 class _Emitter:
-    def __init__(self, builder: ir.IRBuilder, registers: Registers, operands: Operands, format: Format) -> None:
+    def __init__(self, builder: VectorBuilder, registers: Registers, operands: Operands, format: Format) -> None:
         self.builder, self.registers, self.operands, self.format = builder, registers, operands, format
         self.quantized = format == Format.INT8
         self.paired = format in (Format.INT8, Format.DOTS)  # A row holds two inputs in every four bytes.
@@ -86,24 +86,24 @@ class _Emitter:
 
     def tile(self, height: int, width: int) -> None:
         b, o = self.builder, self.operands
-        rows = [self.step(o.rows, o.row_stride, i) for i in range(height)]
-        panels = [self.step(o.panels, o.panel_stride, j) for j in range(width)]
+        rows = [b.at(o.rows, (o.row_stride, i)) for i in range(height)]
+        panels = [b.at(o.panels, (o.panel_stride, j)) for j in range(width)]
         columns = list(product(range(width), range(0, LANES, self.registers.lanes)))  # A register's panel and lane.
         zero = ir.Constant(self.ints if self.quantized else self.floats, None)
         sums = [[cgutils.alloca_once_value(b, zero) for _ in columns] for _ in rows]
         strands, per_line = 1 if self.is_cache else STRANDS, _INPUTS_PER_LINE[self.format]
         line_bytes = LINE // 2 if self.format == Format.KV16 else LINE  # A page may end after any position.
         row_bytes = per_line * (2 if self.paired else 4)  # How much of a row goes with one line of a panel.
+        # Weights go only as far as the second-level cache, which can await many more lines at once than the first.
+        cache_level = 1 if self.is_cache else 2
 
         mode = self.flushing_subnormals() if self.splits_pairs else nullcontext()
         with mode, cgutils.for_range(b, b.udiv(o.inputs, I64(per_line * strands))) as loop:
-            inputs = [self.step(row, loop.index, row_bytes * strands) for row in rows]
+            inputs = [b.at(row, (loop.index, row_bytes * strands)) for row in rows]
             for strand in range(strands):
-                lines = [
-                    self.step(self.step(panel, loop.index, line_bytes), o.strand_stride, strand) for panel in panels
-                ]
+                lines = [b.at(panel, (loop.index, line_bytes), (o.strand_stride, strand)) for panel in panels]
                 for line in lines:
-                    self.prefetch(self.step(line, o.ahead, 1))
+                    b.prefetch(b.at(line, (o.ahead, 1)), cache_level)
                 for part in (1, 0) if self.splits_pairs else range(row_bytes // 4):
                     weights = [self.widen(lines[panel], part, lane) for panel, lane in columns]
                     for row_sums, source in zip(sums, inputs, strict=True):
@@ -112,29 +112,30 @@ class _Emitter:
                         else:
                             value = self.splat(source, strand * row_bytes + 4 * part)
                         for total, weight in zip(row_sums, weights, strict=True):
-                            b.store(self.pin(self.multiply_add(value, weight, b.load(total))), total)
+                            updated = self.multiply_add(value, weight, b.load(total))
+                            b.store(b.pin(updated, self.registers.constraint), total)
 
         for i, row_sums in enumerate(sums):
             for (panel, lane), total in zip(columns, row_sums, strict=True):
-                out = self.step(self.step(o.out, o.out_row_stride, i), o.out_panel_stride, panel)
+                out = b.at(o.out, (o.out_row_stride, i), (o.out_panel_stride, panel))
                 result = b.sitofp(b.load(total), self.floats) if self.quantized else b.load(total)
-                self.write(result, self.step(out, I64(4), lane))
+                self.write(result, b.at(out, 4 * lane))
 
     def widen(self, line: ir.Value, part: int, lane: int) -> ir.Value:
         b, lanes = self.builder, self.registers.lanes
         if self.format in (Format.FLOAT16, Format.KV16):
-            return b.fpext(self.load(line, ir.VectorType(F16, lanes), 32 * part + 2 * lane), self.floats)
+            return b.fpext(b.read(b.at(line, 32 * part + 2 * lane), F16, lanes), self.floats)
         if self.format == Format.INT8:
             wide = ir.VectorType(I32, 2 * lanes)
-            return b.sext(self.load(line, ir.VectorType(I8, 2 * lanes), 32 * part + 2 * lane), wide)
+            return b.sext(b.read(b.at(line, 32 * part + 2 * lane), I8, 2 * lanes), wide)
         if self.format == Format.BFLOAT16 or self.splits_pairs:
-            return self.half_of(self.load(line, self.ints, 4 * lane), part)
-        return self.load(line, self.ints if self.format == Format.DOTS else self.floats, 4 * lane)
+            return self.half_of(b.read(b.at(line, 4 * lane), self.ints), part)
+        return b.read(b.at(line, 4 * lane), self.ints if self.format == Format.DOTS else self.floats)
 
     def half_of(self, pairs: ir.Value, part: int) -> ir.Value:
         """The even (0) or the odd (1) bfloat16 of each pair, as float32."""
-        b, lanes = self.builder, self.registers.lanes
-        bits = b.and_(pairs, self.ints([-65536] * lanes)) if part else b.shl(pairs, self.ints([16] * lanes))
+        b = self.builder
+        bits = b.and_(pairs, each(pairs, -65536)) if part else b.shl(pairs, each(pairs, 16))
         return b.bitcast(bits, self.floats)
 
     @contextmanager
@@ -142,17 +143,17 @@ class _Emitter:
         """Has the CPU take and give subnormal numbers as zero. LLVM keeps only pinned work within the block."""
         b, void = self.builder, ir.VoidType()
         if self.registers.is_arm:
-            previous = self.call("llvm.aarch64.get.fpcr", I64, [])
-            self.call("llvm.aarch64.set.fpcr", void, [b.or_(previous, I64(_ARM_FLUSH_BIT))])
+            previous = b.intrinsic("aarch64.get.fpcr", I64)
+            b.intrinsic("aarch64.set.fpcr", void, b.or_(previous, I64(_ARM_FLUSH_BIT)))
             yield
-            self.call("llvm.aarch64.set.fpcr", void, [previous])
+            b.intrinsic("aarch64.set.fpcr", void, previous)
         else:
             previous = cgutils.alloca_once(b, I32)
-            self.call("llvm.x86.sse.stmxcsr", void, [previous])
+            b.intrinsic("x86.sse.stmxcsr", void, previous)
             flushing = cgutils.alloca_once_value(b, b.or_(b.load(previous), I32(_X86_FLUSH_BITS)))
-            self.call("llvm.x86.sse.ldmxcsr", void, [flushing])
+            b.intrinsic("x86.sse.ldmxcsr", void, flushing)
             yield
-            self.call("llvm.x86.sse.ldmxcsr", void, [previous])
+            b.intrinsic("x86.sse.ldmxcsr", void, previous)
 
     def multiply_add(self, value: ir.Value, weight: ir.Value, total: ir.Value) -> ir.Value:
         b, lanes = self.builder, self.registers.lanes
@@ -160,52 +161,24 @@ class _Emitter:
             kind = ir.FunctionType(self.floats, [self.ints, self.ints, self.floats])
             return b.asm(kind, "vdpbf16ps $2, $1, $0", "=v,v,v,0", [value, weight, total], side_effect=False)
         if not self.quantized:
-            return self.call(f"llvm.fma.v{lanes}f32", self.floats, [value, weight, total])
+            return b.multiply_add(value, weight, total)
         # Two inputs at a time, in the form that LLVM turns into pmaddwd.
         products = b.mul(b.sext(b.bitcast(value, ir.VectorType(I16, 2 * lanes)), weight.type), weight)
-        even, odd = (b.shuffle_vector(products, products, self.ints(list(range(k, 2 * lanes, 2)))) for k in (0, 1))
+        even, odd = (b.pick(products, range(k, 2 * lanes, 2)) for k in (0, 1))
         return b.add(total, b.add(even, odd))
-
-    def pin(self, value: ir.Value) -> ir.Value:
-        """No instruction, but LLVM cannot move work across it. Left free, it loads far ahead and spills registers."""
-        kind = ir.FunctionType(value.type, [value.type])
-        return self.builder.asm(kind, "", f"={self.registers.constraint},0,~{{memory}}", [value], side_effect=True)
 
     def write(self, total: ir.Value, address: ir.Value) -> None:
         b = self.builder
-        pointer = b.bitcast(address, self.floats.as_pointer())
         adding = b.icmp_unsigned("!=", self.operands.add, I64(0))
-        b.store(b.select(adding, b.fadd(b.load(pointer, align=4), total), total), pointer, align=4)
+        b.write(address, b.select(adding, b.fadd(b.read(address, self.floats), total), total))
 
-    def step(self, address: ir.Value, stride: ir.Value, times: int) -> ir.Value:
+    def splat(self, row: ir.Value, offset: int) -> ir.Value:
+        """Four bytes of a row, in every lane."""
         b = self.builder
-        base = b.inttoptr(address, I8.as_pointer()) if address.type == I64 else address
-        return b.gep(base, [b.mul(stride, I64(times))])
-
-    def load(self, address: ir.Value, kind: ir.Type, offset: int = 0) -> ir.Value:
-        return self.builder.load(self.builder.bitcast(self.step(address, I64(offset), 1), kind.as_pointer()), align=4)
-
-    def splat(self, address: ir.Value, offset: int) -> ir.Value:
-        b, kind = self.builder, self.ints if self.paired else self.floats
-        vector = b.insert_element(ir.Constant(kind, None), self.load(address, kind.element, offset), I32(0))
-        return b.shuffle_vector(vector, vector, ir.Constant(self.ints, None))
-
-    def prefetch(self, address: ir.Value) -> None:
-        """Weights go only as far as the second-level cache, which can await many more lines at once than the first."""
-        emit_prefetch(self.builder, address, level=1 if self.is_cache else 2)
-
-    def call(self, name: str, result: ir.Type, arguments: Sequence[ir.Value]) -> ir.Value:
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
+        return b.splat(b.read(b.at(row, offset), I32 if self.paired else F32), self.registers.lanes)
 
 
-def emit_prefetch(builder: ir.IRBuilder, address: ir.Value, level: int) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [address, I32(0), I32(4 - level), I32(1)])  # To read, its locality, and that it is data.
-
-
-def emit_tiles(builder: ir.IRBuilder, registers: Registers, shape: Sequence[ir.Value], operands: Operands) -> None:
+def emit_tiles(builder: VectorBuilder, registers: Registers, shape: Sequence[ir.Value], operands: Operands) -> None:
     """Emit a tile for every (format, height, width) that may be asked for, and a jump to the one that `shape` names."""
     key = builder.add(builder.mul(builder.add(builder.mul(shape[0], I64(16)), shape[1]), I64(16)), shape[2])
     end = builder.append_basic_block("end")
@@ -228,7 +201,9 @@ def run_tile(_typing: Any, format: Any, height: Any, width: Any, operands: Any) 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         fields = zip(cgutils.unpack_tuple(builder, arguments[3]), operands, strict=True)
         values = Operands(*(context.cast(builder, value, kind, types.int64) for value, kind in fields))
-        emit_tiles(builder, _REGISTERS, arguments[:3], values)
+        vectors = VectorBuilder(builder.block)
+        emit_tiles(vectors, _REGISTERS, arguments[:3], values)
+        builder.position_at_end(vectors.block)
 
     return types.void(types.int64, types.int64, types.int64, operands), generate
 
@@ -238,6 +213,8 @@ def prefetch(_typing: Any, address: Any) -> Any:
     """Start to bring a cache line into the second-level cache."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        emit_prefetch(builder, builder.inttoptr(arguments[0], I8.as_pointer()), level=2)
+        vectors = VectorBuilder(builder.block)
+        vectors.prefetch(vectors.at(arguments[0]), level=2)
+        builder.position_at_end(vectors.block)
 
     return types.void(types.int64), generate

@@ -55,6 +55,11 @@ class VectorBuilder(ir.IRBuilder):
     def total(self, integers: ir.Value) -> ir.Value:
         return self.intrinsic(f"vector.reduce.add.v{integers.type.count}i32", I32, integers)
 
+    def prefetch(self, pointer: ir.Value, level: int) -> None:
+        """Starts to bring a line into the cache of that level."""
+        to_read, locality, is_data = I32(0), I32(4 - level), I32(1)
+        self.intrinsic("prefetch.p0", ir.VoidType(), pointer, to_read, locality, is_data)
+
     def room(self, size: int) -> ir.Value:
         """So many bytes on the stack, from the start of a cache line. Take it before any loop."""
         memory = self.alloca(I8, size)

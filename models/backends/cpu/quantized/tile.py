@@ -17,7 +17,7 @@ from foredraft.models.backends.cpu.quantized.layout import QUADS, Layout
 from foredraft.models.backends.cpu.quantized.product import MAX_PANELS, MAX_ROWS
 from foredraft.models.backends.cpu.quantized.rows import CORRECTIONS, SUMS, UNIT, record_bytes
 from foredraft.models.backends.cpu.quantized.unpack import Step
-from foredraft.models.backends.cpu.tile import LINE, emit_prefetch
+from foredraft.models.backends.cpu.tile import LINE
 from foredraft.models.backends.cpu.vectors import F16, F32, I8, I32, I64, VectorBuilder, like
 from foredraft.models.weights.quantized import GROUP
 
@@ -51,7 +51,7 @@ def multiply(
     with b.repeat(blocks) as block, b.repeat(steps) as step, b.repeat(panels) as panel:
         place = b.at(weights, (panel, panel_stride), (block, layout.block_bytes))
         for line in range(lines_per_step):
-            emit_prefetch(b, b.at(place, (step, lines_per_step * LINE), STREAMS.ahead + line * LINE), level=2)
+            b.prefetch(b.at(place, (step, lines_per_step * LINE), STREAMS.ahead + line * LINE), level=2)
         step_records = b.at(records, (b.add(b.mul(block, I64(steps)), step), step_stride))
         tiles.add_step(place, step, step_records, rows, b.at(totals, (panel, totals_stride)))
 
