@@ -46,6 +46,7 @@ def make_case(server: Server, rng: random.Random, rules: list[dict[str, Any]]) -
 class Traffic:
     def __init__(self, server: Server, with_faults: bool) -> None:
         self.server, self.rng, self.counts = server, random.Random(0), Counter[str]()
+        self.longest_seconds = 0.0  # That a request took, since the last row of the report.
         # Under the other rules a text depends on the proposals, so a lost drafter may rightly change it.
         self.cases = [make_case(server, self.rng, [] if with_faults else RULES) for _ in range(150)]
 
@@ -56,29 +57,39 @@ class Traffic:
                 case = self.rng.choice(self.cases)
                 mode = self.rng.choice(["auto", "serial", "pipelined"] + ["off"] * ("rule" not in case.options))
                 if self.rng.random() < 1 / 3 and not GRPC_ONLY & case.options.keys():
-                    await self._follow(self._characters(http, case, mode), list(case.text))
+                    await self._follow(self._characters(http, case, mode), list(case.text), f"HTTP, {mode}, {case}")
                 else:
-                    await self._follow(self._token_ids(grpc, case, mode), case.token_ids)
+                    await self._follow(self._token_ids(grpc, case, mode), case.token_ids, f"gRPC, {mode}, {case}")
 
-    async def _follow(self, stream: AsyncIterator[list[Any]], expected: list[Any]) -> None:
+    async def _follow(self, stream: AsyncIterator[list[Any]], expected: list[Any], request: str) -> None:
         """Reads a stream and counts its outcome. One in three is cancelled, at a random length or time."""
         cancelled = self.rng.random() < 1 / 3
         most = self.rng.randint(0, len(expected)) if cancelled else len(expected)
         received: list[Any] = []
+        began = last_piece = time.monotonic()
         try:
             async with asyncio.timeout(self.rng.uniform(0, 3) if cancelled else HUNG_SECONDS), aclosing(stream):
                 async for piece in stream:
                     received += piece
+                    last_piece = time.monotonic()
                     if len(received) > most:
                         break
         except TimeoutError:
-            self.counts["hung"] += not cancelled
+            if not cancelled:
+                silence = time.monotonic() - last_piece
+                self._blame("hung", request, f"it had {len(received)} of {len(expected)}, the last {silence:.0f} s ago")
+                return
         except ClientError as error:
-            print(f"a request failed: {error}", flush=True)
-            self.counts["failed"] += 1
+            self._blame("failed", request, str(error))
             return
         self.counts["cancelled" if cancelled else "finished"] += 1
-        self.counts["wrong"] += received != (expected[: len(received)] if cancelled else expected)
+        self.longest_seconds = max(self.longest_seconds, time.monotonic() - began)
+        if received != (expected[: len(received)] if cancelled else expected):
+            self._blame("wrong", request, f"it got {received}")
+
+    def _blame(self, outcome: str, request: str, evidence: str) -> None:
+        self.counts[outcome] += 1
+        print(f"{outcome}: {evidence}. The request: {request}", flush=True)
 
     async def _token_ids(self, client: AsyncClient, case: Case, mode: str) -> AsyncIterator[list[int]]:
         async with aclosing(client.stream(case.prompt, **case.options, mode=mode)) as stream:
@@ -116,15 +127,17 @@ class Traffic:
                 actor.kill()
                 self.counts[f"{name} killed"] += 1
 
-    async def report_memory(self, seconds: float) -> None:
-        """Prints the processes' memory at each tenth of the run."""
-        print("| minute | requests | " + " | ".join((*FRONTS, *MODELS)) + " | all processes, MB |\n" + "|---" * 7 + "|")
+    async def report(self, seconds: float) -> None:
+        """Prints the slowest request's time and the processes' memory at each tenth of the run."""
+        columns = ("minute", "requests", "slowest, s", *FRONTS, *MODELS, "all processes, MB")
+        print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
         for tenth in range(1, 11):
             await asyncio.sleep(seconds / 10)
             sizes = {process: _anonymous_megabytes(process) for process in self.server.processes()}
             actors = [sizes.get(self.server.actor(name), 0) for name in (*FRONTS, *MODELS)]
             requests = self.counts["finished"] + self.counts["cancelled"]
-            row = (f"{tenth * seconds / 600:g}", requests, *actors, sum(sizes.values()))
+            row = (f"{tenth * seconds / 600:g}", requests, round(self.longest_seconds), *actors, sum(sizes.values()))
+            self.longest_seconds = 0
             print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
@@ -140,5 +153,5 @@ async def run(server: Server, seconds: float, clients: int, fault_seconds: float
     traffic = Traffic(server, with_faults=fault_seconds is not None)
     until = time.monotonic() + seconds
     faults = [traffic.disturb(until, fault_seconds)] if fault_seconds else []
-    await asyncio.gather(traffic.report_memory(seconds), *faults, *(traffic.run_client(until) for _ in range(clients)))
+    await asyncio.gather(traffic.report(seconds), *faults, *(traffic.run_client(until) for _ in range(clients)))
     return traffic.counts
