@@ -92,6 +92,15 @@ def _enable_caching(compiled: Any) -> None:
     compiled._cache._cache_file.__class__ = _CheckedFiles  # Numba has no hook for this. Its minor version is pinned.
 
 
+def entry_point(compiled: Any) -> int:
+    """Compiles a kernel whose arguments are all integers, and returns the address at which other kernels can call it.
+
+    Called by name, it would be copied into its caller and the caller's callers, and compiled again in each.
+    """
+    arguments = [numba.int64] * compiled.py_func.__code__.co_argcount
+    return numba.types.CompileResultWAP(compiled.get_compile_result(numba.void(*arguments))).address
+
+
 def inlined(function: Callable[..., Any]) -> Any:
     """A part of the kernels that call it. Unlike a kernel, it may return a view of an array."""
     return numba.njit(function, inline="always", _nrt=False)

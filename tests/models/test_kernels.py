@@ -6,6 +6,7 @@ import subprocess
 import sys
 from itertools import product
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -66,7 +67,7 @@ def test_pairs_of_bfloat16_are_multiplied_as_vdpbf16ps_does_it(inputs, weights, 
     panels.pack([FloatMatrix(matrix, torch.bfloat16)], range(16))
     out, packed = np.ones(16, np.float32), panels.record
     sources = (row.data_ptr(), 0, packed.panels, packed.panel_stride, packed.strand_stride, 16)
-    multiply(int(tile.Format.DOTS), 1, 1, tile.Operands(*sources, out.ctypes.data, 0, 0, 0, 0))
+    multiply(tile.tile_function(), int(tile.Format.DOTS), 1, 1, tile.Operands(*sources, out.ctypes.data, 0, 0, 0, 0))
     assert out[0] == expected
     assert np.float32(2**-126) / np.float32(2) > 0, "the CPU still flushes subnormal numbers"
 
@@ -103,7 +104,9 @@ def test_tiles_shaped_for_other_registers_give_the_same_bits_here(instruction_se
     for format, (height, width) in product(tile.Format, enumerate(registers.tile_widths, 1)):
         ours, theirs = np.zeros((2, 8, 32), np.float32)
         sources = (rows.ctypes.data, rows.strides[0], weights.ctypes.data, *weights.strides[:2], 32)
-        multiply(int(format), height, width, tile.Operands(*sources, ours.ctypes.data, 128, 64, 0, 0))
+        multiply(
+            tile.tile_function(), int(format), height, width, tile.Operands(*sources, ours.ctypes.data, 128, 64, 0, 0)
+        )
         run(format, height, width, *sources, theirs.ctypes.data, 128, 64, 0, 0)
         assert ours[:height, : 16 * width].all()
         np.testing.assert_array_equal(ours, theirs)
@@ -133,11 +136,8 @@ def test_a_second_process_compiles_nothing():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1", "0"]
 
 
-def test_a_process_that_finds_the_tiles_in_the_cache_can_build_on_them():
-    """Target and drafter compile side by side on a first start, so either may get there."""
-    script = (
-        "import numba; from foredraft.models.backends.cpu import linear, tile;"
-        "numba.njit(lambda operands: linear.multiply(0, 1, 0, operands))(tile.Operands(*[0] * 11))"
-    )
-    multiply(0, 1, 0, tile.Operands(*[0] * 11))
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+def test_a_kernel_that_multiplies_has_no_copy_of_the_tiles():
+    """A copy in each caller doubles the time that a first start spends compiling."""
+    caller = numba.njit(lambda function, operands: multiply(function, 0, 1, 0, operands))
+    caller(tile.tile_function(), tile.Operands(*[0] * 11))
+    assert "llvm.fma" not in caller.inspect_llvm(caller.signatures[0])

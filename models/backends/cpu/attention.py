@@ -30,6 +30,7 @@ _LARGEST_FLOAT16 = np.float32(65504)
 class PackedAttention(NamedTuple):
     """An `Attention` as a record."""
 
+    tile_function: int
     heads: int
     kv_heads: int
     head_size: int
@@ -150,7 +151,7 @@ def _attend(
         operands = Operands(
             address(queries), queries.strides[0], keys, 0, 0, size, target, scores.strides[0], 0, following - keys, 0
         )
-        multiply(format, count, 1, operands)
+        multiply(a.tile_function, format, count, 1, operands)
 
     for query in range(count):
         position = start + query // group
@@ -179,7 +180,7 @@ def _attend(
             first_values + table[min(page + 1, end_page - 1)] * stride - values,
             1,
         )
-        multiply(format, count, -(-size // LANES), operands)
+        multiply(a.tile_function, format, count, -(-size // LANES), operands)
 
     for query in range(count):
         rowwise.copy(out[run[ROW] + query // group, (head * group + query % group) * size :], mixed[query, :size])

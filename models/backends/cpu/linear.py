@@ -6,9 +6,9 @@ import numpy as np
 
 from foredraft.models.backends.cpu import rowwise
 from foredraft.models.backends.cpu.machine import LANES
-from foredraft.models.backends.cpu.records import Floats, address, floats
+from foredraft.models.backends.cpu.records import Floats, address, call, floats
 from foredraft.models.backends.cpu.team import Member, share
-from foredraft.models.backends.cpu.tile import MAX_ROWS, STRANDS, WIDTHS, Format, Operands, run_tile
+from foredraft.models.backends.cpu.tile import MAX_ROWS, STRANDS, WIDTHS, Format, Operands
 from foredraft.models.jit import kernel
 
 PREFETCH_BYTES = 1536
@@ -18,6 +18,7 @@ TASK_BYTES = 1 << 19  # Long enough to stream well, short enough that no thread 
 class PackedLinear(NamedTuple):
     """A matrix product as a record. Its inputs and outputs are padded with zeros to multiples of 16."""
 
+    tile_function: int
     format: int
     inputs: int  # With the padding,
     outputs: int  # and without it.
@@ -29,12 +30,7 @@ class PackedLinear(NamedTuple):
 
 
 @kernel
-def _tile(format: int, height: int, width: int, operands: Operands) -> None:
-    run_tile(format, height, width, operands)
-
-
-@kernel
-def multiply(format: int, rows: int, panels: int, o: Operands) -> None:
+def multiply(tile_function: int, format: int, rows: int, panels: int, o: Operands) -> None:
     """Cover `rows` × `panels` with tiles. A wide tile takes panels far apart, so that each is part of a long stream."""
     tiles = -(-rows // MAX_ROWS)
     width = WIDTHS[-(-rows // tiles) - 1]
@@ -43,7 +39,8 @@ def multiply(format: int, rows: int, panels: int, o: Operands) -> None:
         panel = turn if turn < apart else turn + apart * (width - 1)
         for tile in range(tiles):
             row = rows * tile // tiles
-            part = Operands(
+            shape = (format, rows * (tile + 1) // tiles - row, width if turn < apart else 1)
+            operands = (
                 o.rows + row * o.row_stride,
                 o.row_stride,
                 o.panels + panel * o.panel_stride,
@@ -56,7 +53,7 @@ def multiply(format: int, rows: int, panels: int, o: Operands) -> None:
                 o.ahead,
                 o.add,
             )
-            _tile(format, rows * (tile + 1) // tiles - row, width if turn < apart else 1, part)
+            call(tile_function, shape + operands)
 
 
 @kernel
@@ -113,7 +110,7 @@ def project_part(
         PREFETCH_BYTES,
         0,
     )
-    multiply(linear.format, len(x), end - first, operands)
+    multiply(linear.tile_function, linear.format, len(x), end - first, operands)
     scales, bias = floats(linear.scales), floats(linear.bias)
     for row in range(len(x)):
         if linear.format == Format.INT8.value:

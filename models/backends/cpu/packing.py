@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from foredraft.models.backends.cpu.linear import PackedLinear
 from foredraft.models.backends.cpu.machine import LANES
 from foredraft.models.backends.cpu.records import Floats
-from foredraft.models.backends.cpu.tile import LINE, STRANDS, Format
+from foredraft.models.backends.cpu.tile import LINE, STRANDS, Format, tile_function
 from foredraft.models.weights.matrix import Matrix
 
 _STORED_FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
@@ -57,7 +57,9 @@ class FloatPanels:
         strands = memory.reshape(STRANDS, -1)[:, : self._strand_bytes]
         self._panels = strands.reshape((STRANDS, padded(self.outputs) // LANES, -1), copy=False)
         place = (self._panels.ctypes.data, self._panels.strides[0], self._panels.strides[1])
-        self.record = PackedLinear(self._format, self.inputs, self.outputs, *place, Floats.of(self._scales))
+        self.record = PackedLinear(
+            tile_function(), self._format, self.inputs, self.outputs, *place, Floats.of(self._scales)
+        )
 
     def pack(self, pieces: Sequence[Matrix], rows: range) -> None:
         """Copies `rows`, which are whole panels and consist of these pieces."""

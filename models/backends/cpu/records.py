@@ -1,13 +1,15 @@
 """How a kernel is handed a table of settings: as a NumPy record array, whose layout a NamedTuple declares.
 
-A record cannot hold an array, so it holds an address. Whoever makes the table keeps that memory alive.
+A record cannot hold an array or a function, so it holds an address. Whoever makes the table keeps that memory alive.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, get_type_hints
 
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from foredraft.models.jit import inlined, kernel
@@ -46,6 +48,19 @@ def float_rows(_typing: Any, address: Any, rows: Any, width: Any) -> Any:
         return array._getvalue()
 
     return types.float32[:, ::1](types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def call(_typing: Any, function: Any, arguments: Any) -> Any:
+    """Calls the machine code at an address with a tuple of integers."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        fields = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
+        integers = [context.cast(builder, value, kind, types.int64) for value, kind in fields]
+        kind = ir.FunctionType(ir.VoidType(), [integer.type for integer in integers])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), integers)
+
+    return types.void(types.int64, arguments), generate
 
 
 @inlined

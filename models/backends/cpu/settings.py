@@ -11,6 +11,7 @@ from foredraft.models.backends.cpu.records import Floats
 from foredraft.models.backends.cpu.routing import PackedRouting
 from foredraft.models.backends.cpu.scan import PackedScan
 from foredraft.models.backends.cpu.states import States
+from foredraft.models.backends.cpu.tile import tile_function
 from foredraft.models.program import operations as ops
 
 NO_WINDOW = 2**40
@@ -32,6 +33,7 @@ class Settings:
     def attention(self, op: ops.Attention) -> PackedAttention:
         query_norm, key_norm, epsilon, norms_values = op.norms or (None, None, 0.0, False)
         return PackedAttention(
+            tile_function=tile_function(),
             heads=op.heads.queries,
             kv_heads=op.heads.kv,
             head_size=op.heads.size,

@@ -25,6 +25,7 @@ weights are dealt in turn to four *strands*, which lie far apart.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ from numba.extending import intrinsic
 
 from foredraft.models.backends.cpu.machine import HAS_BFLOAT16_DOTS, INSTRUCTION_SET, LANES, REGISTERS, Registers
 from foredraft.models.backends.cpu.vectors import F16, F32, I8, I16, I32, I64, VectorBuilder, each
+from foredraft.models.jit import entry_point, kernel
 
 
 class Format(IntEnum):
@@ -71,8 +73,7 @@ STRANDS = 4
 _X86_FLUSH_BITS, _ARM_FLUSH_BIT = 1 << 15 | 1 << 6, 1 << 24  # FTZ and DAZ in MXCSR, and FZ in FPCR.
 _INPUTS_PER_LINE = dict.fromkeys(Format, 2) | {Format.FLOAT32: 1, Format.INT8: 4, Format.KV: 1, Format.KV16: 1}
 
-# DOTS is inline assembly, which even a process that found the tiles in the cache assembles into each new kernel.
-binding.initialize_native_asmparser()
+binding.initialize_native_asmparser()  # DOTS is inline assembly.
 
 
 class _Emitter:
@@ -195,17 +196,42 @@ def emit_tiles(builder: VectorBuilder, registers: Registers, shape: Sequence[ir.
 
 
 @intrinsic
-def run_tile(_typing: Any, format: Any, height: Any, width: Any, operands: Any) -> Any:
-    """Computes one tile. `width` is 1 or `WIDTHS[height - 1]`."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        fields = zip(cgutils.unpack_tuple(builder, arguments[3]), operands, strict=True)
-        values = Operands(*(context.cast(builder, value, kind, types.int64) for value, kind in fields))
+def _tile_code(_typing: Any, shape: Any, operands: Any) -> Any:
+    def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> None:
+        shape, operands = (cgutils.unpack_tuple(builder, argument) for argument in arguments)
         vectors = VectorBuilder(builder.block)
-        emit_tiles(vectors, _REGISTERS, arguments[:3], values)
+        emit_tiles(vectors, _REGISTERS, shape, Operands(*operands))
         builder.position_at_end(vectors.block)
 
-    return types.void(types.int64, types.int64, types.int64, operands), generate
+    return types.void(shape, operands), generate
+
+
+@kernel
+def _run_tile(
+    format: int,
+    height: int,
+    width: int,
+    rows: int,
+    row_stride: int,
+    panels: int,
+    panel_stride: int,
+    strand_stride: int,
+    inputs: int,
+    out: int,
+    out_row_stride: int,
+    out_panel_stride: int,
+    ahead: int,
+    add: int,
+) -> None:
+    """Computes one tile. `width` is 1 or `WIDTHS[height - 1]`, and the arguments after it are the `Operands`."""
+    sources = (rows, row_stride, panels, panel_stride, strand_stride, inputs)
+    _tile_code((format, height, width), (*sources, out, out_row_stride, out_panel_stride, ahead, add))
+
+
+@cache
+def tile_function() -> int:
+    """The address of `_run_tile`, which takes too long to compile for each kernel to have a copy."""
+    return entry_point(_run_tile)
 
 
 @intrinsic

@@ -1,17 +1,13 @@
 """A quantised matrix product as the threads of a pass share it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from foredraft.models.backends.cpu import rowwise
 from foredraft.models.backends.cpu.linear import count_tasks, task_panels
 from foredraft.models.backends.cpu.machine import LANES, STREAMS
-from foredraft.models.backends.cpu.records import Floats, address, floats
+from foredraft.models.backends.cpu.records import Floats, address, call, floats
 from foredraft.models.backends.cpu.team import Member, share
 from foredraft.models.jit import kernel
 
@@ -35,19 +31,6 @@ class PackedQuantized(NamedTuple):
     bias: Floats = Floats()
 
 
-@intrinsic
-def _call(_typing: Any, function: Any, arguments: Any) -> Any:
-    """Calls the machine code at an address with a tuple of integers."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        fields = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
-        integers = [context.cast(builder, value, kind, types.int64) for value, kind in fields]
-        kind = ir.FunctionType(ir.VoidType(), [integer.type for integer in integers])
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), integers)
-
-    return types.void(types.int64, arguments), generate
-
-
 @kernel
 def weight_bytes(q: PackedQuantized) -> int:
     return -(-q.outputs // LANES) * q.panel_stride
@@ -57,7 +40,7 @@ def weight_bytes(q: PackedQuantized) -> int:
 def round_input(q: PackedQuantized, x: np.ndarray, rounded: np.ndarray, row: int) -> None:
     """Puts one row of `x` into `rounded`, which is room for the records of all its rows: [steps, rows]."""
     record, step_stride = address(rounded) + row * q.record_bytes, len(x) * q.record_bytes
-    _call(q.round_row, (address(x[row]), q.sources, q.steps, record, step_stride))
+    call(q.round_row, (address(x[row]), q.sources, q.steps, record, step_stride))
 
 
 @kernel
@@ -76,7 +59,7 @@ def project_part(
             row, end_row = rows * tile // row_tiles, rows * (tile + 1) // row_tiles
             inputs = (address(rounded) + row * q.record_bytes, rows * q.record_bytes, end_row - row)
             results = (address(out[row, panel * LANES :]), out.strides[0], apart * LANES * 4)
-            _call(q.multiply, inputs + weights + results)
+            call(q.multiply, inputs + weights + results)
     for row in range(rows):
         rowwise.add(out[row, first * LANES :], floats(q.bias)[first * LANES : end * LANES])
         out[row, q.outputs : end * LANES] = 0
@@ -97,4 +80,4 @@ def read_rows(read_row: int, q: PackedQuantized, outputs: np.ndarray, out: np.nd
     """out[i] = the weights of outputs[i]. `read_row` is the address of the layout's function."""
     for index in range(len(outputs)):
         panel = q.panels + outputs[index] // LANES * q.panel_stride
-        _call(read_row, (panel, outputs[index] % LANES, q.blocks, address(out[index])))
+        call(read_row, (panel, outputs[index] % LANES, q.blocks, address(out[index])))
