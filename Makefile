@@ -11,13 +11,17 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iforedraft=. \
 pip = $(BIN)/pip install --quiet --disable-pip-version-check
 scratch = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT
 
-.PHONY: demo test test-cluster test-hosts test-clients test-avx512 test-arm test-gpu test-image test-image-kernels lint stubs check-stubs check-types
+.PHONY: demo test test-emulated test-cluster test-hosts test-clients test-avx512 test-arm test-gpu test-image test-image-kernels lint stubs check-stubs check-types
 
 demo: .venv/installed
 	$(BIN)/foredraft generate --color --max-tokens 200 "$(PROMPT)"
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m "not cluster"
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m "not cluster and not emulated"
+
+# The kernels for GPUs and for other CPUs: interpreted, emulated or only compiled.
+test-emulated: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m emulated
 
 # Scaling, updates, lost nodes and placement, on a Ray cluster of several nodes on loopback.
 test-cluster: .venv/installed

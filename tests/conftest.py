@@ -15,9 +15,10 @@ settings.load_profile("seeded")
 
 # A worker that is free takes the next group, so the quick ones come last and even out the two workers' ends.
 # `make test` passes --no-loadscope-reorder, without which xdist would put the groups with the most tests first.
+# The second group needs none of the models' kernels, which the first may have to compile.
 SLOWEST_FIRST = (
-    *("test_real_pair", "block", "shared-server", "models", "gpu"),
-    *("decoding", "audit", "pair", "compatibility", "test_hybrid", "test_lifecycle"),
+    *("test_real_pair", "decoding", "models", "shared-server", "block"),
+    *("test_hybrid", "compatibility", "audit", "pair", "test_lifecycle"),
 )
 
 

@@ -14,7 +14,7 @@ from support.card.supervisor import Checks
 
 HERE = Path(__file__).parent
 ABSENT = ["ray", "grpc", "pydantic", "llguidance", "psutil", "scipy", "loky", "hypothesis", "dflash"]
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.emulated, pytest.mark.timeout(1800)]
 
 
 def run(*command, **environment):

@@ -89,6 +89,7 @@ def compile_tiles(registers, triple, cpu):
     return compiled, machine
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("instruction_set", ["avx512", "neon"])
 def test_tiles_shaped_for_other_registers_give_the_same_bits_here(instruction_set, monkeypatch):
     monkeypatch.setattr(VectorBuilder, "pin", Emulating.pin)
@@ -112,6 +113,7 @@ def test_tiles_shaped_for_other_registers_give_the_same_bits_here(instruction_se
         np.testing.assert_array_equal(ours, theirs)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     ("instruction_set", "triple", "cpu", "expected"),
     [

@@ -143,6 +143,7 @@ def test_the_arithmetic_of_version_1():
     assert multiply(x, weights).item() == f32(9598) * (f32(0.125) * (f32(2) / f32(127)))
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("kind", [dots.Avx2, dots.Avx512Vnni, dots.Neon, dots.NeonDot], ids=lambda kind: kind.__name__)
 @pytest.mark.parametrize("name", ["Q4_0", "IQ4_NL", "INT8_OFFSETS"])
 def test_the_code_for_other_cpus_gives_the_same_bits_in_emulation(name, kind, monkeypatch):
@@ -158,6 +159,7 @@ def test_the_code_for_other_cpus_gives_the_same_bits_in_emulation(name, kind, mo
     np.testing.assert_array_equal(run(matrix, lambda b, rows: None), matrix.dense())
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     ("kind", "triple", "cpu", "expected"),
     [

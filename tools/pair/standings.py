@@ -27,7 +27,9 @@ def _print(contest: Contest, ranked: Sequence[Standing], shares_device: bool) ->
     console = wide_console()
     place = "the target's device" if shares_device else "a GPU of its own"
     console.print(Text(label(f"Drafters for {contest.target}, each on {place}")))
-    console.print(Text(f"{len(contest.prompts)} replies of at most {contest.max_tokens} tokens, one at a time.\n"))
+    console.print(
+        Text(f"Prompts: {len(contest.prompts)}, one at a time, for at most {contest.max_tokens} tokens each.\n")
+    )
     table = empty_table(["drafter"], ("T", "speed-up", "tokens/s", "tokens/pass"))
     for standing in ranked:
         for position, each in enumerate(standing.figures):

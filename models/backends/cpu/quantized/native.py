@@ -1,4 +1,4 @@
-"""Compiles the functions of a layout, when a model first has it. That takes a fraction of a second."""
+"""Compiles the functions of a layout, when a model first has it. That takes a second or two."""
 
 import inspect
 from collections.abc import Callable
