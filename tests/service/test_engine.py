@@ -1,6 +1,9 @@
 """What becomes of requests in the real engine, with fake actors and in virtual time."""
 
 import asyncio
+import itertools
+import random
+from collections import Counter
 from contextlib import aclosing
 
 import pytest
@@ -13,7 +16,7 @@ from foredraft.decoding.errors import GenerationError, InvalidRequestError, Over
 from foredraft.decoding.output import Delta, Stats, Token
 from foredraft.decoding.request import Request, Sampling
 from support import vocabularies
-from support.fake_actors import PASS_SECONDS, Stream, all_whole, midway, started, text
+from support.fake_actors import LOAD_SECONDS, PASS_SECONDS, Stream, all_whole, midway, started, text
 from support.scripted_engine import answer_of
 from support.virtual_time import in_virtual_time, now, until
 
@@ -159,6 +162,34 @@ async def test_unexplained_crashes_fail_the_one_that_ran_and_cast_no_suspicion_f
         batches = [call.arguments[0] for target in launcher.targets[1:] for call in target.called("submit")]
         tried_alone = {batch[0].request.id for batch in batches if len(batch) == 1}
         assert streams[1].id in tried_alone and streams[-1].id not in tried_alone
+
+
+@pytest.mark.parametrize("seed", range(3))
+@in_virtual_time
+async def test_no_request_is_forgotten_amid_crashes_trials_and_cancellations(seed):
+    rng, numbers, counts = random.Random(seed), itertools.count(), Counter()
+
+    async def ask_until_done(killer):
+        while not killer.done():
+            stream, leaves = Stream(engine, next(numbers), rng.randint(1, 120)), rng.random() < 1 / 3
+            try:
+                assert await asyncio.wait_for(stream.is_whole(), rng.uniform(0, 3) if leaves else 600)
+                counts["whole"] += 1
+            except TimeoutError:
+                assert leaves
+            except GenerationError as error:
+                counts["failed on trial"] += "this request crashed" in str(error)
+
+    async def kill_targets():
+        for _ in range(12):
+            await asyncio.sleep(LOAD_SECONDS + rng.choice([1, 5, 30]))
+            launcher.targets[-1].die()
+
+    async with started(max_running=8) as (engine, launcher):
+        killer = asyncio.create_task(kill_targets())
+        await asyncio.gather(*(ask_until_done(killer) for _ in range(16)))
+        assert counts["whole"] > 50 and counts["failed on trial"]
+        assert engine.load().open_requests == 0
 
 
 @pytest.mark.parametrize(("seconds", "whole"), [(60, True), (2, False)])
