@@ -190,11 +190,11 @@ class RemoteProxy:
 
 
 def _accept_delivery(actor: object, proxy: ProxyIdentity, batch: object) -> None:
-    """Runs on the proxy's event loop. If the batch was meant for an earlier proxy of that name, it raises."""
+    """Runs in the proxy, beside its event loop. If the batch was meant for an earlier proxy of that name, it raises."""
     _acceptors[proxy](batch)
 
 
-_acceptors: dict[ProxyIdentity, Callable[[Any], None]] = {}
+_acceptors: dict[ProxyIdentity, Callable[[Any], object]] = {}
 
 
 class ServeProxy:
@@ -207,7 +207,11 @@ class ServeProxy:
         self.identity = ProxyIdentity(str(context.get_actor_name()), str(context.get_actor_id()))
 
     def accept_deliveries(self, accept: Callable[[Any], None]) -> None:
-        _acceptors[self.identity] = accept
+        """Have the running event loop call `accept` with each batch, in order.
+
+        Ray runs `__ray_call__` on a thread of its own, even in an async actor. From there, a wake-up could be lost.
+        """
+        _acceptors[self.identity] = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, accept)
 
     def add_service(self, name: str, handlers: dict[str, grpc.RpcMethodHandler]) -> None:
         """Register handlers that run in the proxy. Serve would otherwise put its own in their place."""

@@ -242,7 +242,8 @@ class Engine:
         self._shares.remove(request_id)
         at_target = self._ledger.close(request_id)
         if at_target and self._target.up:
-            self._target.remote.cancel(request_id)
+            # In the context of a call that is being cancelled, Ray could cancel this message too.
+            contextvars.Context().run(self._target.remote.cancel, request_id)
         self._submit()  # Others may have waited for its trial or its place.
 
     def _deliver(self, delta: Delta) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager
@@ -9,7 +10,9 @@ from functools import lru_cache
 from typing import Any
 
 from foredraft.cluster.relay.inbox import Address, Batch
-from foredraft.decoding.errors import UnavailableError
+from foredraft.decoding.errors import UnavailableError, first_line
+
+logger = logging.getLogger(__name__)
 
 Deliver = Callable[[Batch], Awaitable[object]]  # Returns once a proxy's inboxes have the batch.
 
@@ -93,7 +96,8 @@ class _Courier:
             self._waiting.clear()
             try:
                 await self._deliver([(outlet.inbox, outlet.sender, messages) for outlet, messages in load.items()])
-            except Exception:
+            except Exception as error:
+                logger.warning("a delivery to a proxy failed, and ends %d calls: %s", len(load), first_line(error))
                 for outlet in load:
                     outlet.break_off()
             else:

@@ -1,12 +1,15 @@
 """Streams from a replica's couriers to a proxy's inboxes, over a slow link and with no Ray."""
 
 import asyncio
+import threading
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from starlette.applications import Starlette
 from starlette.routing import Route
 
+from foredraft.cluster import ray_internals
 from foredraft.cluster.http import relayed
 from foredraft.cluster.proxy.joining import MOST_BYTES, join_bodies, join_responses
 from foredraft.cluster.relay.courier import MAX_UNSENT, PROBE_SECONDS, Couriers
@@ -150,3 +153,18 @@ def test_a_joined_body_ends_only_where_the_response_does(ends):
     first, *bodies = join_bodies([start, *parts, {"type": "http.response.body", "more_body": not ends}])
     assert first == start
     assert [(each["body"], each["more_body"]) for each in bodies] == [(b"ab", True), (bytes(MOST_BYTES), not ends)]
+
+
+def test_batches_that_come_on_rays_thread_are_delivered_in_order_on_the_proxys_loop():
+    """An inbox waits on an `asyncio.Event`, which from another thread now and then hangs a stream or fails a batch."""
+    proxy, delivered = SimpleNamespace(identity="a proxy"), []
+
+    async def serve():
+        ray_internals.ServeProxy.accept_deliveries(
+            proxy, lambda batch: delivered.append((batch, threading.get_ident()))
+        )
+        for batch in ("first", "second"):
+            await asyncio.to_thread(ray_internals._accept_delivery, None, proxy.identity, batch)
+
+    asyncio.run(serve())
+    assert delivered == [("first", threading.get_ident()), ("second", threading.get_ident())]
