@@ -211,7 +211,8 @@ class ServeProxy:
 
         Ray runs `__ray_call__` on a thread of its own, even in an async actor. From there, a wake-up could be lost.
         """
-        _acceptors[self.identity] = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, accept)
+        loop = asyncio.get_running_loop()
+        _acceptors[self.identity] = lambda batch: loop.call_soon_threadsafe(accept, batch)
 
     def add_service(self, name: str, handlers: dict[str, grpc.RpcMethodHandler]) -> None:
         """Register handlers that run in the proxy. Serve would otherwise put its own in their place."""
